@@ -1,0 +1,108 @@
+//! One error type, sorted by what the caller should do next.
+
+use std::fmt;
+
+use crate::CollectionName;
+
+/// The result of any Lockstead call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and so what to do about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The input is wrong or past a limit. Fix it; a retry fails the same way.
+    Invalid,
+    /// The document, collection or store does not exist.
+    NotFound,
+    /// The document exists already or has changed. Nothing was written: read it again.
+    Conflict,
+    /// A unique index already holds the value. Nothing was written.
+    Duplicate,
+    /// The lock is held by somebody else, or the wait for it ran out.
+    Busy,
+    /// The lock is no longer held. Stop the work that it guarded; a fenced write was not applied.
+    LockLost,
+    /// The store did not answer. Nothing was written, so it is safe to retry.
+    Unavailable,
+    /// A write was sent and no answer came. It may have been applied: read before you retry.
+    OutcomeUnknown,
+    /// The credentials are wrong or lack a permission.
+    Denied,
+    /// The stored data is damaged, not Lockstead's, or from a newer version.
+    Incompatible,
+}
+
+/// A failure, with a message that is fit to show and holds no secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// An error of the given kind.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// An [`ErrorKind::Invalid`] error.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    /// An [`ErrorKind::Unavailable`] error.
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    /// An [`ErrorKind::Incompatible`] error.
+    pub fn incompatible(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Incompatible, message)
+    }
+
+    /// An [`ErrorKind::OutcomeUnknown`] error for a write that `cause` cut short.
+    pub fn outcome_unknown(cause: impl fmt::Display) -> Self {
+        let advice = "the write may or may not have been applied, so read before you retry";
+        Self::new(ErrorKind::OutcomeUnknown, format!("{cause}; {advice}"))
+    }
+
+    /// An [`ErrorKind::Duplicate`] error for the `values` that a unique index already holds.
+    pub fn duplicate(collection: &CollectionName, index: &str, values: &str) -> Self {
+        let fault = format!("allows only one document with {values:.200}");
+        Self::new(
+            ErrorKind::Duplicate,
+            format!("the unique index `{index}` of `{collection}` {fault}"),
+        )
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Whether the store, rather than the request, was at fault, so that a later call may succeed.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::OutcomeUnknown)
+    }
+
+    /// The same error, with the place or the operation put in front of its message.
+    #[must_use]
+    pub fn context(self, context: impl fmt::Display) -> Self {
+        Self::new(self.kind, format!("{context}: {}", self.message))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<std::convert::Infallible> for Error {
+    fn from(never: std::convert::Infallible) -> Self {
+        match never {}
+    }
+}

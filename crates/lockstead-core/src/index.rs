@@ -1,0 +1,142 @@
+//! What an index is made of.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Error, FieldPath, IndexName, KEY_FIELD, Result};
+
+/// One column of an index.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum IndexField {
+    /// The value at a path: `style`.
+    Value(FieldPath),
+    /// Each element of an array, `tags[]`, or a field of each, `children[].age`.
+    Elements(FieldPath, Option<FieldPath>),
+}
+
+impl IndexField {
+    /// The values that a document has in this column; `None` stands for MISSING.
+    pub fn values<'a>(&self, body: &'a Value) -> Vec<Option<&'a Value>> {
+        match self {
+            Self::Value(path) => vec![path.find(body)],
+            Self::Elements(array, inner) => {
+                let elements = array.find(body).and_then(Value::as_array).into_iter().flatten();
+                elements.map(|e| inner.as_ref().map_or(Some(e), |path| path.find(e))).collect()
+            }
+        }
+    }
+
+    /// The path without its `[]`.
+    pub fn dotted(&self) -> String {
+        self.to_string().replace("[]", "")
+    }
+
+    /// Whether a document can have several values in this column.
+    pub fn is_array(&self) -> bool {
+        matches!(self, Self::Elements(..))
+    }
+}
+
+impl FromStr for IndexField {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.split(['.', '[']).next() == Some(KEY_FIELD) {
+            return Err(Error::invalid("`_id` is the key, which is always indexed"));
+        }
+        Ok(match (text.strip_suffix("[]"), text.split_once("[].")) {
+            (Some(array), _) => Self::Elements(array.parse()?, None),
+            (None, Some((array, inner))) => Self::Elements(array.parse()?, Some(inner.parse()?)),
+            (None, None) => Self::Value(text.parse()?),
+        })
+    }
+}
+
+impl TryFrom<String> for IndexField {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<IndexField> for String {
+    fn from(field: IndexField) -> Self {
+        field.to_string()
+    }
+}
+
+impl fmt::Display for IndexField {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Value(path) => write!(f, "{path}"),
+            Self::Elements(array, None) => write!(f, "{array}[]"),
+            Self::Elements(array, Some(inner)) => write!(f, "{array}[].{inner}"),
+        }
+    }
+}
+
+/// An index without its name. Two indexes of one shape are interchangeable.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct IndexShape {
+    /// The columns, most significant first.
+    pub fields: Vec<IndexField>,
+    /// Whether two documents may not agree on every column. One that lacks a column is exempt.
+    pub unique: bool,
+}
+
+impl IndexShape {
+    /// The most columns in an index.
+    pub const MAX_FIELDS: usize = 16;
+
+    /// A shape that every back end can build.
+    pub fn new(fields: Vec<IndexField>, unique: bool) -> Result<Self> {
+        let arrays = fields.iter().filter(|field| field.is_array()).count();
+        let paths: std::collections::BTreeSet<_> = fields.iter().map(IndexField::dotted).collect();
+        let fault = if !(1..=Self::MAX_FIELDS).contains(&fields.len()) {
+            format!("an index has 1 to {} fields", Self::MAX_FIELDS)
+        } else if paths.len() < fields.len() {
+            "an index names each field once".to_owned()
+        } else if arrays > 1 {
+            "an index has at most one array field".to_owned()
+        } else if unique && arrays > 0 {
+            "a unique index has no array field".to_owned()
+        } else {
+            return Ok(Self { fields, unique });
+        };
+        Err(Error::invalid(fault))
+    }
+
+    /// The values of a document that a unique index allows once, as `{ sku: 7 }`, or `None` if the
+    /// document lacks one and is exempt.
+    pub fn unique_values(&self, body: &Value) -> Option<String> {
+        let shown = |field: &IndexField| Some(format!("{field}: {}", field.values(body).pop()??));
+        let values: Vec<_> = self.fields.iter().map(shown).collect::<Option<_>>()?;
+        Some(format!("{{ {} }}", values.join(", ")))
+    }
+}
+
+impl fmt::Display for IndexShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let fields: Vec<_> = self.fields.iter().map(IndexField::to_string).collect();
+        write!(f, "({}){}", fields.join(", "), if self.unique { " unique" } else { "" })
+    }
+}
+
+/// A named index.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct IndexSpec {
+    /// Its name within the collection.
+    pub name: IndexName,
+    /// What it indexes.
+    pub shape: IndexShape,
+}
+
+impl fmt::Display for IndexSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.name, self.shape)
+    }
+}

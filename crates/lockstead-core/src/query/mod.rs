@@ -1,0 +1,26 @@
+//! SQL++ over one collection: the parser, the reference evaluator, and the split of a query into
+//! the part that a back end can narrow and the rest.
+//!
+//! The evaluator defines what a query means. Back ends only make it faster.
+
+mod ast;
+mod build;
+mod display;
+mod evaluate;
+mod lexer;
+mod like;
+mod parameters;
+mod parser;
+mod pushdown;
+mod resolve;
+
+pub use ast::{Comparison, Expr, Function, OrderTerm, Projection, Quantifier, Query, Test};
+pub use build::{field, key};
+pub use evaluate::Row;
+pub use like::escape_like;
+pub use parameters::Parameters;
+pub use parser::{MAX_NESTING, MAX_STATEMENT_BYTES};
+pub use pushdown::Pushdown;
+
+#[cfg(test)]
+mod tests;

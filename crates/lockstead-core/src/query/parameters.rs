@@ -1,0 +1,86 @@
+//! Giving parameters their values. They enter the tree as values and never pass through text.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::{Expr, Function, Query, Row, like};
+use crate::{Error, Result, value};
+
+/// Values for a query's `$1` and `$name` parameters.
+#[derive(Clone, Debug, Default)]
+pub struct Parameters(BTreeMap<String, Value>);
+
+impl Parameters {
+    /// No parameters.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Values for `$1`, `$2` and so on.
+    pub fn positional(values: impl IntoIterator<Item = impl Into<Value>>) -> Self {
+        Self((1..).zip(values).map(|(n, value): (u64, _)| (n.to_string(), value.into())).collect())
+    }
+
+    /// Adds the value of `$name`.
+    #[must_use]
+    pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.0.insert(name.trim_start_matches('$').to_owned(), value.into());
+        self
+    }
+}
+
+impl Query {
+    /// Fills in the parameters and checks every literal. A query must be bound before it is
+    /// evaluated; binding again changes nothing.
+    pub fn bind(mut self, parameters: &Parameters) -> Result<Self> {
+        for expr in self.expressions() {
+            bind(expr, parameters)?;
+            normalize_literals(expr).map_err(|e| e.context("query"))?;
+        }
+        Ok(self)
+    }
+
+    /// How many rows a bound query skips, and the most that it returns.
+    pub fn window(&self) -> Result<(u64, Option<u64>)> {
+        let count = |clause: &str, expr: &Option<Expr>| {
+            let Some(expr) = expr else { return Ok(None) };
+            let number = Row::constant(expr).and_then(|n| value::approximate(&n));
+            // As in Couchbase, a negative count is zero.
+            let count = number.filter(|n| n.fract() == 0.0).map(|n| Some(n as u64));
+            count.ok_or_else(|| Error::invalid(format!("query: {clause} takes a whole number")))
+        };
+        Ok((count("OFFSET", &self.offset)?.unwrap_or(0), count("LIMIT", &self.limit)?))
+    }
+}
+
+fn bind(expr: &mut Expr, parameters: &Parameters) -> Result<()> {
+    expr.for_each_child(|child| bind(child, parameters))?;
+    let is_literal = |expr: &Expr| matches!(expr, Expr::Literal(_));
+    let constant = match &*expr {
+        Expr::Parameter(name) => Some(parameters.0.get(name).cloned().ok_or_else(|| {
+            Error::invalid(format!("query: no value was given for the parameter ${name}"))
+        })?),
+        Expr::Array(items) if items.iter().all(is_literal) => Row::constant(expr),
+        Expr::Object(fields) if fields.iter().all(|(_, f)| is_literal(f)) => Row::constant(expr),
+        Expr::Call(Function::Like, arguments) => {
+            if let Some(Expr::Literal(Value::String(pattern))) = arguments.get(1) {
+                like::check(pattern)?;
+            }
+            None
+        }
+        _ => None,
+    };
+    if let Some(value) = constant {
+        *expr = Expr::Literal(value);
+    }
+    Ok(())
+}
+
+/// Runs after folding, so that `{"$date": {"$numberLong": "5"}}` is read as one value.
+fn normalize_literals(expr: &mut Expr) -> Result<()> {
+    match expr {
+        Expr::Literal(value) => value::normalize(value),
+        _ => expr.for_each_child(normalize_literals),
+    }
+}

@@ -1,0 +1,142 @@
+//! Users' documents.
+
+use super::{Explanation, Filter, Rows, Scan};
+use crate::{Body, CollectionName, Document, Error, ErrorKind, Key, Namespace, Result, Revision};
+
+/// What a write requires of the document that it changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expect {
+    /// Nothing.
+    Anything,
+    /// That it does not exist.
+    Absent,
+    /// That it exists.
+    Present,
+    /// That it is unchanged since this revision was read.
+    Revision(Revision),
+}
+
+/// A write to one document.
+#[derive(Clone, Debug)]
+pub struct Change {
+    /// Where the document lives.
+    pub collection: CollectionName,
+    /// Which document.
+    pub key: Key,
+    /// What must hold beforehand.
+    pub expect: Expect,
+    /// The new body, or `None` to delete.
+    pub body: Option<Body>,
+}
+
+impl Change {
+    /// Decides whether the change may go ahead, given the document's current revision.
+    pub fn check(&self, current: Option<Revision>) -> Result<()> {
+        let (kind, fault) = match (self.expect, current) {
+            (Expect::Absent, Some(_)) => return Err(self.already_exists()),
+            (Expect::Present, None) => (ErrorKind::NotFound, "does not exist"),
+            (Expect::Revision(_), None) => (ErrorKind::Conflict, "was deleted since it was read"),
+            (Expect::Revision(read), Some(current)) if read != current => {
+                (ErrorKind::Conflict, "has changed since it was read; read it again")
+            }
+            _ => return Ok(()),
+        };
+        Err(self.refusal(kind, fault))
+    }
+
+    /// The error for an insert whose key is taken.
+    pub fn already_exists(&self) -> Error {
+        self.refusal(ErrorKind::Conflict, "already exists")
+    }
+
+    fn refusal(&self, kind: ErrorKind, fault: &str) -> Error {
+        Error::new(kind, format!("document {} in `{}` {fault}", self.key, self.collection))
+    }
+}
+
+/// Writes that are applied together or not at all.
+#[derive(Clone, Debug, Default)]
+pub struct Commit {
+    /// Keys of [records](super::Register) that must still exist at the instant of the commit.
+    pub fences: Vec<String>,
+    /// The writes, in order, at most one to a document.
+    pub changes: Vec<Change>,
+}
+
+impl Commit {
+    /// The error for a commit whose fence record is gone.
+    pub fn fence_refused() -> Error {
+        let message =
+            "the store refused the fence: its lock is no longer held; nothing was written";
+        Error::new(ErrorKind::LockLost, message)
+    }
+}
+
+/// What a bulk load does with a key that is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnExisting {
+    /// Stops there with a [`Conflict`](ErrorKind::Conflict).
+    Stop,
+    /// Overwrites the document.
+    Replace,
+}
+
+/// How far a bulk load got.
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    /// How many documents, from the first on, are durably stored. The rest were not written.
+    pub stored: usize,
+    /// Why the next document was refused, if the load stopped early.
+    pub refusal: Option<Error>,
+}
+
+/// Collections of JSON documents by key.
+///
+/// A collection that does not exist reads as empty, and reading creates nothing. The caller
+/// creates a collection before it writes there.
+#[async_trait::async_trait]
+pub trait Documents: Send + Sync {
+    /// One document, reflecting every write acknowledged before the call.
+    async fn get(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        key: &Key,
+    ) -> Result<Option<Document>>;
+
+    /// Applies a commit durably, and returns each change's new revision (`None` for a delete).
+    async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>>;
+
+    /// Stores documents in order until one is refused. Not atomic, and faster than commits.
+    async fn load(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        documents: Vec<(Key, Body)>,
+        on_existing: OnExisting,
+    ) -> Result<Loaded>;
+
+    /// Streams at least the documents that match, each once.
+    async fn scan(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: Scan,
+    ) -> Result<Rows>;
+
+    /// How many documents match, if the back end can tell exactly and sooner than a scan.
+    async fn count(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        filter: &Filter,
+    ) -> Result<Option<u64>>;
+
+    /// How [`scan`](Self::scan) would go about it.
+    async fn explain(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: Scan,
+    ) -> Result<Explanation>;
+}

@@ -1,0 +1,25 @@
+//! The seam: three small traits that a back end implements and every feature is written above.
+//!
+//! An implementation need not time its calls out, since the caller does, but each of its futures
+//! may be dropped at any await. `lockstead-testkit` has the suite that it must pass.
+
+mod admin;
+mod documents;
+mod register;
+mod scan;
+mod seat;
+
+pub use admin::{Admin, IndexState, Observed, ObservedIndex, Progress, Step};
+pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
+pub use register::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version};
+pub use scan::{
+    Band, Explanation, Filter, Position, Rows, Run, Scan, SortField, Sorted, Span, Subject,
+};
+pub use seat::{Leader, Seat, Tenure};
+
+/// A whole back end.
+#[async_trait::async_trait]
+pub trait Backend: Register + Documents + Admin + 'static {
+    /// Finishes writes that are under way and closes connections. Later calls fail.
+    async fn close(&self);
+}

@@ -1,0 +1,106 @@
+//! Time as leases see it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures_util::future::BoxFuture;
+use tokio::sync::watch;
+
+/// The source of time for leases. Tests supply their own.
+pub trait Clock: Send + Sync + 'static {
+    /// Time since an arbitrary origin. It never steps, and it runs while the machine is suspended.
+    fn now(&self) -> Duration;
+
+    /// The wall clock, as time since 1970. Nothing that must be safe depends on it.
+    fn wall(&self) -> Duration;
+
+    /// Resolves once [`now`](Self::now) has reached `deadline`.
+    fn sleep_until(&self, deadline: Duration) -> BoxFuture<'_, ()>;
+}
+
+/// The machine's clocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SystemClock;
+
+impl Clock for SystemClock {
+    #[cfg(target_os = "linux")]
+    fn now(&self) -> Duration {
+        // `Instant` stops during a suspend. Were the call to fail, every lease would count as over.
+        nix::time::ClockId::CLOCK_BOOTTIME.now().map_or(Duration::MAX / 2, Duration::from)
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn now(&self) -> Duration {
+        static ORIGIN: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
+        ORIGIN.get_or_init(std::time::Instant::now).elapsed()
+    }
+
+    fn wall(&self) -> Duration {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    }
+
+    fn sleep_until(&self, deadline: Duration) -> BoxFuture<'_, ()> {
+        /// Tokio's timers stop during a suspend too, so a long sleep looks up this often.
+        const NAP: Duration = Duration::from_millis(500);
+        Box::pin(async move {
+            while let Some(left) = deadline.checked_sub(self.now()).filter(|left| !left.is_zero()) {
+                tokio::time::sleep(left.min(NAP)).await;
+            }
+        })
+    }
+}
+
+/// The time until which a holder may rely on its lease. Once that has passed it stays passed, so a
+/// renewal that returns late revives nothing.
+pub struct Deadline {
+    clock: Arc<dyn Clock>,
+    at: watch::Sender<Duration>,
+}
+
+impl Deadline {
+    /// A deadline at a time on `clock`.
+    pub fn new(clock: Arc<dyn Clock>, at: Duration) -> Self {
+        Self { clock, at: watch::Sender::new(at) }
+    }
+
+    /// When it passes, or passed.
+    pub fn at(&self) -> Duration {
+        *self.at.borrow()
+    }
+
+    /// The time left, which is zero once it has passed.
+    pub fn remaining(&self) -> Duration {
+        // The clock is read under the lock, so that this cannot race with `extend_to`.
+        let at = self.at.borrow();
+        at.saturating_sub(self.clock.now())
+    }
+
+    /// Moves it later, unless it has passed.
+    pub fn extend_to(&self, later: Duration) {
+        self.at.send_if_modified(|at| {
+            if self.clock.now() < *at {
+                *at = later.max(*at);
+            }
+            false
+        });
+    }
+
+    /// Makes it pass now.
+    pub fn cut_short(&self) {
+        self.at.send_modify(|at| *at = self.clock.now().min(*at));
+    }
+
+    /// Resolves once it has passed.
+    pub async fn passed(&self) {
+        let mut cut = self.at.subscribe();
+        while !self.remaining().is_zero() {
+            tokio::select! {
+                biased;
+                () = self.clock.sleep_until(self.at()) => {}
+                _ = cut.changed() => {}
+            }
+        }
+    }
+}
