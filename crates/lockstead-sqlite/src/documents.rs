@@ -1,0 +1,196 @@
+//! Reading and writing documents.
+
+use std::collections::BTreeSet;
+
+use lockstead_core::{
+    Body, CollectionName, Document, Key, Namespace, Result, Revision,
+    seam::{
+        Change, Commit, Documents, Expect, Explanation, Filter, Loaded, OnExisting, Rows, Scan,
+    },
+};
+use rusqlite::{OptionalExtension, Row, params};
+
+use crate::{
+    SqliteBackend,
+    catalog::{Collection, namespace_key},
+    entries,
+    error::{Failure, Outcome, damaged},
+    journal::Operation,
+    scan,
+    writer::{Needs, Transaction},
+};
+
+#[async_trait::async_trait]
+impl Documents for SqliteBackend {
+    async fn get(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        key: &Key,
+    ) -> Result<Option<Document>> {
+        let place = (namespace_key(namespace), collection.clone(), key.as_bytes().to_vec());
+        let read = self.readers.read(move |connection| {
+            let mut select = connection.prepare_cached(
+                "SELECT key_json, revision, body FROM documents
+                 WHERE collection = (SELECT id FROM collections WHERE namespace = ? AND name = ?)
+                 AND key = ?",
+            )?;
+            let mut rows = select.query(params![place.0, place.1.as_str(), place.2])?;
+            rows.next()?.map(document).transpose()
+        });
+        read.await
+    }
+
+    async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>> {
+        let needs = Needs { undo: commit.changes.len() > 1, ..Needs::ATOMIC };
+        let write = self.writer.write(namespace, needs, move |transaction| {
+            for fence in &commit.fences {
+                transaction.record_version(fence)?.ok_or_else(Commit::fence_refused)?;
+            }
+            commit.changes.iter().map(|change| transaction.change(change)).collect()
+        });
+        write.await
+    }
+
+    async fn load(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        documents: Vec<(Key, Body)>,
+        on_existing: OnExisting,
+    ) -> Result<Loaded> {
+        let collection = collection.clone();
+        let expect =
+            if on_existing == OnExisting::Stop { Expect::Absent } else { Expect::Anything };
+        let write = self.writer.write(
+            namespace,
+            Needs { undo: false, ..Needs::ATOMIC },
+            move |transaction| {
+                let mut loaded = Loaded { stored: 0, refusal: None };
+                for (key, body) in documents {
+                    let change =
+                        Change { collection: collection.clone(), key, expect, body: Some(body) };
+                    match transaction.change(&change) {
+                        Ok(_) => loaded.stored += 1,
+                        Err(Failure::Refused(error)) => {
+                            return Ok(Loaded { refusal: Some(error), ..loaded });
+                        }
+                        Err(failure) => return Err(failure),
+                    }
+                }
+                Ok(loaded)
+            },
+        );
+        write.await
+    }
+
+    async fn scan(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: Scan,
+    ) -> Result<Rows> {
+        scan::start(&self.readers, namespace.clone(), collection.clone(), scan).await
+    }
+
+    async fn count(&self, _: &Namespace, _: &CollectionName, _: &Filter) -> Result<Option<u64>> {
+        // An exact scan parses nothing and crosses no network, so it is about as quick.
+        Ok(None)
+    }
+
+    async fn explain(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: Scan,
+    ) -> Result<Explanation> {
+        let (namespace, name) = (namespace.clone(), collection.clone());
+        let found =
+            self.readers.read(move |connection| Collection::find(connection, &namespace, &name));
+        let indexes = found.await?.map(|collection| collection.indexes).unwrap_or_default();
+        Ok(scan::explain(&indexes, &scan))
+    }
+}
+
+/// The document in a row that starts with `key_json, revision, body`.
+pub(crate) fn document(row: &Row<'_>) -> Outcome<Document> {
+    let key = row.get_ref(0)?.as_str().map_err(|e| damaged("a key", e))?;
+    Ok(Document {
+        key: Key::stored(serde_json::from_str(key).map_err(|e| damaged("a key", e))?),
+        revision: revision(row.get(1)?),
+        body: Body::stored(row.get(2)?),
+    })
+}
+
+fn revision(position: i64) -> Revision {
+    Revision(position.unsigned_abs().into())
+}
+
+impl Transaction<'_> {
+    /// Applies one change. If it is refused, it has written nothing.
+    fn change(&mut self, change: &Change) -> Outcome<Option<Revision>> {
+        let (connection, key) = (self.connection, &change.key);
+        let collection = self.collection(&change.collection)?;
+        let old: Option<(i64, i64, Body)> = connection
+            .prepare_cached("SELECT id, revision, iif(?, body, '') FROM documents WHERE collection = ? AND key = ?")?
+            .query_row(params![!collection.indexes.is_empty(), collection.id, key.as_bytes()], |row| {
+                Ok((row.get(0)?, row.get(1)?, Body::stored(row.get(2)?)))
+            })
+            .optional()?;
+        change.check(old.as_ref().map(|(_, position, _)| revision(*position)))?;
+
+        let mut differences = Vec::with_capacity(collection.indexes.len());
+        for index in &collection.indexes {
+            let values = |body: Option<&Body>| {
+                body.map_or(Ok(BTreeSet::new()), |b| entries::of(&index.spec.shape, b))
+            };
+            let (before, after) =
+                (values(old.as_ref().map(|(.., body)| body))?, values(change.body.as_ref())?);
+            if let Some(body) = &change.body {
+                entries::check_unique(connection, (&collection, index), (key, body), &after)?;
+            }
+            differences.push((index, before, after));
+        }
+
+        let (name, key_json) = (change.collection.clone(), key.to_string());
+        let id = match (old.map(|(id, ..)| id), &change.body) {
+            (None, None) => return Ok(None),
+            (Some(id), None) => {
+                connection.prepare_cached("DELETE FROM documents WHERE id = ?")?.execute([id])?;
+                id
+            }
+            (Some(id), Some(body)) => {
+                connection
+                    .prepare_cached("UPDATE documents SET revision = ?, body = ? WHERE id = ?")?
+                    .execute(params![self.position, body.as_str(), id])?;
+                id
+            }
+            (None, Some(body)) => connection
+                .prepare_cached("INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?)")?
+                .insert(params![
+                    collection.id,
+                    key.as_bytes(),
+                    key_json,
+                    self.position,
+                    body.as_str()
+                ])?,
+        };
+        for (index, before, after) in differences {
+            before
+                .difference(&after)
+                .try_for_each(|values| entries::remove(connection, index, values, key))?;
+            after
+                .difference(&before)
+                .try_for_each(|values| entries::insert(connection, index, values, key, id))?;
+        }
+        self.operations.push(match &change.body {
+            Some(body) => Operation::PutDocument {
+                collection: name,
+                key: key_json,
+                body: body.as_str().into(),
+            },
+            None => Operation::DeleteDocument { collection: name, key: key_json },
+        });
+        Ok(change.body.is_some().then(|| revision(self.position)))
+    }
+}

@@ -1,0 +1,100 @@
+//! Index entries: a document's values as sort bytes, followed by its key.
+
+use std::collections::BTreeSet;
+
+use lockstead_core::{Body, Error, IndexShape, Key, Result, value};
+use rusqlite::{Connection, OptionalExtension, params};
+
+use crate::{
+    catalog::{Collection, Index},
+    error::Outcome,
+};
+
+/// The most that one document may add to one index. A long array beside a long string multiplies.
+const MAX_BYTES: usize = 64 << 20;
+
+/// The distinct values that a body has in an index, as sort bytes.
+pub(crate) fn of(shape: &IndexShape, body: &Body) -> Result<BTreeSet<Vec<u8>>> {
+    let json = body.json()?;
+    let mut prefixes = vec![Vec::new()];
+    for field in &shape.fields {
+        let mut values = field.values(json);
+        if values.is_empty() {
+            // Without an entry, a query on the other fields would miss the document.
+            values.push(None);
+        }
+        let (mut extended, mut bytes) = (Vec::new(), 0);
+        for (prefix, value) in prefixes.iter().flat_map(|p| values.iter().map(move |v| (p, v))) {
+            let mut entry: Vec<u8> = Vec::clone(prefix);
+            value::append_sort_bytes(*value, &mut entry);
+            bytes += entry.len();
+            if bytes > MAX_BYTES {
+                let limit = MAX_BYTES >> 20;
+                return Err(Error::invalid(format!(
+                    "the document would add over {limit} MiB to the index on {shape}"
+                )));
+            }
+            extended.push(entry);
+        }
+        prefixes = extended;
+    }
+    Ok(prefixes.into_iter().collect())
+}
+
+/// The least byte string above everything that starts with `prefix`, which ends on a whole value.
+pub(crate) fn beyond(prefix: &[u8]) -> Vec<u8> {
+    [prefix, &[0xFF]].concat()
+}
+
+/// Refuses a body whose `values` in a unique index are another document's.
+pub(crate) fn check_unique(
+    connection: &Connection,
+    (collection, index): (&Collection, &Index),
+    (key, body): (&Key, &Body),
+    values: &BTreeSet<Vec<u8>>,
+) -> Outcome<()> {
+    let shape = &index.spec.shape;
+    let Some(values) = values.first().filter(|_| shape.unique) else { return Ok(()) };
+    let Some(shown) = shape.unique_values(body.json()?) else { return Ok(()) };
+    let taken = connection
+        .prepare_cached(
+            "SELECT 1 FROM entries WHERE idx = ? AND entry > ? AND entry < ? AND entry != ?",
+        )?
+        .query_row(
+            params![index.id, values, beyond(values), [values, key.as_bytes()].concat()],
+            |_| Ok(()),
+        )
+        .optional()?;
+    match taken {
+        None => Ok(()),
+        Some(()) => {
+            Err(Error::duplicate(&collection.name, index.spec.name.as_str(), &shown).into())
+        }
+    }
+}
+
+/// Adds one entry. A build and a write may both add the same one.
+pub(crate) fn insert(
+    connection: &Connection,
+    index: &Index,
+    values: &[u8],
+    key: &Key,
+    document: i64,
+) -> Outcome<()> {
+    connection
+        .prepare_cached("INSERT OR IGNORE INTO entries VALUES (?, ?, ?)")?
+        .execute(params![index.id, [values, key.as_bytes()].concat(), document])?;
+    Ok(())
+}
+
+pub(crate) fn remove(
+    connection: &Connection,
+    index: &Index,
+    values: &[u8],
+    key: &Key,
+) -> Outcome<()> {
+    connection
+        .prepare_cached("DELETE FROM entries WHERE idx = ? AND entry = ?")?
+        .execute(params![index.id, [values, key.as_bytes()].concat()])?;
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! Recognising, creating and connecting to a store's file.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use lockstead_core::{Error, ErrorKind, Result};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+use tempfile::TempDir;
+
+use crate::error::{Outcome, not_a_store};
+
+/// "LKST", in the header field that SQLite sets aside for this.
+const APPLICATION_ID: i32 = 0x4c4b_5354;
+const FORMAT: i32 = 1;
+
+/// SQLite's own backoff grows to 100 ms, which would miss every gap that a busy writer leaves.
+pub(crate) const BUSY_RETRY: Duration = Duration::from_micros(500);
+const BUSY_RETRIES: i32 = 30_000;
+
+pub(crate) struct StoreFile {
+    pub path: PathBuf,
+    scratch: Option<TempDir>,
+}
+
+impl StoreFile {
+    pub(crate) fn at(path: &Path) -> Result<Self> {
+        // Absolute, so that SQLite reads it neither as a URI nor as `:memory:`.
+        let path = std::path::absolute(path)
+            .map_err(|e| Error::invalid(format!("the store's path is not usable: {e}")))?;
+        Ok(Self { path, scratch: None })
+    }
+
+    pub(crate) fn scratch() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("lockstead-").tempdir();
+        let folder = folder.map_err(|e| Error::unavailable(format!("no scratch folder: {e}")))?;
+        Ok(Self { path: folder.path().join("scratch.db"), scratch: Some(folder) })
+    }
+
+    /// The `synchronous` setting for a transaction.
+    pub(crate) fn synchronous(&self, durable: bool) -> &'static str {
+        match (&self.scratch, durable) {
+            (Some(_), _) => "OFF",
+            (None, true) => "FULL",
+            (None, false) => "NORMAL",
+        }
+    }
+
+    /// A connection, or `None` if nothing has been written yet.
+    pub(crate) fn connect_existing(&self) -> Outcome<Option<Connection>> {
+        // Only metadata: closing a descriptor of our own would drop SQLite's locks on the file.
+        match std::fs::metadata(&self.path) {
+            Err(e) if e.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(e) => {
+                let message = format!("{}: {e}", self.path.display());
+                return Err(Error::new(ErrorKind::Denied, message).into());
+            }
+            // SQLite would take a one-byte file for an empty one and overwrite it.
+            Ok(found) if !found.is_file() || found.len() == 1 => {
+                return Err(not_a_store(&self.path).into());
+            }
+            Ok(_) => {}
+        }
+        let connection = self.connect(OpenFlags::empty())?;
+        Ok(self.is_initialized(&connection)?.then_some(connection))
+    }
+
+    /// A connection, creating the store if need be. Processes may race to do so.
+    pub(crate) fn connect_or_create(&self) -> Outcome<Connection> {
+        if let Some(connection) = self.connect_existing()? {
+            return Ok(connection);
+        }
+        let connection = self.connect(OpenFlags::SQLITE_OPEN_CREATE)?;
+        // Changing the mode reports a busy file at once, without calling the busy handler.
+        for attempt in 0.. {
+            match connection.pragma_update(None, "journal_mode", "WAL") {
+                Err(e)
+                    if e.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && retry(attempt) => {
+                }
+                result => {
+                    result?;
+                    break;
+                }
+            }
+        }
+        connection.execute_batch("BEGIN IMMEDIATE")?;
+        if !self.is_initialized(&connection)? {
+            connection.execute_batch(include_str!("schema.sql"))?;
+            connection.pragma_update(None, "application_id", APPLICATION_ID)?;
+            connection.pragma_update(None, "user_version", FORMAT)?;
+        }
+        connection.execute_batch("COMMIT")?;
+        Ok(connection)
+    }
+
+    fn connect(&self, flags: OpenFlags) -> Outcome<Connection> {
+        let flags = flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let mut connection = Connection::open_with_flags(&self.path, flags)?;
+        connection.busy_handler(Some(retry))?;
+        connection.set_prepared_statement_cache_capacity(64);
+        // On macOS a plain fsync stops at the drive's cache.
+        connection.pragma_update(None, "fullfsync", true)?;
+        Ok(connection)
+    }
+
+    fn is_initialized(&self, connection: &Connection) -> Outcome<bool> {
+        let header = connection.query_row(
+            "SELECT application_id, user_version, EXISTS (SELECT 1 FROM sqlite_schema)
+             FROM pragma_application_id, pragma_user_version",
+            [],
+            |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)),
+        )?;
+        match header {
+            (0, 0, false) => Ok(false),
+            (APPLICATION_ID, FORMAT, _) => Ok(true),
+            (APPLICATION_ID, format, _) if format > FORMAT => Err(Error::incompatible(format!(
+                "{} has format {format}, and this version of Lockstead reads up to {FORMAT}; upgrade Lockstead",
+                self.path.display()
+            ))
+            .into()),
+            _ => Err(not_a_store(&self.path).into()),
+        }
+    }
+}
+
+fn retry(attempt: i32) -> bool {
+    std::thread::sleep(BUSY_RETRY);
+    attempt < BUSY_RETRIES
+}

@@ -1,0 +1,188 @@
+//! Coordination records, and a watch that follows the journal.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream, stream::BoxStream};
+use lockstead_core::{
+    Namespace, Result,
+    seam::{self, Durability, Notice, Record, RecordWrite, Register, Version},
+};
+use rusqlite::{Connection, OptionalExtension, Row, params};
+
+use crate::{
+    SqliteBackend,
+    catalog::namespace_key,
+    error::Outcome,
+    journal::{self, Operation},
+    writer::{Needs, Transaction},
+};
+
+/// SQLite cannot signal another process, so a watch looks at the journal's end this often.
+const WATCH_INTERVAL: Duration = Duration::from_millis(5);
+
+/// A watch that is further behind than this reports a miss instead of catching up.
+const WATCH_BACKLOG: i64 = 1024;
+
+#[async_trait::async_trait]
+impl Register for SqliteBackend {
+    async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
+        let place = [namespace_key(namespace), key.to_owned()];
+        let read = self.readers.read(move |connection| {
+            let mut select = connection.prepare_cached(
+                "SELECT key, version, value FROM records WHERE namespace = ? AND key = ?",
+            )?;
+            Ok(select.query_row(place, record).optional()?)
+        });
+        read.await
+    }
+
+    async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
+        self.get_record(namespace, key).await
+    }
+
+    async fn put_record(
+        &self,
+        namespace: &Namespace,
+        write: RecordWrite,
+    ) -> Result<seam::Outcome<Version>> {
+        let RecordWrite { key, expect, value, durability, notify } = write;
+        let write = self.writer.write(namespace, Needs { durability, undo: false }, move |transaction| {
+            let (namespace, position) = (namespace_key(transaction.namespace), transaction.position);
+            let changed = match expect {
+                None => transaction
+                    .connection
+                    .prepare_cached("INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?)")?
+                    .execute(params![namespace, key, position, value])?,
+                Some(Version(expected)) => transaction
+                    .connection
+                    .prepare_cached(
+                        "UPDATE records SET version = ?, value = ? WHERE namespace = ? AND key = ? AND version = ?",
+                    )?
+                    .execute(params![position, value, namespace, key, expected.cast_signed()])?,
+            };
+            if changed == 0 {
+                return Ok(seam::Outcome::Conflict);
+            }
+            transaction.operations.push(Operation::PutRecord { key, value, notify });
+            Ok(seam::Outcome::Applied(version(position)))
+        });
+        write.await
+    }
+
+    async fn delete_record(
+        &self,
+        namespace: &Namespace,
+        key: &str,
+        expect: Option<Version>,
+    ) -> Result<seam::Outcome<()>> {
+        let key = key.to_owned();
+        let needs = Needs { durability: Durability::Durable, undo: false };
+        let write = self.writer.write(namespace, needs, move |transaction| {
+            let current = transaction.record_version(&key)?;
+            if expect.is_some() && expect != current {
+                return Ok(seam::Outcome::Conflict);
+            }
+            if current.is_some() {
+                transaction
+                    .connection
+                    .prepare_cached("DELETE FROM records WHERE namespace = ? AND key = ?")?
+                    .execute([&namespace_key(transaction.namespace), &key])?;
+                transaction.operations.push(Operation::DeleteRecord { key });
+            }
+            Ok(seam::Outcome::Applied(()))
+        });
+        write.await
+    }
+
+    async fn list_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let bounds = (namespace_key(namespace), after.to_owned(), before.to_owned(), limit as i64);
+        let read = self.readers.read(move |connection| {
+            let mut select = connection.prepare_cached(
+                "SELECT key, version, value FROM records
+                 WHERE namespace = ? AND key > ? AND key < ? ORDER BY key LIMIT ?",
+            )?;
+            Ok(select.query_map(bounds, record)?.collect::<rusqlite::Result<_>>()?)
+        });
+        read.await
+    }
+
+    fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
+        let (readers, interest) =
+            (Arc::clone(&self.readers), Arc::new((namespace.clone(), topic.to_owned())));
+        let polls =
+            stream::unfold((None, self.writer.notified.clone()), move |(seen, mut notified)| {
+                let (readers, interest) = (Arc::clone(&readers), Arc::clone(&interest));
+                async move {
+                    if seen.is_some() {
+                        // The writer's end is the store's, and so the watch's.
+                        tokio::time::timeout(WATCH_INTERVAL, notified.changed())
+                            .await
+                            .unwrap_or(Ok(()))
+                            .ok()?;
+                    }
+                    let poll =
+                        readers.read(move |connection| notices_since(connection, seen, &interest));
+                    let (position, mut notices) =
+                        poll.await.unwrap_or((seen.unwrap_or(0), Vec::new()));
+                    notices.extend(seen.is_none().then_some(Notice::Missed));
+                    Some((stream::iter(notices), (Some(position), notified)))
+                }
+            });
+        polls.flatten().boxed()
+    }
+}
+
+/// The journal's last position, and what was written for a topic after `seen`.
+fn notices_since(
+    connection: &Connection,
+    seen: Option<i64>,
+    (namespace, topic): &(Namespace, String),
+) -> Outcome<(i64, Vec<Notice>)> {
+    let last = journal::last_position(connection)?;
+    let mut notices = Vec::new();
+    match seen.filter(|seen| *seen != last) {
+        None => {}
+        Some(seen) if last - seen > WATCH_BACKLOG => notices.push(Notice::Missed),
+        Some(seen) => {
+            for (position, entry) in journal::notifying(connection, seen, last)? {
+                for operation in entry.operations {
+                    if let Operation::PutRecord { key, value, notify } = operation
+                        && entry.namespace == *namespace
+                        && notify.contains(topic)
+                    {
+                        notices.push(Notice::Written(Record {
+                            key,
+                            version: version(position),
+                            value,
+                        }));
+                    }
+                }
+            }
+        }
+    }
+    Ok((last, notices))
+}
+
+fn record(row: &Row<'_>) -> rusqlite::Result<Record> {
+    Ok(Record { key: row.get(0)?, version: version(row.get(1)?), value: row.get(2)? })
+}
+
+fn version(position: i64) -> Version {
+    Version(position.cast_unsigned())
+}
+
+impl Transaction<'_> {
+    pub(crate) fn record_version(&self, key: &str) -> Outcome<Option<Version>> {
+        let mut select = self
+            .connection
+            .prepare_cached("SELECT version FROM records WHERE namespace = ? AND key = ?")?;
+        let position = select.query_row([&namespace_key(self.namespace), key], |row| row.get(0));
+        Ok(position.optional()?.map(version))
+    }
+}

@@ -1,0 +1,182 @@
+//! Running a scan: one snapshot, read on a blocking thread that hands over a batch at a time and
+//! reads the next only when asked.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use lockstead_core::{
+    CollectionName, Document, Namespace, Result,
+    seam::{Explanation, Rows, Run, Scan, Sorted},
+};
+use rusqlite::{Connection, params};
+use tokio::sync::oneshot;
+
+use crate::{
+    access::{self, Access, Route},
+    catalog::{Collection, Index},
+    documents::document,
+    error::{Outcome, closed},
+    readers::Readers,
+};
+
+const BATCH_ROWS: usize = 256;
+const BATCH_BYTES: usize = 1 << 20;
+
+/// One batch, and unless it is the last, where to ask for the next.
+struct Page {
+    documents: Vec<Document>,
+    exact: bool,
+    sorted: Sorted,
+    more: Option<oneshot::Sender<Request>>,
+}
+
+type Request = oneshot::Sender<Result<Page>>;
+
+pub(crate) async fn start(
+    readers: &Arc<Readers>,
+    namespace: Namespace,
+    name: CollectionName,
+    scan: Scan,
+) -> Result<Rows> {
+    let (request, first) = oneshot::channel();
+    let producer = move |readers: &Readers| {
+        let rows = scan.wanted.unwrap_or(BATCH_ROWS).clamp(1, BATCH_ROWS);
+        let mut pager = Pager {
+            request: Some(request),
+            documents: Vec::new(),
+            bytes: 0,
+            rows,
+            exact: true,
+            sorted: Sorted::Fully,
+        };
+        let result = readers.with_connection(|connection| {
+            connection.prepare_cached("BEGIN")?.execute([])?;
+            if let Some(collection) = Collection::find(connection, &namespace, &name)? {
+                let access = access::choose(&collection.indexes, &scan);
+                (pager.exact, pager.sorted) = (access.exact, access.sorted);
+                read(connection, collection.id, &access, &mut pager)?;
+            }
+            connection.prepare_cached("COMMIT")?.execute([])?;
+            Ok(())
+        });
+        pager.send(result, None);
+    };
+    readers.spawn_scan(producer).await?;
+
+    let Page { documents, exact, sorted, more } = first.await.map_err(|_| closed())??;
+    let rest = stream::try_unfold(more, async |more| {
+        let Some(more) = more else { return Ok(None) };
+        let (request, page) = oneshot::channel();
+        let _ = more.send(request);
+        let page = page.await.map_err(|_| closed())??;
+        Ok(Some((page.documents, page.more)))
+    });
+    let batches = stream::iter([Ok(documents)]).chain(rest).boxed();
+    Ok(Rows { runs: vec![Run { batches, sorted }], exact })
+}
+
+pub(crate) fn explain(indexes: &[Index], scan: &Scan) -> Explanation {
+    let access = access::choose(indexes, scan);
+    let index = match access.route {
+        Route::Keys => None,
+        Route::Walk(index) | Route::Gather(index) => Some(index.spec.to_string()),
+    };
+    let ranges = access.ranges.len();
+    let native =
+        format!("{} -- {ranges} range{}", statement(&access), if ranges == 1 { "" } else { "s" });
+    Explanation { index, native, exact: access.exact, sorted: access.sorted }
+}
+
+fn statement(access: &Access<'_>) -> String {
+    let select = match access.route {
+        Route::Keys => {
+            "SELECT key_json, revision, body FROM documents \
+             WHERE collection = ? AND key >= ? AND key < ? ORDER BY key"
+        }
+        Route::Walk(_) => {
+            "SELECT key_json, revision, body FROM entries CROSS JOIN documents ON id = document \
+             WHERE idx = ? AND entry >= ? AND entry < ? ORDER BY entry"
+        }
+        // Only ids are sorted, and SQLite spills them to disk if there are many.
+        Route::Gather(_) => {
+            "SELECT id FROM documents WHERE id IN (SELECT document FROM json_each(?2) AS range \
+             CROSS JOIN entries ON idx = ?1 AND entry >= unhex(range.value ->> 0) \
+             AND entry < unhex(range.value ->> 1)) ORDER BY key"
+        }
+    };
+    [select, if access.backwards { " DESC" } else { "" }].concat()
+}
+
+fn read(
+    connection: &Connection,
+    collection: i64,
+    access: &Access<'_>,
+    pager: &mut Pager,
+) -> Outcome<()> {
+    let mut select = connection.prepare_cached(&statement(access))?;
+    let owner = match access.route {
+        Route::Keys => collection,
+        Route::Walk(index) => index.id,
+        Route::Gather(index) => {
+            let hex =
+                |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+            let ranges = access.ranges.iter().map(|(low, high)| vec![hex(low), hex(high)]);
+            let mut ids = select
+                .query(params![index.id, serde_json::Value::from_iter(ranges).to_string()])?;
+            let mut fetch = connection
+                .prepare_cached("SELECT key_json, revision, body FROM documents WHERE id = ?")?;
+            while let Some(id) = ids.next()? {
+                if !pager.push(fetch.query_row([id.get::<_, i64>(0)?], |row| Ok(document(row)))??) {
+                    break;
+                }
+            }
+            return Ok(());
+        }
+    };
+    let mut ranges: Vec<_> = access.ranges.iter().collect();
+    if access.backwards {
+        ranges.reverse();
+    }
+    for (low, high) in ranges {
+        let mut rows = select.query(params![owner, low, high])?;
+        while let Some(row) = rows.next()? {
+            if !pager.push(document(row)?) {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Pager {
+    request: Option<Request>,
+    documents: Vec<Document>,
+    bytes: usize,
+    rows: usize,
+    exact: bool,
+    sorted: Sorted,
+}
+
+impl Pager {
+    /// Adds a document, waiting for the reader if that fills the batch. False once it has gone.
+    fn push(&mut self, document: Document) -> bool {
+        self.bytes += document.body.as_str().len();
+        self.documents.push(document);
+        if self.documents.len() >= self.rows || self.bytes >= BATCH_BYTES {
+            let (more, asked) = oneshot::channel();
+            self.send(Ok(()), Some(more));
+            self.request = asked.blocking_recv().ok();
+            (self.bytes, self.rows) = (0, (self.rows * 2).min(BATCH_ROWS));
+        }
+        self.request.is_some()
+    }
+
+    fn send(&mut self, result: Result<()>, more: Option<oneshot::Sender<Request>>) {
+        let documents = std::mem::take(&mut self.documents);
+        let page =
+            result.map(|()| Page { documents, exact: self.exact, sorted: self.sorted, more });
+        if let Some(request) = self.request.take() {
+            let _ = request.send(page);
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! The one thread that writes. Whatever is queued when it gets the file's write lock goes into one
+//! transaction, so concurrent commits share a sync.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use lockstead_core::{Error, Namespace, Result, seam::Durability};
+use rusqlite::{Connection, ErrorCode};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{
+    catalog::Catalog,
+    error::{Failure, Outcome, closed},
+    file::{BUSY_RETRY, StoreFile},
+    journal::{Entry, Head, Operation},
+};
+
+/// How many writes may queue before callers wait, and so the most in one transaction.
+const QUEUE: usize = 256;
+
+/// After writing for this long without a break, the writer lets other processes in.
+const TURN: Duration = Duration::from_millis(50);
+
+/// One write's view of the open transaction.
+pub(crate) struct Transaction<'a> {
+    pub connection: &'a Connection,
+    pub namespace: &'a Namespace,
+    /// The journal position that this write will have, which is also its revision.
+    pub position: i64,
+    pub catalog: &'a mut Catalog,
+    /// What the write has changed so far.
+    pub operations: Vec<Operation>,
+}
+
+/// What a write needs from its transaction.
+#[derive(Clone, Copy)]
+pub(crate) struct Needs {
+    pub durability: Durability,
+    /// Whether it may be refused after it has changed something, and so needs a savepoint.
+    pub undo: bool,
+}
+
+impl Needs {
+    /// A durable write that may be refused half way.
+    pub(crate) const ATOMIC: Self = Self { durability: Durability::Durable, undo: true };
+}
+
+trait Work: Send {
+    /// Runs the write and keeps its result. `Ok(false)` means that it was refused.
+    fn run(&mut self, transaction: &mut Transaction<'_>) -> rusqlite::Result<bool>;
+    fn is_abandoned(&self) -> bool;
+    fn finish(self: Box<Self>, commit: Result<()>);
+}
+
+struct Call<F, T> {
+    write: Option<F>,
+    result: Result<T>,
+    reply: oneshot::Sender<Result<T>>,
+}
+
+impl<F: FnOnce(&mut Transaction<'_>) -> Outcome<T> + Send, T: Send> Work for Call<F, T> {
+    fn run(&mut self, transaction: &mut Transaction<'_>) -> rusqlite::Result<bool> {
+        match self.write.take().map(|write| write(transaction)) {
+            Some(Ok(value)) => self.result = Ok(value),
+            Some(Err(Failure::Refused(error))) => self.result = Err(error),
+            Some(Err(Failure::Sqlite(error))) => return Err(error),
+            None => {}
+        }
+        Ok(self.result.is_ok())
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.reply.is_closed()
+    }
+
+    fn finish(self: Box<Self>, commit: Result<()>) {
+        let _ = self.reply.send(commit.and(self.result));
+    }
+}
+
+struct Job {
+    namespace: Namespace,
+    needs: Needs,
+    work: Box<dyn Work>,
+}
+
+enum Message {
+    Write(Job),
+    Close,
+}
+
+/// The handle to the writer thread, which ends when this is dropped.
+pub(crate) struct Writer {
+    queue: mpsc::Sender<Message>,
+    /// Changes when this process commits a write that notifies, and closes when the thread ends.
+    pub notified: watch::Receiver<()>,
+}
+
+impl Writer {
+    pub(crate) fn start(file: Arc<StoreFile>) -> Result<Self> {
+        let (queue, inbox) = mpsc::channel(QUEUE);
+        let (notify, notified) = watch::channel(());
+        let thread = Thread { connection: None, synchronous: "", file, notify };
+        std::thread::Builder::new()
+            .name("lockstead-writer".into())
+            .spawn(move || thread.run(inbox))
+            .map_err(|e| Error::unavailable(format!("cannot start the store's writer: {e}")))?;
+        Ok(Self { queue, notified })
+    }
+
+    /// Runs `write` in a transaction and returns once that has committed.
+    pub(crate) async fn write<T: Send + 'static>(
+        &self,
+        namespace: &Namespace,
+        needs: Needs,
+        write: impl FnOnce(&mut Transaction<'_>) -> Outcome<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, result) = oneshot::channel();
+        let work = Box::new(Call { write: Some(write), result: Err(closed()), reply });
+        let job = Job { namespace: namespace.clone(), needs, work };
+        self.queue.send(Message::Write(job)).await.map_err(|_| closed())?;
+        result.await.map_err(|_| Error::outcome_unknown("the store's writer stopped"))?
+    }
+
+    pub(crate) async fn close(&self) {
+        let _ = self.queue.send(Message::Close).await;
+        let mut notified = self.notified.clone();
+        while notified.changed().await.is_ok() {}
+    }
+}
+
+/// Fields drop in order: the connection closes before a scratch file goes, and both before
+/// `notify` tells anybody that the thread is done.
+struct Thread {
+    connection: Option<Connection>,
+    synchronous: &'static str,
+    file: Arc<StoreFile>,
+    notify: watch::Sender<()>,
+}
+
+impl Thread {
+    fn run(mut self, mut inbox: mpsc::Receiver<Message>) {
+        let mut messages = Vec::new();
+        let (mut turn_began, mut last_write) = (Instant::now(), Instant::now());
+        while inbox.blocking_recv_many(&mut messages, QUEUE) > 0 {
+            let mut jobs = Vec::with_capacity(messages.len());
+            for message in messages.drain(..) {
+                match message {
+                    Message::Write(job) => jobs.push(job),
+                    Message::Close => inbox.close(),
+                }
+            }
+            if jobs.is_empty() {
+                continue;
+            }
+            let gap = BUSY_RETRY * 2;
+            if last_write.elapsed() >= gap || turn_began.elapsed() >= TURN {
+                std::thread::sleep(gap.saturating_sub(last_write.elapsed()));
+                turn_began = Instant::now();
+            }
+            let commit =
+                self.commit(&mut jobs).map_err(|failure| failure.describe(&self.file.path));
+            if commit.is_err() {
+                // Closing rolls back whatever is left, whatever state SQLite is in.
+                (self.connection, self.synchronous) = (None, "");
+            }
+            last_write = Instant::now();
+            jobs.into_iter().for_each(|job| job.work.finish(commit.clone()));
+        }
+    }
+
+    fn commit(&mut self, jobs: &mut [Job]) -> Outcome<()> {
+        let connection = match &self.connection {
+            Some(connection) => connection,
+            None => self.connection.insert(tuned(self.file.connect_or_create()?)?),
+        };
+        let execute = |sql| connection.prepare_cached(sql)?.execute([]);
+        let durable = jobs.iter().any(|job| job.needs.durability == Durability::Durable);
+        if self.synchronous != self.file.synchronous(durable) {
+            self.synchronous = self.file.synchronous(durable);
+            connection.execute_batch(&format!("PRAGMA synchronous = {}", self.synchronous))?;
+        }
+
+        execute("BEGIN IMMEDIATE")?;
+        let mut head = Head::read(connection)?;
+        let mut catalog = Catalog::default();
+        for Job { namespace, needs, work } in jobs.iter_mut().filter(|job| !job.work.is_abandoned())
+        {
+            if needs.undo {
+                execute("SAVEPOINT job")?;
+            }
+            let mut transaction = Transaction {
+                connection,
+                namespace,
+                position: head.position + 1,
+                catalog: &mut catalog,
+                operations: Vec::new(),
+            };
+            let applied = work.run(&mut transaction)?;
+            let operations = transaction.operations;
+            if needs.undo {
+                if !applied {
+                    execute("ROLLBACK TO job")?;
+                    catalog = Catalog::default();
+                }
+                execute("RELEASE job")?;
+            }
+            if applied && !operations.is_empty() {
+                head.append(
+                    connection,
+                    &Entry { namespace: namespace.clone(), operations },
+                    durable,
+                )?;
+            }
+        }
+        execute("COMMIT").map_err(|error| match error.sqlite_error_code() {
+            Some(ErrorCode::DiskFull) => Failure::Sqlite(error),
+            // A failed sync can leave the commit in the log, to be recovered later.
+            _ => Error::outcome_unknown(Failure::Sqlite(error).describe(&self.file.path)).into(),
+        })?;
+        if head.notified {
+            self.notify.send_replace(());
+        }
+        Ok(())
+    }
+}
+
+fn tuned(connection: Connection) -> Outcome<Connection> {
+    // Savepoints keep their undo pages in the temporary store, and a long read can leave a large log.
+    connection.execute_batch(
+        "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -32768; PRAGMA journal_size_limit = 67108864",
+    )?;
+    Ok(connection)
+}
