@@ -1,0 +1,197 @@
+//! Observing and creating collections and indexes.
+
+use bson::{Bson, Document, doc};
+use futures_util::TryStreamExt;
+use lockstead_core::{
+    CollectionName, Environment, IndexField, IndexShape, IndexSpec, KEY_FIELD, Namespace, Result,
+    ServiceName,
+    seam::{Admin, IndexState, Observed, ObservedIndex, Progress, Step},
+};
+use mongodb::{Database, options::ReadConcern};
+
+use crate::{
+    MongoBackend,
+    error::{self, Duplicate},
+    side_index, suffix,
+};
+
+#[async_trait::async_trait]
+impl Admin for MongoBackend {
+    async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
+        let names = self
+            .client
+            .list_database_names()
+            .authorized_databases(true)
+            .await
+            .map_err(error::of_read)?;
+        let suffix = suffix(environment);
+        Ok(names.iter().filter_map(|name| name.strip_suffix(&suffix)?.parse().ok()).collect())
+    }
+
+    async fn observe(
+        &self,
+        namespace: &Namespace,
+        only: Option<&[CollectionName]>,
+    ) -> Result<Observed> {
+        let database = self.database(namespace);
+        let names = match only {
+            Some(names) => names.to_vec(),
+            None => {
+                let names = database.list_collection_names().await.map_err(error::of_read)?;
+                names.iter().filter_map(|name| name.parse().ok()).collect()
+            }
+        };
+        let mut observed = Observed::new();
+        for name in names {
+            let Some(mut indexes) = list_indexes(&database, name.as_str()).await? else { continue };
+            for index in indexes.iter_mut().filter(|index| index.state != IndexState::Ready) {
+                index.state =
+                    IndexState::Building(self.progress(&database, &name, &index.name).await);
+            }
+            observed.insert(name, indexes);
+        }
+        Ok(observed)
+    }
+
+    async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()> {
+        let (collection, mut command) = match step {
+            Step::CreateCollection(name) => (name, doc! { "create": name.as_str() }),
+            // No `maxTimeMS`: when that expires, the server aborts the build.
+            Step::CreateIndex(name, spec) | Step::BuildIndex(name, spec) => {
+                (name, doc! { "createIndexes": name.as_str(), "indexes": definitions(spec) })
+            }
+        };
+        command.insert("writeConcern", doc! { "w": "majority", "j": true });
+        let Err(failure) = self.database(namespace).run_command(command).await else {
+            return Ok(());
+        };
+        match (error::code(&failure), error::duplicate(&failure, collection)) {
+            (
+                Some(
+                    error::NAMESPACE_EXISTS
+                    | error::INDEX_OPTIONS_CONFLICT
+                    | error::INDEX_KEY_SPECS_CONFLICT,
+                ),
+                _,
+            ) => Ok(()),
+            (_, Some(Duplicate::Indexed(duplicate))) => Err(duplicate),
+            // A step can be taken again, so an unknown outcome is only a reason to retry.
+            _ => Err(error::of_read(failure)),
+        }
+    }
+}
+
+impl MongoBackend {
+    /// How far a build has come, if this user may see it.
+    async fn progress(
+        &self,
+        database: &Database,
+        collection: &CollectionName,
+        index: &str,
+    ) -> Option<Progress> {
+        let pipeline = [
+            doc! { "$currentOp": { "idleConnections": true } },
+            doc! { "$match": {
+                "ns": format!("{}.{collection}", database.name()),
+                "command.indexes.name": index,
+                "progress": { "$exists": true },
+            } },
+            doc! { "$project": { "done": { "$toLong": "$progress.done" }, "total": { "$toLong": "$progress.total" } } },
+        ];
+        let admin = self.client.database("admin");
+        let build = admin
+            .aggregate(pipeline)
+            .read_concern(ReadConcern::local())
+            .await
+            .ok()?
+            .try_next()
+            .await
+            .ok()??;
+        let count = |name| build.get_i64(name).ok().map(i64::unsigned_abs);
+        Some(Progress { done: count("done")?, total: count("total")? })
+    }
+}
+
+/// A collection's indexes, or `None` if it does not exist.
+pub(crate) async fn list_indexes(
+    database: &Database,
+    collection: &str,
+) -> Result<Option<Vec<ObservedIndex>>> {
+    // Without the build ids, an unfinished index looks ready.
+    let command = doc! { "listIndexes": collection, "includeBuildUUIDs": true };
+    let listed: Vec<Document> = match database.run_cursor_command(command).await {
+        Err(e) if error::code(&e) == Some(error::NAMESPACE_NOT_FOUND) => return Ok(None),
+        Err(e) if error::code(&e) == Some(error::NOT_SUPPORTED_ON_VIEW) => Vec::new(),
+        cursor => cursor.map_err(error::of_read)?.try_collect().await.map_err(error::of_read)?,
+    };
+    let describe = |listed: &Document| {
+        let spec = listed.get_document("spec").unwrap_or(listed);
+        let name = spec
+            .get_str("name")
+            .ok()
+            .filter(|name| *name != "_id_" && !side_index::is_side_index(name))?;
+        let state = if listed.contains_key("buildUUID") {
+            IndexState::Building(None)
+        } else {
+            IndexState::Ready
+        };
+        Some(ObservedIndex {
+            name: name.to_owned(),
+            shape: shape(spec),
+            descends_arrays: true,
+            state,
+        })
+    };
+    Ok(Some(listed.iter().filter_map(describe).collect()))
+}
+
+/// The index, and the side index of each of its fields, to be built in one pass.
+fn definitions(IndexSpec { name, shape }: &IndexSpec) -> Vec<Document> {
+    let mut key: Document = shape.fields.iter().map(|field| (field.dotted(), 1.into())).collect();
+    let mut main = doc! { "name": name.as_str() };
+    if shape.unique {
+        main.extend(doc! { "unique": true, "partialFilterExpression": all_present(&key) });
+    } else {
+        // So that the index also breaks ties by key.
+        key.insert(KEY_FIELD, 1);
+    }
+    main.insert("key", key);
+    let sides = shape.fields.iter().filter_map(|field| match field {
+        IndexField::Value(path) => Some(side_index::definition(path)),
+        IndexField::Elements(..) => None,
+    });
+    let mut definitions: Vec<_> = [main].into_iter().chain(sides).collect();
+    definitions
+        .iter_mut()
+        .for_each(|index| drop(index.insert("collation", doc! { "locale": "simple" })));
+    definitions
+}
+
+/// Without this, a unique index would allow only one document that lacks the field.
+fn all_present(key: &Document) -> Document {
+    key.keys().map(|path| (path.clone(), doc! { "$exists": true }.into())).collect()
+}
+
+/// The shape of an index, if Lockstead's queries can use it as they would a declared one.
+fn shape(spec: &Document) -> Option<IndexShape> {
+    let (key, is_set) =
+        (spec.get_document("key").ok()?, |name| spec.get_bool(name).unwrap_or(false));
+    let unique = is_set("unique");
+    let is_plain = key.values().all(|order| !matches!(order, Bson::String(_)))
+        && !is_set("hidden")
+        && !is_set("sparse")
+        && spec
+            .get_document("collation")
+            .ok()
+            .is_none_or(|c| c.get_str("locale").is_ok_and(|l| l == "simple"))
+        && spec
+            .get_document("partialFilterExpression")
+            .ok()
+            .is_none_or(|f| unique && *f == all_present(key));
+    let mut paths: Vec<_> = key.keys().collect();
+    if !unique {
+        paths.pop_if(|last| *last == KEY_FIELD);
+    }
+    let fields = paths.into_iter().map(|path| path.parse().ok()).collect::<Option<_>>()?;
+    is_plain.then_some(IndexShape { fields, unique })
+}

@@ -1,0 +1,185 @@
+//! Coordination records, in one collection of each service's database.
+
+use std::time::Duration;
+
+use bson::{Document, doc};
+use futures_util::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use lockstead_core::{
+    Error, Namespace, Result,
+    seam::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version},
+};
+use mongodb::{
+    Collection,
+    options::{Acknowledgment, ReadConcern, WriteConcern},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{MongoBackend, durable, error, stalled::unblocked};
+
+pub(crate) const COLLECTION: &str = "_lockstead";
+const FORMAT: i32 = 1;
+
+/// A linearizable read on a deposed primary would otherwise wait on the server for ever.
+const READ_LIMIT: Duration = Duration::from_secs(20);
+const WATCH_RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    #[serde(rename = "_id")]
+    key: String,
+    format: i32,
+    /// Random, because any counter could repeat after a delete or a rollback.
+    #[serde(default)]
+    version: i64,
+    #[serde(default)]
+    value: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    notify: Vec<String>,
+}
+
+impl Stored {
+    fn into_record(self) -> Result<Record> {
+        if self.format != FORMAT {
+            return Err(Error::incompatible(format!(
+                "`{COLLECTION}` has a record of format {}, and this version of Lockstead reads {FORMAT}; upgrade Lockstead",
+                self.format
+            )));
+        }
+        Ok(Record {
+            key: self.key,
+            version: Version(self.version.cast_unsigned()),
+            value: self.value,
+        })
+    }
+}
+
+impl MongoBackend {
+    fn records(&self, namespace: &Namespace) -> Collection<Stored> {
+        self.database(namespace).collection(COLLECTION)
+    }
+}
+
+fn selector(key: &str, expect: Option<Version>) -> Document {
+    match expect {
+        Some(Version(version)) => doc! { "_id": key, "version": version.cast_signed() },
+        None => doc! { "_id": key },
+    }
+}
+
+#[async_trait::async_trait]
+impl Register for MongoBackend {
+    async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
+        let records = self.records(namespace);
+        let find = records.find_one(selector(key, None)).read_concern(ReadConcern::linearizable());
+        find.max_time(READ_LIMIT)
+            .await
+            .map_err(error::of_read)?
+            .map(Stored::into_record)
+            .transpose()
+    }
+
+    async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
+        let records = self.records(namespace);
+        let find = records.find_one(selector(key, None)).read_concern(ReadConcern::local());
+        find.await.map_err(error::of_read)?.map(Stored::into_record).transpose()
+    }
+
+    async fn put_record(
+        &self,
+        namespace: &Namespace,
+        write: RecordWrite,
+    ) -> Result<Outcome<Version>> {
+        let RecordWrite { key, expect, value, durability, notify } = write;
+        let concern = match durability {
+            Durability::Durable => durable(),
+            Durability::Relaxed => {
+                WriteConcern::builder().w(Acknowledgment::Nodes(1)).journal(false).build()
+            }
+        };
+        let (records, current, version) =
+            (self.records(namespace), selector(&key, expect), rand::random());
+        let stored = Stored { key, format: FORMAT, version, value, notify };
+        let applied = if expect.is_some() {
+            let replaced = records.replace_one(current, stored).write_concern(concern).await;
+            replaced.map_err(error::of_write)?.matched_count == 1
+        } else {
+            match records.insert_one(stored).write_concern(concern).await {
+                Err(e) if error::code(&e) == Some(error::DUPLICATE_KEY) => false,
+                inserted => inserted.map(|_| true).map_err(error::of_write)?,
+            }
+        };
+        Ok(if applied {
+            Outcome::Applied(Version(version.cast_unsigned()))
+        } else {
+            Outcome::Conflict
+        })
+    }
+
+    async fn delete_record(
+        &self,
+        namespace: &Namespace,
+        key: &str,
+        expect: Option<Version>,
+    ) -> Result<Outcome<()>> {
+        let records = self.records(namespace);
+        let delete = records.delete_one(selector(key, expect)).into_future();
+        let deleted = unblocked(&self.client, delete).await.map_err(error::of_write)?.deleted_count;
+        Ok(if deleted == 1 || expect.is_none() { Outcome::Applied(()) } else { Outcome::Conflict })
+    }
+
+    async fn list_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let records = self.records(namespace);
+        let find =
+            records.find(doc! { "_id": { "$gt": after, "$lt": before } }).sort(doc! { "_id": 1 });
+        let cursor = find.limit(limit as i64).read_concern(ReadConcern::local()).await;
+        let stored: Vec<_> =
+            cursor.map_err(error::of_read)?.try_collect().await.map_err(error::of_read)?;
+        stored.into_iter().map(Stored::into_record).collect()
+    }
+
+    fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
+        let (records, topic) = (self.records(namespace), topic.to_owned());
+        let attempts = stream::iter(0_u64..).then(move |attempt| {
+            let (records, topic) = (records.clone(), topic.clone());
+            async move {
+                if attempt > 0 {
+                    tokio::time::sleep(WATCH_RETRY).await;
+                }
+                follow(&records, topic).await.unwrap_or_else(|e| {
+                    tracing::debug!("cannot watch, so waiters poll: {}", error::of_read(e));
+                    stream::empty().boxed()
+                })
+            }
+        });
+        attempts.flatten().boxed()
+    }
+}
+
+/// One change stream, until it fails. The server passes on only what names the topic, which spares
+/// every other client a round trip for each write.
+async fn follow(
+    records: &Collection<Stored>,
+    topic: String,
+) -> mongodb::error::Result<BoxStream<'static, Notice>> {
+    #[derive(Deserialize)]
+    struct Event {
+        #[serde(rename = "fullDocument")]
+        stored: Stored,
+    }
+    let pipeline = [doc! { "$match": { "fullDocument.notify": topic } }];
+    let events = records.watch().pipeline(pipeline).await?.with_type::<Event>();
+    let written = stream::unfold(events, async |mut events| {
+        let record = events.next().await?.ok()?.stored.into_record().ok()?;
+        Some((Notice::Written(record), events))
+    });
+    Ok(stream::iter([Notice::Missed]).chain(written).boxed())
+}

@@ -1,0 +1,72 @@
+//! Ending transactions whose client has stopped.
+//!
+//! An open transaction blocks writes to what it has touched for a minute or more, even after its
+//! client is frozen or dead. Aborting one is always safe: its owner, if it wakes, starts again.
+
+use std::time::Duration;
+
+use bson::{Document, doc};
+use futures_util::TryStreamExt;
+use mongodb::{Client, options::ReadConcern};
+
+use crate::error::{self, UNAUTHORIZED};
+
+/// Starts every Lockstead client's `appName`, so that no other program's transaction is touched.
+pub(crate) const APP_NAME: &str = "lockstead";
+
+/// How long a write waits before looking, and how long a transaction must then stand still.
+const PATIENCE: Duration = Duration::from_millis(400);
+
+/// Runs a write, clearing stalled transactions out of its way for as long as it takes.
+pub(crate) async fn unblocked<T>(client: &Client, write: impl Future<Output = T>) -> T {
+    let clear = async {
+        let mut earlier = Vec::new();
+        loop {
+            tokio::time::sleep(PATIENCE).await;
+            earlier = end_stalled(client, &earlier).await.unwrap_or_else(|e| {
+                tracing::debug!("cannot look for stalled transactions: {}", error::of_read(e));
+                Vec::new()
+            });
+        }
+    };
+    tokio::select! {
+        biased;
+        result = write => result,
+        never = clear => never,
+    }
+}
+
+/// Ends the transactions that are exactly as they were `earlier`, and returns those idle now.
+async fn end_stalled(
+    client: &Client,
+    earlier: &[Document],
+) -> mongodb::error::Result<Vec<Document>> {
+    // Only an operator may see other users' sessions.
+    let idle = match idle_transactions(client, true).await {
+        Err(e) if error::code(&e) == Some(UNAUTHORIZED) => idle_transactions(client, false).await?,
+        idle => idle?,
+    };
+    for session in idle.iter().filter(|now| earlier.contains(now)).filter_map(|now| now.get("lsid"))
+    {
+        tracing::info!("aborting a stalled Lockstead transaction");
+        client.database("admin").run_command(doc! { "killSessions": [session] }).await?;
+    }
+    Ok(idle)
+}
+
+async fn idle_transactions(
+    client: &Client,
+    all_users: bool,
+) -> mongodb::error::Result<Vec<Document>> {
+    let pipeline = [
+        doc! { "$currentOp": { "idleSessions": true, "allUsers": all_users } },
+        doc! { "$match": { "type": "idleSession", "appName": { "$regex": format!("^{APP_NAME}( |$)") } } },
+        doc! { "$project": {
+            "lsid": { "id": 1, "uid": 1 },
+            "number": "$transaction.parameters.txnNumber",
+            "worked": "$transaction.timeActiveMicros",
+        } },
+    ];
+    let admin = client.database("admin");
+    admin.aggregate(pipeline).read_concern(ReadConcern::local()).await?.try_collect().await
+}
