@@ -1,0 +1,238 @@
+//! Atomic commits. Every write of a document but a bulk load passes through here.
+
+use std::{collections::HashSet, sync::Arc};
+
+use futures_util::future::try_join_all;
+use lockstead_core::{
+    Body, Error, ErrorKind, Key, Result, Revision,
+    seam::{Change, Commit, Expect},
+};
+use serde::Serialize;
+
+use crate::{
+    Collection, Service,
+    lock::{Fence, Guards, LockId},
+};
+
+/// Writes to one service's documents that are applied together or not at all.
+#[must_use = "nothing is written until `commit`"]
+pub struct Batch {
+    service: Service,
+    fences: Vec<Fence>,
+    writes: Result<Vec<(Collection, Change)>>,
+}
+
+impl Service {
+    /// An empty batch.
+    pub fn batch(&self) -> Batch {
+        Batch { service: self.clone(), fences: Vec::new(), writes: Ok(Vec::new()) }
+    }
+
+    pub(crate) fn check_own(&self, collection: &Collection) -> Result<()> {
+        if Arc::ptr_eq(collection.service.table(), self.table()) {
+            return Ok(());
+        }
+        let (name, own) = (collection.name(), self.name());
+        Err(Error::invalid(format!(
+            "a commit stays within one service of one store, and `{name}` is not in `{own}`"
+        )))
+    }
+}
+
+impl Batch {
+    /// The most documents in a batch.
+    pub const MAX_WRITES: usize = 1000;
+
+    /// The most bytes of JSON in a batch.
+    pub const MAX_BYTES: usize = 64 << 20;
+
+    /// Makes the whole batch depend on a lock; see [`Collection::fenced`].
+    pub fn fenced(mut self, fence: impl AsRef<Fence>) -> Self {
+        if !self.fences.contains(fence.as_ref()) {
+            self.fences.push(fence.as_ref().clone());
+        }
+        self
+    }
+
+    /// Adds an [insert](Collection::insert).
+    pub fn insert(
+        self,
+        collection: &Collection,
+        key: impl Into<Key>,
+        document: impl Serialize,
+    ) -> Self {
+        self.put(collection, key.into(), Expect::Absent, document)
+    }
+
+    /// Adds an [upsert](Collection::upsert).
+    pub fn upsert(
+        self,
+        collection: &Collection,
+        key: impl Into<Key>,
+        document: impl Serialize,
+    ) -> Self {
+        self.put(collection, key.into(), Expect::Anything, document)
+    }
+
+    /// Adds a [replacement](Collection::replace).
+    pub fn replace(
+        self,
+        collection: &Collection,
+        key: impl Into<Key>,
+        document: impl Serialize,
+        revision: Revision,
+    ) -> Self {
+        self.put(collection, key.into(), Expect::Revision(revision), document)
+    }
+
+    /// Adds the deletion of a document, if it exists.
+    pub fn delete(self, collection: &Collection, key: impl Into<Key>) -> Self {
+        self.push(collection, key.into(), Expect::Anything, None)
+    }
+
+    /// Adds a [conditional deletion](Collection::delete_at).
+    pub fn delete_at(
+        self,
+        collection: &Collection,
+        key: impl Into<Key>,
+        revision: Revision,
+    ) -> Self {
+        self.push(collection, key.into(), Expect::Revision(revision), None)
+    }
+
+    fn put(
+        self,
+        collection: &Collection,
+        key: Key,
+        expect: Expect,
+        document: impl Serialize,
+    ) -> Self {
+        match collection.body_of(&key, document) {
+            Ok(body) => self.push(collection, key, expect, Some(body)),
+            Err(error) => Self { writes: self.writes.and(Err(error)), ..self },
+        }
+    }
+
+    pub(crate) fn push(
+        mut self,
+        collection: &Collection,
+        key: Key,
+        expect: Expect,
+        body: Option<Body>,
+    ) -> Self {
+        if let Ok(writes) = &mut self.writes {
+            let change = Change { collection: collection.spec().source.clone(), key, expect, body };
+            writes.push((collection.clone(), change));
+        }
+        collection.fences.iter().fold(self, Self::fenced)
+    }
+
+    /// Applies the writes, and returns each one's new revision (`None` for a deletion).
+    pub async fn commit(self) -> Result<Vec<Option<Revision>>> {
+        let Self { service, fences, writes } = self;
+        let writes = writes?;
+        check(&service, &writes)?;
+        // Before anything is created, so that a dead fence leaves no trace.
+        let mut armed = try_join_all(fences.iter().map(|fence| fence.arm(service.table()))).await?;
+
+        let mut unlocked = Vec::new();
+        for (collection, change) in &writes {
+            if collection.prepare().await? {
+                let lock = LockId::document(&change.collection, &change.key);
+                unlocked
+                    .extend((!fences.iter().any(|fence| *fence.lock() == lock)).then_some(lock));
+            }
+        }
+        if unlocked.is_empty() {
+            return send(&service, armed, writes).await;
+        }
+        let guards = Guards::of_documents(&service, unlocked).await?;
+        armed.extend(
+            try_join_all(guards.iter().map(|guard| guard.fence().arm(service.table()))).await?,
+        );
+        let result = send(&service, armed, writes).await;
+        // The commit's outcome is what matters; a lock that is not released expires.
+        let _ = guards.release().await;
+        result
+    }
+}
+
+fn check(service: &Service, writes: &[(Collection, Change)]) -> Result<()> {
+    let bytes: usize =
+        writes.iter().filter_map(|(_, change)| Some(change.body.as_ref()?.as_str().len())).sum();
+    if writes.len() > Batch::MAX_WRITES || bytes > Batch::MAX_BYTES {
+        let (count, size) = (Batch::MAX_WRITES, Batch::MAX_BYTES >> 20);
+        return Err(Error::invalid(format!("a commit has at most {count} writes and {size} MiB")));
+    }
+    let mut seen = HashSet::new();
+    for (collection, Change { collection: source, key, .. }) in writes {
+        service.check_own(collection)?;
+        if writes.len() > 1 && !seen.insert((source, key)) {
+            return Err(Error::invalid(format!(
+                "the commit writes document {key} in `{source}` twice"
+            )));
+        }
+    }
+    Ok(())
+}
+
+async fn send(
+    service: &Service,
+    fences: Vec<String>,
+    writes: Vec<(Collection, Change)>,
+) -> Result<Vec<Option<Revision>>> {
+    /// How often to start again when a document changes between the look at its type and the write.
+    const ATTEMPTS: usize = 32;
+    let mut attempt = 0;
+    loop {
+        attempt += 1;
+        let (mut changes, mut pinned) = (Vec::with_capacity(writes.len()), false);
+        for (collection, change) in &writes {
+            let own = within_type(collection, change).await?;
+            pinned |= own.expect != change.expect;
+            changes.push(own);
+        }
+        let commit = Commit { fences: fences.clone(), changes };
+        match service.backend().write(|b| b.commit(service.namespace(), commit)).await {
+            Err(error) if pinned && error.kind() == ErrorKind::Conflict && attempt < ATTEMPTS => {}
+            result => return result,
+        }
+    }
+}
+
+/// Where several types share a physical collection, makes an unconditional write conditional, so
+/// that it cannot hit another type's document.
+async fn within_type(collection: &Collection, change: &Change) -> Result<Change> {
+    if collection.spec().tag.is_none()
+        || !matches!(change.expect, Expect::Anything | Expect::Present)
+    {
+        return Ok(change.clone());
+    }
+    let expect = match collection.get_any_type(&change.key).await? {
+        Some(current) if collection.spec().owns(&current.body)? => {
+            Expect::Revision(current.revision)
+        }
+        current => {
+            change.check(None)?;
+            if current.is_some() {
+                let (key, source) = (&change.key, &change.collection);
+                return Err(Error::new(
+                    ErrorKind::Conflict,
+                    format!("document {key} in `{source}` is of another type"),
+                ));
+            }
+            Expect::Absent
+        }
+    };
+    Ok(Change { expect, ..change.clone() })
+}
+
+impl Collection {
+    /// What to store for a document: checked, normalised and tagged.
+    pub(crate) fn body_of(&self, key: &Key, document: impl Serialize) -> Result<Body> {
+        key.check_writable()?;
+        let json = serde_json::to_value(document)
+            .map_err(|e| Error::invalid(format!("the document is not JSON: {e}")))?;
+        Body::for_key(key, self.spec().tagged(json)?)
+    }
+}

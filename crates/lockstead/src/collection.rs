@@ -1,0 +1,107 @@
+//! Reading and writing single documents.
+
+use std::sync::Arc;
+
+use lockstead_core::{Body, CollectionName, Document, Error, Key, Result, Revision, seam::Expect};
+use serde::Serialize;
+
+use crate::{Batch, Service, lock::Fence, schema::CollectionSpec, service::Known};
+
+/// JSON documents by key. Clones are cheap.
+///
+/// A write takes anything that serialises to a JSON object, Extended JSON included, and is durable
+/// when it returns.
+#[derive(Clone)]
+pub struct Collection {
+    pub(crate) service: Service,
+    pub(crate) known: Arc<Known>,
+    pub(crate) fences: Vec<Fence>,
+}
+
+impl Collection {
+    pub(crate) fn new(service: Service, known: Arc<Known>) -> Self {
+        Self { service, known, fences: Vec::new() }
+    }
+
+    /// The collection's name.
+    pub fn name(&self) -> &CollectionName {
+        &self.known.spec.name
+    }
+
+    pub(crate) fn spec(&self) -> &CollectionSpec {
+        &self.known.spec
+    }
+
+    /// The same collection, whose writes the store refuses with
+    /// [`LockLost`](crate::ErrorKind::LockLost) once the lock behind `fence` has passed on.
+    #[must_use]
+    pub fn fenced(&self, fence: impl AsRef<Fence>) -> Self {
+        let mut fenced = self.clone();
+        fenced.fences.push(fence.as_ref().clone());
+        fenced
+    }
+
+    /// The document with this key.
+    pub async fn get(&self, key: impl Into<Key>) -> Result<Option<Document>> {
+        match self.get_any_type(&key.into()).await? {
+            Some(document) if !self.spec().owns(&document.body)? => Ok(None),
+            found => Ok(found),
+        }
+    }
+
+    /// The document with this key in the physical collection, whichever type it belongs to.
+    pub(crate) async fn get_any_type(&self, key: &Key) -> Result<Option<Document>> {
+        self.service
+            .backend()
+            .read(|b| b.get(self.service.namespace(), &self.spec().source, key))
+            .await
+    }
+
+    /// Stores a new document. Fails with [`Conflict`](crate::ErrorKind::Conflict) if the key is taken.
+    pub async fn insert(&self, key: impl Into<Key>, document: impl Serialize) -> Result<Revision> {
+        self.put(self.service.batch().insert(self, key, document)).await
+    }
+
+    /// Stores a document, whether or not the key is taken.
+    pub async fn upsert(&self, key: impl Into<Key>, document: impl Serialize) -> Result<Revision> {
+        self.put(self.service.batch().upsert(self, key, document)).await
+    }
+
+    /// Overwrites a document if it is still at `revision`, and fails with
+    /// [`Conflict`](crate::ErrorKind::Conflict) if it is not.
+    pub async fn replace(
+        &self,
+        key: impl Into<Key>,
+        document: impl Serialize,
+        revision: Revision,
+    ) -> Result<Revision> {
+        self.put(self.service.batch().replace(self, key, document, revision)).await
+    }
+
+    /// Deletes a document, and says whether there was one.
+    pub async fn delete(&self, key: impl Into<Key>) -> Result<bool> {
+        match self.service.batch().push(self, key.into(), Expect::Present, None).commit().await {
+            Err(error) if error.kind() == crate::ErrorKind::NotFound => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+
+    /// Deletes a document if it is still at `revision`, and fails with
+    /// [`Conflict`](crate::ErrorKind::Conflict) if it is not.
+    pub async fn delete_at(&self, key: impl Into<Key>, revision: Revision) -> Result<()> {
+        self.service.batch().delete_at(self, key, revision).commit().await.map(drop)
+    }
+
+    /// Stores a body that is ready, and returns the document as it now is.
+    pub(crate) async fn write(&self, key: Key, expect: Expect, body: Body) -> Result<Document> {
+        let revision = self
+            .put(self.service.batch().push(self, key.clone(), expect, Some(body.clone())))
+            .await?;
+        Ok(Document { key, revision, body })
+    }
+
+    async fn put(&self, batch: Batch) -> Result<Revision> {
+        let revision = batch.commit().await?.pop().flatten();
+        revision.ok_or_else(|| Error::incompatible("the back end returned no revision for a write"))
+    }
+}

@@ -1,0 +1,55 @@
+//! Documents, queries, fenced locks and leader election on the database that you already run: an
+//! embedded file or MongoDB.
+//!
+//! ```
+//! use lockstead::{Store, json, query::Parameters};
+//!
+//! # #[tokio::main] async fn main() -> lockstead::Result<()> {
+//! let store = Store::open("memory:").await?;
+//! let catalog = store.service("catalog")?;
+//! let datasets = catalog.collection("datasets")?;
+//!
+//! let guard = catalog.lock("quota/ada").acquire().await?;
+//! let owned = catalog.query("SELECT * FROM datasets WHERE owner = $1", &Parameters::positional(["ada"]))?;
+//! if owned.count().await? < 3 {
+//!     // The store refuses this write if the lock has passed to somebody else meanwhile.
+//!     datasets.fenced(&guard).insert("weather", json!({ "owner": "ada" })).await?;
+//! }
+//! guard.release().await?;
+//! store.shutdown().await
+//! # }
+//! ```
+//!
+//! Start at [`Store`], and go on to [`Service`], [`Collection`] and [`lock`].
+
+mod batch;
+mod collection;
+mod deadlines;
+pub mod election;
+mod location;
+pub mod lock;
+pub mod query;
+pub mod schema;
+mod service;
+mod store;
+mod stored;
+mod transaction;
+pub mod transfer;
+
+pub use batch::Batch;
+pub use collection::Collection;
+pub use lockstead_core::{
+    Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key, Result,
+    Revision, ServiceName,
+    seam::Backend,
+    time::{Clock, SystemClock},
+};
+pub use serde_json::{Value, json};
+pub use service::Service;
+pub use store::{Store, StoreBuilder};
+pub use transaction::{LockedDocument, Transaction};
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,339 @@
+//! Everything that one process wants of one lock, as a state machine without I/O.
+//!
+//! Callers add and withdraw tickets. The driver asks for the [next step](Contender::next_step),
+//! takes it, and reports what happened. Each step starts from the record as last seen and makes it
+//! agree with the tickets, so a conflict, a lost reply and a cancelled caller need no paths of
+//! their own, and all that a process's tasks want goes into one write.
+//!
+//! Exclusion rests on two rules. A holder relies on a renewal for less than one lease from when it
+//! *sent* it. Others depose it only after they have *seen* that renewal unchanged for a whole lease.
+
+mod revise;
+mod settle;
+mod ticket;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use lockstead_core::{
+    Error, Result,
+    seam::{Durability, Outcome, Record, RecordWrite, Version},
+};
+use tokio::sync::oneshot;
+
+pub(crate) use self::ticket::Intent;
+pub(super) use self::ticket::{Grant, Reply, Request, grace};
+use self::ticket::{Phase, Ticket};
+use super::{
+    LockId, MAX_QUEUE, busy,
+    record::{Entry, LockRecord},
+    table::Client,
+};
+
+/// How long an idle lock's record stays cached, which saves the next acquire a read.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// How long a try-lock puts up with a failing store.
+const TRY_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What the driver should do next.
+pub(super) enum Step {
+    Peek,
+    /// Read the record linearizably.
+    Confirm,
+    ReadFloor,
+    DeleteFence(u64),
+    Write(RecordWrite, LockRecord),
+    /// Wait until this time, or until something changes.
+    Sleep(Duration),
+    Exit,
+}
+
+/// The record as last seen.
+struct View {
+    version: Option<Version>,
+    record: LockRecord,
+    /// Whether no crash or failover can take it back. Only then does it prove a grant or a renewal.
+    is_committed: bool,
+    /// The step that fetched or wrote it.
+    step: u64,
+    was_read: bool,
+    seen: Duration,
+}
+
+/// When another process's entry was first seen with its present beat.
+struct Sighting {
+    beat: u64,
+    since: Duration,
+    has_changed: bool,
+}
+
+pub(super) struct Contender {
+    id: LockId,
+    client: Arc<Client>,
+    tickets: Vec<Ticket>,
+    view: Option<View>,
+    /// The latest notification, which proves the grants in it even if the view is newer.
+    notice: Option<(Version, LockRecord)>,
+    sightings: HashMap<u64, Sighting>,
+    /// The service's token floor, read after this version of a new record was seen.
+    floor: Option<(Version, u64)>,
+    deleted_fences: HashSet<u64>,
+    /// The version that a write with an unknown outcome expected. While that is still current the
+    /// write may yet land, and another must shut it out.
+    in_doubt: Option<Option<Version>>,
+    is_outdated: bool,
+    steps: u64,
+    failing_since: Option<Duration>,
+    idle_since: Option<Duration>,
+}
+
+impl Contender {
+    pub(super) fn new(id: LockId, client: Arc<Client>) -> Self {
+        Self {
+            id,
+            client,
+            tickets: Vec::new(),
+            view: None,
+            notice: None,
+            sightings: HashMap::new(),
+            floor: None,
+            deleted_fences: HashSet::new(),
+            in_doubt: None,
+            is_outdated: false,
+            steps: 0,
+            failing_since: None,
+            idle_since: None,
+        }
+    }
+
+    /// Adds a ticket, and returns its id.
+    pub(super) fn join(&mut self, request: Request, reply: Reply) -> Result<u64> {
+        if self.tickets.len() >= MAX_QUEUE
+            && self.tickets.iter().filter(|t| !t.is_leaving()).count() >= MAX_QUEUE
+        {
+            return Err(self.queue_full());
+        }
+        let ticket = Ticket::new(request, reply, self.client.clock.now(), self.steps);
+        let id = ticket.id;
+        self.tickets.push(ticket);
+        self.idle_since = None;
+        Ok(id)
+    }
+
+    /// Withdraws a ticket, waiting or holding. `done` is dropped or answered once the record no
+    /// longer has it.
+    pub(super) fn leave(&mut self, ticket: u64, done: Option<oneshot::Sender<Error>>) {
+        if let Some(ticket) = self.tickets.iter_mut().find(|own| own.id == ticket) {
+            ticket.leave(self.client.clock.now(), done);
+        }
+    }
+
+    pub(super) fn tickets(&self) -> Vec<u64> {
+        self.tickets.iter().map(|ticket| ticket.id).collect()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.tickets.is_empty()
+    }
+
+    /// Whether notifications are worth their cost: somebody waits, or has held for a while.
+    pub(super) fn wants_notices(&self) -> bool {
+        let now = self.client.clock.now();
+        self.tickets
+            .iter()
+            .any(|ticket| ticket.is_waiting() || now >= ticket.asked + self.client.poll)
+    }
+
+    pub(super) fn next_step(&mut self) -> Step {
+        let step = self.choose_step();
+        // A read that works proves little: the store may still refuse every write.
+        self.failing_since.take_if(|_| matches!(step, Step::Sleep(_)));
+        step
+    }
+
+    fn choose_step(&mut self) -> Step {
+        let now = self.client.clock.now();
+        self.steps += 1;
+        self.expire_tickets(now);
+        self.adopt_notice(now);
+        let needs_proof = self.settle(now);
+        if self.is_idle() {
+            let until = *self.idle_since.get_or_insert(now) + LINGER;
+            return if now < until { Step::Sleep(until) } else { Step::Exit };
+        }
+        let Some(view) = self.view.as_ref().filter(|_| !self.is_outdated) else {
+            self.is_outdated = false;
+            return Step::Peek;
+        };
+        let poll_at =
+            self.tickets.iter().any(Ticket::is_waiting).then_some(view.seen + self.client.poll);
+        match self.revise(now) {
+            Some(Step::Write(write, _))
+                if needs_proof && write.durability == Durability::Relaxed =>
+            {
+                Step::Confirm
+            }
+            Some(step) => step,
+            None if needs_proof => Step::Confirm,
+            None if poll_at.is_some_and(|at| at <= now) => Step::Peek,
+            None => Step::Sleep(
+                self.next_alarm(now).chain(poll_at).min().unwrap_or(now + self.client.poll),
+            ),
+        }
+    }
+
+    /// The times ahead at which the passing of time alone calls for a step.
+    fn next_alarm(&self, now: Duration) -> impl Iterator<Item = Duration> {
+        let own = self.tickets.iter().flat_map(|ticket| {
+            [ticket.renew_at(), ticket.give_up_at(), Some(ticket.asked + self.client.poll)]
+        });
+        let entries = self.view.iter().flat_map(|view| &view.record.entries);
+        own.flatten()
+            .chain(entries.filter_map(|entry| self.expiry(entry)))
+            .filter(move |at| *at > now)
+    }
+
+    pub(super) fn on_read(&mut self, record: Option<Record>, is_committed: bool) -> Result<()> {
+        let (version, record) =
+            (record.as_ref().map(|record| record.version), LockRecord::decode(record.as_ref())?);
+        let seen = self.client.clock.now();
+        self.observe(View {
+            version,
+            record,
+            is_committed,
+            step: self.steps,
+            was_read: true,
+            seen,
+        });
+        Ok(())
+    }
+
+    pub(super) fn on_written(
+        &mut self,
+        outcome: Outcome<Version>,
+        record: LockRecord,
+        durability: Durability,
+    ) {
+        (self.view, self.failing_since) = (None, None);
+        if let Outcome::Applied(version) = outcome {
+            let (is_committed, seen) = (durability == Durability::Durable, self.client.clock.now());
+            self.observe(View {
+                version: Some(version),
+                record,
+                is_committed,
+                step: self.steps,
+                was_read: false,
+                seen,
+            });
+        }
+    }
+
+    /// Notes that a write was not answered, or not as hoped.
+    pub(super) fn on_doubt(&mut self, expected: Option<Version>) {
+        self.in_doubt = Some(expected);
+    }
+
+    pub(super) fn on_floor(&mut self, floor: u64) {
+        self.floor = self.view.as_ref().and_then(|view| Some((view.version?, floor)));
+    }
+
+    pub(super) fn on_fence_deleted(&mut self, fence: u64) {
+        self.deleted_fences.insert(fence);
+    }
+
+    /// Takes in a notification; `None` says that some may have been missed.
+    pub(super) fn on_notice(&mut self, record: Option<&Record>) {
+        match record
+            .and_then(|record| Some((record.version, LockRecord::decode(Some(record)).ok()?)))
+        {
+            Some(notice) => self.notice = Some(notice),
+            None => self.is_outdated = true,
+        }
+    }
+
+    /// Gives up on the callers that should not wait for the store any longer. Holders keep trying
+    /// until their deadline.
+    pub(super) fn on_failure(&mut self, error: &Error, patience: Duration) {
+        let now = self.client.clock.now();
+        let failing_since = *self.failing_since.get_or_insert(now);
+        self.view = None;
+        for ticket in &mut self.tickets {
+            let patience = if ticket.request.intent == Intent::Wait {
+                patience
+            } else {
+                patience.min(TRY_PATIENCE)
+            };
+            if !error.is_transient() {
+                ticket.fail(error.clone(), now);
+            } else if now >= failing_since.max(ticket.asked) + patience && ticket.is_waiting() {
+                ticket.fail(
+                    Error::unavailable(format!("{} was not acquired: {error}", self.id)),
+                    now,
+                );
+            }
+        }
+    }
+
+    fn observe(&mut self, view: View) {
+        let mut sightings = HashMap::new();
+        for entry in view.record.entries.iter().filter(|entry| entry.client != self.client.id) {
+            let sighting = match self.sightings.remove(&entry.ticket) {
+                Some(same) if same.beat == entry.beat => same,
+                earlier => {
+                    Sighting { beat: entry.beat, since: view.seen, has_changed: earlier.is_some() }
+                }
+            };
+            sightings.insert(entry.ticket, sighting);
+        }
+        self.sightings = sightings;
+        self.deleted_fences
+            .retain(|fence| view.record.entries.iter().any(|entry| entry.fence == Some(*fence)));
+        self.in_doubt.take_if(|expected| *expected != view.version);
+        self.view = Some(view);
+    }
+
+    fn adopt_notice(&mut self, now: Duration) {
+        let (Some((version, record)), Some(view)) = (&self.notice, &self.view) else { return };
+        // A record that was swept and made again counts its writes anew, and has higher tokens.
+        if (record.last_token, record.writes) > (view.record.last_token, view.record.writes) {
+            let (version, record, step) = (Some(*version), record.clone(), view.step);
+            self.observe(View {
+                version,
+                record,
+                is_committed: true,
+                step,
+                was_read: false,
+                seen: now,
+            });
+            self.notice = None;
+        }
+    }
+
+    fn expire_tickets(&mut self, now: Duration) {
+        self.tickets.retain_mut(|ticket| {
+            let is_over = ticket.give_up_at().is_some_and(|at| at <= now);
+            match ticket.phase {
+                // Once its lease has run out, others remove the entry themselves.
+                Phase::Leaving { .. } => ticket.was_sent && !is_over,
+                _ if is_over => {
+                    ticket.leave(now, None);
+                    true
+                }
+                _ => true,
+            }
+        });
+    }
+
+    /// When another process's entry may be removed, unless it renews first.
+    fn expiry(&self, entry: &Entry) -> Option<Duration> {
+        Some(self.sightings.get(&entry.ticket)?.since + entry.lease())
+    }
+
+    fn queue_full(&self) -> Error {
+        busy(&self.id, format_args!("its queue is at the limit of {MAX_QUEUE}; retry later"))
+    }
+}

@@ -1,0 +1,179 @@
+//! One caller's request for a lock, from asking to having left.
+
+use std::{sync::Arc, time::Duration};
+
+use lockstead_core::{Error, Result, time::Deadline};
+use tokio::sync::oneshot;
+
+use crate::lock::{DEFAULT_LEASE, MAX_LEASE, MAX_QUEUE, MIN_LEASE, Mode};
+
+/// What a caller will do to get a lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Intent {
+    /// Queue.
+    Wait,
+    /// Take it only if nobody alive is in the way.
+    Try,
+    /// Depose whoever has it, because something else already ensures one holder.
+    Seize,
+    /// Take nothing; only remove the entries that turn out to be dead.
+    Reap,
+}
+
+#[derive(Clone, Debug)]
+pub(in crate::lock) struct Request {
+    pub intent: Intent,
+    pub mode: Mode,
+    pub lease: Duration,
+    pub max_hold: Option<Duration>,
+    pub label: Option<String>,
+}
+
+impl Default for Request {
+    fn default() -> Self {
+        Self {
+            intent: Intent::Wait,
+            mode: Mode::Exclusive,
+            lease: DEFAULT_LEASE,
+            max_hold: None,
+            label: None,
+        }
+    }
+}
+
+impl Request {
+    pub(in crate::lock) fn check(&self) -> Result<()> {
+        let shown = humantime::format_duration;
+        let fault = if self.lease < MIN_LEASE {
+            format!(
+                "a lease of {} is too short to renew; use at least {}",
+                shown(self.lease),
+                shown(MIN_LEASE)
+            )
+        } else if self.lease > MAX_LEASE {
+            format!(
+                "a lease is at most {}; it renews itself, so it need not cover the work",
+                shown(MAX_LEASE)
+            )
+        } else if self.max_hold.is_some_and(|limit| limit < Duration::from_millis(1)) {
+            "a maximum hold is at least 1ms".to_owned()
+        } else if matches!(self.mode, Mode::Permits(n) if !(1..=MAX_QUEUE).contains(&(n as usize)))
+        {
+            format!("a semaphore has 1 to {MAX_QUEUE} permits")
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(fault))
+    }
+}
+
+/// The last part of a lease, which the holder does not rely on. It absorbs differences in the
+/// clocks' rates, and gives work time to stop.
+pub(in crate::lock) fn grace(lease: Duration) -> Duration {
+    lease / 6
+}
+
+pub(in crate::lock) struct Grant {
+    pub token: u64,
+    pub deadline: Arc<Deadline>,
+}
+
+/// Where a caller waits. It is dropped unanswered if the ticket ends without a grant or an error.
+pub(in crate::lock) type Reply = oneshot::Sender<Result<Grant>>;
+
+pub(super) enum Phase {
+    Waiting(Reply),
+    Holding { deadline: Arc<Deadline>, hold_ends: Duration },
+    Leaving { since: Duration, done: Vec<oneshot::Sender<Error>> },
+}
+
+pub(super) struct Ticket {
+    pub id: u64,
+    pub request: Request,
+    pub phase: Phase,
+    pub asked: Duration,
+    /// The last step that began before it was made. Only a later one can justify refusing it.
+    pub after_step: u64,
+    /// Whether any write that was sent has had an entry for it.
+    pub was_sent: bool,
+    /// When its last renewal was sent: for a holder, the last that is known to be durable.
+    pub beat: Option<Duration>,
+}
+
+impl Ticket {
+    pub(super) fn new(request: Request, reply: Reply, asked: Duration, after_step: u64) -> Self {
+        // 53 bits, so that any JSON tool can show a record exactly.
+        let id = rand::random::<u64>() >> 11;
+        Self {
+            id,
+            request,
+            phase: Phase::Waiting(reply),
+            asked,
+            after_step,
+            was_sent: false,
+            beat: None,
+        }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self.phase, Phase::Waiting(_))
+    }
+
+    pub(super) fn is_leaving(&self) -> bool {
+        matches!(self.phase, Phase::Leaving { .. })
+    }
+
+    /// When its entry is due for renewal, if it is to be renewed.
+    pub(super) fn renew_at(&self) -> Option<Duration> {
+        let renews = match &self.phase {
+            Phase::Waiting(_) => true,
+            Phase::Holding { deadline, .. } => !deadline.remaining().is_zero(),
+            Phase::Leaving { .. } => false,
+        };
+        Some(self.beat.filter(|_| renews)? + self.request.lease / 4)
+    }
+
+    /// When a lost hold is released without its guard, or a release is no longer worth trying.
+    pub(super) fn give_up_at(&self) -> Option<Duration> {
+        match &self.phase {
+            Phase::Waiting(_) => None,
+            Phase::Holding { deadline, .. } => Some(deadline.at() + grace(self.request.lease)),
+            Phase::Leaving { since, .. } => Some(*since + self.request.lease),
+        }
+    }
+
+    /// Moves on to leaving, and returns the phase that it was in.
+    pub(super) fn leave(
+        &mut self,
+        now: Duration,
+        done: Option<oneshot::Sender<Error>>,
+    ) -> Option<Phase> {
+        if let Phase::Leaving { done: waiting, .. } = &mut self.phase {
+            waiting.extend(done);
+            return None;
+        }
+        // The guard must know before any write can hand the lock on.
+        if let Phase::Holding { deadline, .. } = &self.phase {
+            deadline.cut_short();
+        }
+        Some(std::mem::replace(
+            &mut self.phase,
+            Phase::Leaving { since: now, done: Vec::from_iter(done) },
+        ))
+    }
+
+    /// Gives an error to whoever waits to get the lock or to be rid of it.
+    pub(super) fn fail(&mut self, error: Error, now: Duration) {
+        match &mut self.phase {
+            Phase::Holding { .. } => {}
+            Phase::Leaving { done, .. } => {
+                done.drain(..).for_each(|done| drop(done.send(error.clone())))
+            }
+            Phase::Waiting(_) => {
+                if let Some(Phase::Waiting(reply)) = self.leave(now, None) {
+                    let _ = reply.send(Err(error));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! The locks that one process is using in one service, and the tasks that they share.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures_util::{StreamExt, future::join_all, stream::BoxStream};
+use lockstead_core::{Error, Namespace, Result, seam::Notice, time::Clock};
+use tokio::{
+    sync::{Notify, oneshot},
+    task::AbortHandle,
+};
+
+use super::{
+    LockId, busy,
+    contender::{Contender, Grant, Request},
+    driver::drive,
+    record::topic,
+    sweep,
+};
+use crate::{deadlines::Deadlines, locked};
+
+/// A call that hangs for longer is tried again, so that one bad connection does not cost a lease.
+const CALL_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub(crate) struct LockSettings {
+    pub clock: Arc<dyn Clock>,
+    pub poll: Duration,
+}
+
+/// This process, as lock records name it.
+pub(super) struct Client {
+    pub id: u64,
+    pub host: String,
+    pub clock: Arc<dyn Clock>,
+    pub poll: Duration,
+}
+
+/// One lock in use.
+pub(super) struct Slot {
+    pub key: String,
+    pub contender: Mutex<Contender>,
+    pub changed: Notify,
+}
+
+impl Slot {
+    fn update<T>(&self, change: impl FnOnce(&mut Contender) -> T) -> T {
+        let result = change(&mut locked(&self.contender));
+        self.changed.notify_one();
+        result
+    }
+
+    fn withdraw(&self, ticket: u64) -> oneshot::Receiver<Error> {
+        let (done, failure) = oneshot::channel();
+        self.update(|contender| contender.leave(ticket, Some(done)));
+        failure
+    }
+}
+
+/// A ticket that is withdrawn when this is dropped, however far it has come.
+pub(super) struct Claim {
+    slot: Arc<Slot>,
+    ticket: u64,
+}
+
+impl Claim {
+    pub(super) fn abandon(&self) {
+        self.slot.update(|contender| contender.leave(self.ticket, None));
+    }
+
+    /// Withdraws the ticket and waits until the store has it so.
+    pub(super) async fn withdraw(&self, table: &LockTable) -> Result<()> {
+        table.await_withdrawal(self.slot.withdraw(self.ticket), table.patience).await
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
+
+pub(crate) struct LockTable {
+    pub(super) namespace: Namespace,
+    pub(super) backend: Deadlines,
+    pub(super) client: Arc<Client>,
+    /// How long a waiter or a release puts up with a failing store.
+    pub(super) patience: Duration,
+    /// Held while idle records are being deleted.
+    pub(super) sweeping: tokio::sync::Mutex<()>,
+    slots: Mutex<HashMap<String, Arc<Slot>>>,
+    listener: OnceLock<AbortHandle>,
+    sweeper: OnceLock<AbortHandle>,
+    is_closed: AtomicBool,
+}
+
+impl LockTable {
+    pub(crate) fn new(
+        namespace: Namespace,
+        backend: &Deadlines,
+        LockSettings { clock, poll }: LockSettings,
+    ) -> Arc<Self> {
+        static HOST: OnceLock<String> = OnceLock::new();
+        let host =
+            HOST.get_or_init(|| gethostname::gethostname().to_string_lossy().into_owned()).clone();
+        Arc::new(Self {
+            namespace,
+            backend: backend.at_most(CALL_LIMIT),
+            client: Arc::new(Client { id: rand::random::<u64>() >> 11, host, clock, poll }),
+            patience: backend.limit(),
+            sweeping: tokio::sync::Mutex::default(),
+            slots: Mutex::default(),
+            listener: OnceLock::new(),
+            sweeper: OnceLock::new(),
+            is_closed: AtomicBool::new(false),
+        })
+    }
+
+    /// Asks for a lock. The receiver is dropped unanswered if the ticket ends without a grant.
+    pub(super) fn claim(
+        self: &Arc<Self>,
+        id: &LockId,
+        request: Request,
+    ) -> Result<(Claim, oneshot::Receiver<Result<Grant>>)> {
+        let (reply, grant) = oneshot::channel();
+        // Held throughout, so that the slot can neither retire nor be shut down in between.
+        let mut slots = locked(&self.slots);
+        if self.is_closed() {
+            return Err(Self::closed());
+        }
+        let slot = slots.entry(id.key()).or_insert_with_key(|key| {
+            let contender = Mutex::new(Contender::new(id.clone(), Arc::clone(&self.client)));
+            let slot = Arc::new(Slot { key: key.clone(), contender, changed: Notify::new() });
+            tokio::spawn(drive(Arc::clone(self), Arc::clone(&slot)));
+            slot
+        });
+        let ticket = slot.update(|contender| contender.join(request, reply))?;
+        self.sweeper
+            .get_or_init(|| tokio::spawn(sweep::keep_swept(Arc::downgrade(self))).abort_handle());
+        Ok((Claim { slot: Arc::clone(slot), ticket }, grant))
+    }
+
+    /// Forgets a lock, unless somebody has just asked for it again.
+    pub(super) fn retire(&self, slot: &Slot) -> bool {
+        let mut slots = locked(&self.slots);
+        locked(&slot.contender).is_idle() && slots.remove(&slot.key).is_some()
+    }
+
+    /// Starts the one watch that serves all of this table's locks, if it is not running.
+    pub(super) fn listen(self: &Arc<Self>) {
+        if !self.is_closed() {
+            self.listener.get_or_init(|| {
+                let notices = self.watch(&topic(self.client.id));
+                tokio::spawn(deliver(Arc::downgrade(self), notices)).abort_handle()
+            });
+        }
+    }
+
+    pub(crate) fn watch(&self, topic: &str) -> BoxStream<'static, Notice> {
+        self.backend.unbounded().watch(&self.namespace, topic)
+    }
+
+    /// Resolves after one poll interval.
+    pub(crate) async fn next_poll(&self) {
+        self.sleep(self.client.poll).await;
+    }
+
+    pub(crate) async fn sleep(&self, duration: Duration) {
+        self.client.clock.sleep_until(self.client.clock.now() + duration).await;
+    }
+
+    /// Bounds a wait for the lock `id`.
+    pub(crate) async fn within<T>(
+        &self,
+        timeout: Duration,
+        id: &LockId,
+        wait: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let deadline = self.client.clock.now().saturating_add(timeout);
+        tokio::select! {
+            biased;
+            result = wait => result,
+            () = self.client.clock.sleep_until(deadline) => {
+                Err(busy(id, format_args!("gave up after {}", humantime::format_duration(timeout))))
+            }
+        }
+    }
+
+    async fn await_withdrawal(
+        &self,
+        failure: oneshot::Receiver<Error>,
+        limit: Duration,
+    ) -> Result<()> {
+        let error = match tokio::time::timeout(limit, failure).await {
+            Ok(Err(_dropped_when_done)) => return Ok(()),
+            Ok(Ok(error)) => error,
+            Err(_) => Error::unavailable("the store did not answer"),
+        };
+        Err(error.context("a lock could not be released, and is left to expire"))
+    }
+
+    pub(crate) async fn shutdown(&self) -> Result<()> {
+        let slots: Vec<_> = {
+            let slots = locked(&self.slots);
+            self.is_closed.store(true, Ordering::Relaxed);
+            slots.values().cloned().collect()
+        };
+        let mut withdrawals = Vec::new();
+        for slot in &slots {
+            let tickets = locked(&slot.contender).tickets();
+            withdrawals.extend(
+                tickets.into_iter().map(|ticket| {
+                    self.await_withdrawal(slot.withdraw(ticket), self.backend.limit())
+                }),
+            );
+        }
+        let released = join_all(withdrawals).await.into_iter().collect();
+        // Where every process is short-lived, this is the only time that sweeps get.
+        let _ = tokio::time::timeout(sweep::SHUTDOWN_SHARE, self.sweeping.lock()).await;
+        self.stop_tasks();
+        released
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn closed() -> Error {
+        Error::invalid("the store has been shut down")
+    }
+
+    fn stop_tasks(&self) {
+        [&self.listener, &self.sweeper]
+            .into_iter()
+            .filter_map(OnceLock::get)
+            .for_each(AbortHandle::abort);
+    }
+}
+
+impl Drop for LockTable {
+    fn drop(&mut self) {
+        self.stop_tasks();
+    }
+}
+
+async fn deliver(table: Weak<LockTable>, mut notices: BoxStream<'static, Notice>) {
+    while let Some(notice) = notices.next().await {
+        let Some(table) = table.upgrade() else { return };
+        let slots = locked(&table.slots);
+        match &notice {
+            Notice::Written(record) => {
+                slots
+                    .get(&record.key)
+                    .inspect(|slot| slot.update(|contender| contender.on_notice(Some(record))));
+            }
+            Notice::Missed => {
+                slots.values().for_each(|slot| slot.update(|contender| contender.on_notice(None)))
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Queries: SQL++ over one collection, with the same answer on every store.
+//!
+//! Write a statement for [`Service::query`], or build one from [`Collection::query`] and [`field`].
+
+mod execute;
+mod explain;
+mod page;
+mod public;
+
+use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+pub use lockstead_core::query::{Expr, OrderTerm, Parameters, Query, escape_like, field, key};
+use lockstead_core::{
+    Document, Error, ErrorKind, Result,
+    query::{Projection, Row},
+};
+use serde_json::Value;
+
+pub use self::{explain::Explanation, page::Page, public::PublicView};
+use crate::{Collection, Service};
+
+/// A query that is ready to run.
+#[derive(Clone)]
+pub struct Selection {
+    collection: Collection,
+    query: Query,
+    /// Whether results are cut down to the collection's public fields.
+    is_public: bool,
+}
+
+impl Service {
+    /// Parses a `SELECT` statement and fills in its parameters.
+    pub fn query(&self, statement: &str, parameters: &Parameters) -> Result<Selection> {
+        let query: Query = statement.parse()?;
+        self.collection(query.collection.as_str())?.select(query.bind(parameters)?)
+    }
+}
+
+impl Collection {
+    /// A query for every document, to be narrowed and passed to [`select`](Self::select).
+    pub fn query(&self) -> Query {
+        Query::from(self.name().clone())
+    }
+
+    /// The documents that meet a condition, in key order.
+    pub fn find(&self, condition: Expr) -> Result<Selection> {
+        self.select(self.query().filter(condition))
+    }
+
+    /// Checks a query against this collection.
+    pub fn select(&self, query: Query) -> Result<Selection> {
+        if query.collection != *self.name() {
+            return Err(Error::invalid(format!(
+                "the query reads `{}`, not `{}`",
+                query.collection,
+                self.name()
+            )));
+        }
+        let mut query =
+            self.spec().tag.iter().fold(query, |query, tag| query.filter(tag.condition()));
+        // Keys differ, so no later term could matter.
+        if let Some(place) = query.order.iter().position(|term| term.expr == Expr::Key) {
+            query.order.truncate(place + 1);
+        }
+        let query = query.bind(&Parameters::new())?;
+        query.window()?;
+        Ok(Selection { collection: self.clone(), query, is_public: false })
+    }
+}
+
+impl Selection {
+    /// Fails unless its collection exists; see [`Collection::require`].
+    pub async fn require_collection(&self) -> Result<()> {
+        self.collection.require().await
+    }
+
+    /// Streams the result, one JSON object a row. Only a sort holds rows in memory.
+    pub async fn rows(&self) -> Result<BoxStream<'static, Result<Value>>> {
+        if self.query.is_count() {
+            let (offset, limit) = self.query.window()?;
+            let count = self.count().await?;
+            let named = self.query.projection.iter().filter_map(|item| match item {
+                Projection::Count(name) => Some((name.as_str(), count)),
+                _ => None,
+            });
+            let row = (offset == 0 && limit != Some(0)).then(|| Ok(named.collect()));
+            return Ok(stream::iter(row).boxed());
+        }
+        let selection = self.clone();
+        Ok(self.documents().await?.map(move |document| selection.project(&document?)).boxed())
+    }
+
+    /// The whole result.
+    pub async fn all(&self) -> Result<Vec<Value>> {
+        self.rows().await?.try_collect().await
+    }
+
+    /// Streams the documents behind the rows, whatever the query selects from them.
+    pub async fn documents(&self) -> Result<BoxStream<'static, Result<Document>>> {
+        let selection = self.clone();
+        let batches = self.matches(self.query.window()?, None).await?;
+        let documents = batches.map_ok(|batch| stream::iter(batch).map(Ok)).try_flatten();
+        Ok(documents.map(move |document: Result<_>| selection.visible(document?)).boxed())
+    }
+
+    /// Deletes the documents behind the rows, one by one, and returns how many it deleted. One that
+    /// changes meanwhile is deleted only if it still matches.
+    pub async fn delete(&self) -> Result<u64> {
+        const AT_ONCE: usize = 16;
+        if self.is_public {
+            return Err(Error::new(ErrorKind::Denied, "a public view is read-only"));
+        }
+        let deletions =
+            self.documents().await?.map_ok(|document| self.delete_while_matching(document));
+        deletions
+            .try_buffer_unordered(AT_ONCE)
+            .try_fold(0, async |count, deleted| Ok(count + u64::from(deleted)))
+            .await
+    }
+
+    async fn delete_while_matching(&self, mut document: Document) -> Result<bool> {
+        const ATTEMPTS: usize = 32;
+        for _ in 1..ATTEMPTS {
+            match self.collection.delete_at(&document.key, document.revision).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                result => return result.map(|()| true),
+            }
+            match self.collection.get(&document.key).await? {
+                Some(current) if execute::keeps(self.query.filter.as_ref(), &current)? => {
+                    document = current
+                }
+                _ => return Ok(false),
+            }
+        }
+        self.collection.delete_at(&document.key, document.revision).await.map(|()| true)
+    }
+
+    fn project(&self, document: &Document) -> Result<Value> {
+        Ok(Row::new(document)?.project(&self.query.projection))
+    }
+
+    fn visible(&self, document: Document) -> Result<Document> {
+        if self.is_public {
+            public::pruned(document, &self.collection.spec().public)
+        } else {
+            Ok(document)
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Paging by cursor. A cursor is a place in the order, so writes between pages shift no row.
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use futures_util::TryStreamExt;
+use lockstead_core::{Document, Error, Key, Result, query::Expr, seam::Position, value};
+use serde_json::{Value, json};
+
+use super::{Selection, execute::position};
+
+/// Some rows of a result.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Page<T> {
+    /// The rows.
+    pub rows: Vec<T>,
+    /// The cursor for the next page, unless this is the last.
+    pub next: Option<String>,
+}
+
+impl<T> Page<T> {
+    pub(crate) fn try_map<U>(self, convert: impl FnMut(T) -> Result<U>) -> Result<Page<U>> {
+        Ok(Page {
+            rows: self.rows.into_iter().map(convert).collect::<Result<_>>()?,
+            next: self.next,
+        })
+    }
+}
+
+impl Selection {
+    /// The most rows on a page.
+    pub const MAX_PAGE: usize = 100_000;
+
+    /// Up to `size` rows: the first ones, or those after the page that gave `cursor`.
+    pub async fn page(&self, size: usize, cursor: Option<&str>) -> Result<Page<Value>> {
+        self.document_page(size, cursor).await?.try_map(|document| self.project(&document))
+    }
+
+    pub(crate) async fn document_page(
+        &self,
+        size: usize,
+        cursor: Option<&str>,
+    ) -> Result<Page<Document>> {
+        if !(1..=Self::MAX_PAGE).contains(&size) {
+            return Err(Error::invalid(format!("a page has 1 to {} rows", Self::MAX_PAGE)));
+        }
+        if self.query.is_count() || self.query.window()? != (0, None) {
+            return Err(Error::invalid("a query with LIMIT, OFFSET or COUNT(*) cannot be paged"));
+        }
+        let foreign =
+            || Error::invalid("the cursor is not from this query; start again without one");
+        let after = cursor.map(|cursor| self.decode(cursor).ok_or_else(foreign)).transpose()?;
+        let mut rows: Vec<_> =
+            self.matches((0, Some(size as u64 + 1)), after).await?.try_concat().await?;
+        let has_more = rows.len() > size;
+        rows.truncate(size);
+        let last =
+            rows.last().filter(|_| has_more).map(|last| position(&self.query, last)).transpose()?;
+        Page { rows, next: last.map(|last| self.encode(last)) }
+            .try_map(|document| self.visible(document))
+    }
+
+    /// Tells apart cursors that would mean different places.
+    fn fingerprint(&self) -> String {
+        let order: Vec<_> = self.query.order.iter().map(ToString::to_string).collect();
+        let identity = json!([self.collection.service.namespace(), self.query.collection, order]);
+        format!("{:.12}", blake3::hash(identity.to_string().as_bytes()).to_hex())
+    }
+
+    fn encode(&self, Position { values, key }: Position) -> String {
+        // An array of none or one, because JSON's null is a value here.
+        let values: Vec<Vec<_>> = values.into_iter().map(Vec::from_iter).collect();
+        BASE64_URL_SAFE_NO_PAD.encode(json!([self.fingerprint(), key.value(), values]).to_string())
+    }
+
+    fn decode(&self, cursor: &str) -> Option<Position> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(cursor.trim()).ok()?;
+        let (fingerprint, key, values): (String, Value, Vec<Vec<Value>>) =
+            serde_json::from_slice(&bytes).ok()?;
+        let mut values: Vec<_> = values.into_iter().map(|mut value| value.pop()).collect();
+        values.iter_mut().flatten().try_for_each(value::normalize).ok()?;
+        let terms = self.query.order.iter().filter(|term| term.expr != Expr::Key).count();
+        (fingerprint == self.fingerprint() && values.len() == terms)
+            .then_some(Position { values, key: Key::new(key).ok()? })
+    }
+}

@@ -1,0 +1,186 @@
+//! The manifest, `lockstead.toml`.
+
+use std::{collections::BTreeMap, io::Read, path::Path, str::FromStr};
+
+use lockstead_core::{
+    CollectionName, Error, ErrorKind, FieldPath, IndexField, IndexName, IndexShape, IndexSpec,
+    Result, ServiceName, suggestion,
+};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{CollectionSpec, TypeTag};
+use crate::transfer::decoded;
+
+const MAX_BYTES: u64 = 16 << 20;
+
+/// The storage that a team's services declare.
+#[derive(Clone, Debug, Default)]
+pub struct Manifest {
+    pub(crate) services: BTreeMap<ServiceName, ServiceSpec>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ServiceSpec {
+    pub bucket: Option<ServiceName>,
+    pub collections: Vec<CollectionSpec>,
+}
+
+impl Manifest {
+    /// Reads a manifest file.
+    pub async fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref().to_owned();
+        let load = move || {
+            let mut text = String::new();
+            let read = std::fs::File::open(&path)
+                .and_then(|file| decoded(file).take(MAX_BYTES + 1).read_to_string(&mut text));
+            let manifest = match read {
+                Err(e) if e.kind() == std::io::ErrorKind::NotFound => {
+                    Err(Error::new(ErrorKind::NotFound, "no such manifest"))
+                }
+                Err(e) => Err(Error::invalid(format!("cannot read the manifest: {e}"))),
+                Ok(size) if size as u64 > MAX_BYTES => Err(Error::invalid(format!(
+                    "the manifest is over the limit of {} MiB",
+                    MAX_BYTES >> 20
+                ))),
+                Ok(_) => text.parse(),
+            };
+            manifest.map_err(|error| error.context(path.display()))
+        };
+        tokio::task::spawn_blocking(load).await.map_err(|e| Error::unavailable(e.to_string()))?
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    services: BTreeMap<Spanned<ServiceName>, ServiceTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ServiceTable {
+    bucket: Option<ServiceName>,
+    #[serde(default)]
+    collections: BTreeMap<Spanned<CollectionName>, CollectionTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CollectionTable {
+    source: Option<CollectionName>,
+    #[serde(rename = "type")]
+    tag: Option<TypeTag>,
+    #[serde(default)]
+    indexes: Vec<IndexTable>,
+    #[serde(default)]
+    public: Vec<FieldPath>,
+    #[serde(default)]
+    lockable: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct IndexTable {
+    name: Spanned<IndexName>,
+    fields: Vec<IndexField>,
+    #[serde(default)]
+    unique: bool,
+}
+
+impl FromStr for Manifest {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // The line's number, never its text: somebody may have put a password there.
+        let at = |offset: usize, error: Error| {
+            let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
+            error.context(format!("line {line}"))
+        };
+        let file: File = toml::from_str(text).map_err(|e| {
+            at(e.span().map_or(0, |span| span.start), Error::invalid(reworded(e.message())))
+        })?;
+
+        let (mut services, mut databases) = (BTreeMap::new(), BTreeMap::new());
+        for (service, ServiceTable { bucket, collections: tables }) in file.services {
+            // MongoDB does not allow names that differ only in case.
+            let database =
+                bucket.as_ref().unwrap_or(service.get_ref()).as_str().to_ascii_lowercase();
+            if let Some(other) = databases.insert(database, service.get_ref().clone()) {
+                let fault =
+                    format!("`{}` and `{other}` would share one database", service.get_ref());
+                return Err(at(service.span().start, Error::invalid(fault)));
+            }
+            let mut collections = Vec::new();
+            for (name, CollectionTable { source, tag, indexes, public, lockable }) in tables {
+                let index = |IndexTable { name, fields, unique }| {
+                    let shape =
+                        IndexShape::new(fields, unique).map_err(|e| at(name.span().start, e))?;
+                    Ok(IndexSpec { name: name.into_inner(), shape })
+                };
+                let indexes = indexes.into_iter().map(index).collect::<Result<_>>()?;
+                let (start, name) = (name.span().start, name.into_inner());
+                let source = source.unwrap_or_else(|| name.clone());
+                let spec = CollectionSpec { name, source, tag, indexes, public, lockable };
+                spec.check().map_err(|e| at(start, e))?;
+                collections.push(spec);
+            }
+            services.insert(service.into_inner(), ServiceSpec { bucket, collections });
+        }
+        Ok(Self { services })
+    }
+}
+
+/// Turns serde's "unknown field `a`, expected `b` or `c`" into a suggestion.
+fn reworded(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    match quoted.next().filter(|_| message.starts_with("unknown field")) {
+        Some(key @ ("budget" | "clusters" | "cluster" | "password_env" | "token_env")) => {
+            format!("this version of Lockstead does not support `{key}`")
+        }
+        Some(key) => format!("unknown key `{key}`{}", suggestion(key, quoted)),
+        None => message.trim_end().to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistake_is_reported_with_its_line() {
+        let index =
+            |body: &str| format!("[services.a.collections.b]\nindexes = [\n{{ {body} }},\n]");
+        for (text, expected) in [
+            (
+                "\n[services.a.colections.b]".to_owned(),
+                "line 2: unknown key `colections`; did you mean `collections`?",
+            ),
+            (
+                index("name = 'i', feilds = ['x']"),
+                "line 3: unknown key `feilds`; did you mean `fields`?",
+            ),
+            (index("name = 'i', fields = []"), "line 3: an index has 1 to 16 fields"),
+            (
+                index("name = 'i', fields = ['a[]', 'b[]']"),
+                "line 3: an index has at most one array field",
+            ),
+            (index("name = 'i', fields = ['a..b']"), "line 3: \"a..b\" is not a field path"),
+            (
+                index("name = 'i', fields = ['a'] }, { name = 'i', fields = ['b']"),
+                "line 1: `b` has two indexes named `i`",
+            ),
+            ("[services.'a b']".to_owned(), "line 1: \"a b\" is not a valid service name"),
+            (
+                "[services.a]\n[services.b]\nbucket = 'A'".to_owned(),
+                "line 2: `b` and `a` would share one database",
+            ),
+            ("[services.a]\npassword = 'hunter2'".to_owned(), "line 2: unknown key `password`"),
+            ("[services.a]\nbucket = 'hunter2".to_owned(), "line 2: "),
+        ] {
+            let message = text.parse::<Manifest>().unwrap_err().to_string();
+            assert!(message.starts_with(expected) && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

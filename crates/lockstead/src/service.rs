@@ -1,0 +1,142 @@
+//! One service's part of a store.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use lockstead_core::{CollectionName, Error, Namespace, Result, ServiceName, suggestion};
+use tokio::sync::OnceCell;
+
+use crate::{
+    Collection,
+    deadlines::Deadlines,
+    lock::{LockSettings, LockTable},
+    locked,
+    schema::{CollectionSpec, Manifest},
+    store::undeclared_service,
+};
+
+/// The owner of some documents and locks, which no other service shares. Clones are cheap.
+#[derive(Clone)]
+pub struct Service(Arc<Shared>);
+
+struct Shared {
+    name: ServiceName,
+    namespace: Namespace,
+    backend: Deadlines,
+    table: Arc<LockTable>,
+    undeclared: Undeclared,
+    collections: Mutex<BTreeMap<CollectionName, Arc<Known>>>,
+}
+
+/// What to do about a collection that nothing declares.
+enum Undeclared {
+    Allow,
+    RefuseCollection,
+    RefuseService(String),
+}
+
+/// A collection that this process has declared or used.
+pub(crate) struct Known {
+    pub spec: CollectionSpec,
+    pub is_declared: bool,
+    /// Set once its storage is known to exist: whether writers take document locks.
+    pub lockable: OnceCell<bool>,
+}
+
+impl Known {
+    fn new(spec: CollectionSpec, is_declared: bool) -> Arc<Self> {
+        Arc::new(Self { spec, is_declared, lockable: OnceCell::new() })
+    }
+}
+
+impl Service {
+    pub(crate) fn new(
+        name: ServiceName,
+        namespace: Namespace,
+        backend: Deadlines,
+        locks: LockSettings,
+        manifest: Option<&Manifest>,
+    ) -> Self {
+        let spec = manifest.and_then(|manifest| manifest.services.get(&name));
+        let undeclared = match (manifest, spec) {
+            (None, _) => Undeclared::Allow,
+            (Some(_), Some(_)) => Undeclared::RefuseCollection,
+            (Some(manifest), None) => {
+                Undeclared::RefuseService(undeclared_service(&name, manifest))
+            }
+        };
+        let declared = spec.iter().flat_map(|spec| &spec.collections);
+        let collections = declared.map(|spec| (spec.name.clone(), Known::new(spec.clone(), true)));
+        let collections = Mutex::new(collections.collect());
+        let table = LockTable::new(namespace.clone(), &backend, locks);
+        Self(Arc::new(Shared { name, namespace, backend, table, undeclared, collections }))
+    }
+
+    /// The service's name.
+    pub fn name(&self) -> &ServiceName {
+        &self.0.name
+    }
+
+    /// A collection. Its storage is created on the first write; until then it reads as empty.
+    pub fn collection(&self, name: &str) -> Result<Collection> {
+        let name: CollectionName = name.parse()?;
+        let mut collections = locked(&self.0.collections);
+        let known = match (collections.get(&name), &self.0.undeclared) {
+            (Some(known), _) => Arc::clone(known),
+            (None, Undeclared::Allow) => Arc::clone(
+                collections
+                    .entry(name.clone())
+                    .or_insert(Known::new(CollectionSpec::new(name), false)),
+            ),
+            (None, Undeclared::RefuseService(message)) => return Err(Error::invalid(message)),
+            (None, Undeclared::RefuseCollection) => {
+                let nearest =
+                    suggestion(name.as_str(), collections.keys().map(CollectionName::as_str));
+                let service = self.name();
+                return Err(Error::invalid(format!(
+                    "the manifest declares no collection `{name}` in `{service}`{nearest}"
+                )));
+            }
+        };
+        Ok(Collection::new(self.clone(), known))
+    }
+
+    /// Declares a collection from code, and returns once its storage is ready. Declarations of one
+    /// collection merge, and it is an error if they disagree.
+    pub async fn declare(&self, spec: CollectionSpec) -> Result<Collection> {
+        spec.check()?;
+        let known = {
+            let mut collections = locked(&self.0.collections);
+            let earlier = collections.get(&spec.name).filter(|known| known.is_declared).cloned();
+            let merged =
+                earlier.as_ref().map_or(Ok(spec.clone()), |known| known.spec.merged(&spec))?;
+            let known = earlier
+                .filter(|known| known.spec == merged)
+                .unwrap_or_else(|| Known::new(merged, true));
+            collections.insert(spec.name, Arc::clone(&known));
+            known
+        };
+        let collection = Collection::new(self.clone(), known);
+        collection.prepare().await?;
+        Ok(collection)
+    }
+
+    /// Every declared collection.
+    pub(crate) fn declared(&self) -> Vec<Arc<Known>> {
+        locked(&self.0.collections).values().filter(|known| known.is_declared).cloned().collect()
+    }
+
+    pub(crate) fn namespace(&self) -> &Namespace {
+        &self.0.namespace
+    }
+
+    pub(crate) fn backend(&self) -> &Deadlines {
+        &self.0.backend
+    }
+
+    pub(crate) fn table(&self) -> &Arc<LockTable> {
+        &self.0.table
+    }
+}

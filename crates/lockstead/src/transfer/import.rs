@@ -1,0 +1,335 @@
+//! Loading a file: a thread parses while the store writes, a batch at a time and in order, so that
+//! after a failure a known prefix of the file is stored.
+
+use std::{collections::HashMap, fmt, io::Read};
+
+use futures_util::TryStreamExt;
+use lockstead_core::{
+    Body, Error, ErrorKind, FieldPath, Key, Result,
+    seam::{Expect, Filter, Loaded, OnExisting, Scan},
+};
+use serde_json::Value;
+use tokio::sync::mpsc;
+
+use super::{decoded, reader::JsonReader};
+use crate::{Collection, schema::CollectionSpec};
+
+const BATCH_DOCUMENTS: usize = 2000;
+const BATCH_BYTES: usize = 2 << 20;
+
+/// What to do with a document whose key is taken by a different one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnConflict {
+    /// Stop there.
+    #[default]
+    Fail,
+    /// Keep the stored one.
+    Skip,
+    /// Overwrite the stored one.
+    Replace,
+}
+
+/// How to import.
+#[derive(Clone, Debug, Default)]
+pub struct ImportOptions {
+    /// The field that holds each document's key, and stays in it. Without this the key is `_id`,
+    /// or else is made from the document's content and its place in the file.
+    pub key: Option<FieldPath>,
+    /// What to do about a key that is taken.
+    pub on_conflict: OnConflict,
+}
+
+/// What an import has done. These are always the first documents of the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct Imported {
+    /// Documents written.
+    pub stored: u64,
+    /// Documents that were already there, exactly as in the file.
+    pub unchanged: u64,
+    /// Documents left out because a different one has their key.
+    pub skipped: u64,
+}
+
+impl Imported {
+    /// How many documents of the file are dealt with.
+    pub fn total(&self) -> u64 {
+        self.stored + self.unchanged + self.skipped
+    }
+}
+
+/// An import that stopped. Importing the same file again, once mended, finishes it.
+#[derive(Clone, Debug)]
+pub struct ImportFailure {
+    /// What was done before it stopped.
+    pub imported: Imported,
+    /// How many documents after those may or may not be stored, because the store did not answer.
+    pub in_doubt: u64,
+    /// Why it stopped.
+    pub error: Error,
+}
+
+impl fmt::Display for ImportFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.error)?;
+        match (self.imported.total(), self.in_doubt) {
+            (0, 0) => return f.write_str("Nothing was stored."),
+            (1, 0) => f.write_str("The first document is in the store, and none after it.")?,
+            (done, 0) => {
+                write!(f, "The first {done} documents are in the store, and none after them.")?
+            }
+            (done, doubt) => write!(
+                f,
+                "The first {done} documents are in the store, the next {doubt} may be, and none after them."
+            )?,
+        }
+        f.write_str(" Run the import again to finish it; it makes no duplicates.")
+    }
+}
+
+impl std::error::Error for ImportFailure {}
+
+impl From<ImportFailure> for Error {
+    fn from(failure: ImportFailure) -> Self {
+        Self::new(failure.error.kind(), failure.to_string())
+    }
+}
+
+struct Parsed {
+    line: u64,
+    key: Key,
+    body: Body,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Store,
+    Unchanged,
+    Skip,
+}
+
+impl Collection {
+    /// Imports a JSON array or JSON lines, Extended JSON included, and calls `progress` after each
+    /// batch. `input` is read on a thread of its own.
+    pub async fn import(
+        &self,
+        input: impl Read + Send + 'static,
+        options: ImportOptions,
+        mut progress: impl FnMut(Imported) + Send,
+    ) -> Result<Imported, ImportFailure> {
+        let mut run = Run {
+            collection: self,
+            on_conflict: options.on_conflict,
+            imported: Imported::default(),
+            in_doubt: 0,
+        };
+        let result = async {
+            if !self.fences.is_empty() {
+                return Err(Error::invalid("an import cannot be fenced; write batches instead"));
+            }
+            let (sender, mut batches) = mpsc::channel(1);
+            let spec = self.spec().clone();
+            // Not one of the runtime's threads, which it would wait for if the input never ends.
+            std::thread::Builder::new()
+                .name("lockstead-import".into())
+                .spawn(move || parse(input, &spec, options.key.as_ref(), &sender))
+                .map_err(|e| {
+                    Error::unavailable(format!("cannot start the import's reader: {e}"))
+                })?;
+            let broke = || Error::unavailable("the import's reader stopped");
+            while let Some(batch) = batches.recv().await.ok_or_else(broke)?? {
+                run.store(&batch).await?;
+                progress(run.imported);
+            }
+            self.prepare().await.map(drop)
+        };
+        match result.await {
+            Ok(()) => Ok(run.imported),
+            Err(error) => {
+                Err(ImportFailure { imported: run.imported, in_doubt: run.in_doubt, error })
+            }
+        }
+    }
+}
+
+/// Sends batches, then `None` or the error that ended the file.
+fn parse(
+    input: impl Read,
+    spec: &CollectionSpec,
+    key_field: Option<&FieldPath>,
+    batches: &mpsc::Sender<Result<Option<Vec<Parsed>>>>,
+) {
+    let mut reader = JsonReader::new(decoded(input));
+    let (mut batch, mut bytes, mut ordinal) = (Vec::new(), 0, 0);
+    let ending = loop {
+        ordinal += 1;
+        let next = reader.next().and_then(|next| {
+            let Some((line, json)) = next else { return Ok(None) };
+            let (key, body) = identify(json, spec, key_field, ordinal)
+                .map_err(|e| e.context(format!("line {line}")))?;
+            Ok(Some(Parsed { line, key, body }))
+        });
+        let Ok(Some(document)) = next else { break next.map(|_| None) };
+        bytes += document.body.as_str().len();
+        batch.push(document);
+        if batch.len() >= BATCH_DOCUMENTS || bytes >= BATCH_BYTES {
+            bytes = 0;
+            if batches.blocking_send(Ok(Some(std::mem::take(&mut batch)))).is_err() {
+                return;
+            }
+        }
+    };
+    if batch.is_empty() || batches.blocking_send(Ok(Some(batch))).is_ok() {
+        let _ = batches.blocking_send(ending);
+    }
+}
+
+fn identify(
+    json: Value,
+    spec: &CollectionSpec,
+    key_field: Option<&FieldPath>,
+    ordinal: u64,
+) -> Result<(Key, Body)> {
+    let json = spec.tagged(json)?;
+    let (key, body) = match key_field {
+        Some(path) => {
+            let found = path.find(&json).ok_or_else(|| {
+                Error::invalid(format!("the document has no `{path}` to be its key"))
+            })?;
+            let key = Key::new(found.clone())?;
+            let body = Body::for_key(&key, json)?;
+            (key, body)
+        }
+        None => {
+            let (key, body) = Body::split(json)?;
+            // The place keeps equal documents apart and the file's order; the hash keeps files apart.
+            let generated = || {
+                format!("{ordinal:010}-{:.16}", blake3::hash(body.as_str().as_bytes()).to_hex())
+                    .into()
+            };
+            (key.unwrap_or_else(generated), body)
+        }
+    };
+    key.check_writable().map(|()| (key, body))
+}
+
+struct Run<'a> {
+    collection: &'a Collection,
+    on_conflict: OnConflict,
+    imported: Imported,
+    in_doubt: u64,
+}
+
+impl Run<'_> {
+    /// First assumes that every key is free, and looks at what is stored only once one is not.
+    async fn store(&mut self, mut batch: &[Parsed]) -> Result<()> {
+        let lockable = self.collection.prepare().await?;
+        if self.on_conflict == OnConflict::Replace
+            && (lockable || self.collection.spec().tag.is_some())
+        {
+            return self.replace_one_by_one(batch).await;
+        }
+        let mut fates = vec![Fate::Store; batch.len()];
+        let mut stuck = 0;
+        while let Some(first) = batch.first() {
+            let (done, refusal) = self.load(batch, &fates).await?;
+            let line = batch.get(done).unwrap_or(first).line;
+            batch = &batch[done..];
+            // A key can be taken and freed again between a look and a write, but not for ever.
+            stuck = if done == 0 { stuck + 1 } else { 0 };
+            match refusal {
+                Some(error) if error.kind() != ErrorKind::Conflict || stuck > 3 => {
+                    return Err(error.context(format!("line {line}")));
+                }
+                _ if batch.is_empty() => {}
+                _ => fates = self.fates(batch).await?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries out the fates of a batch's first documents, and returns how many are dealt with.
+    async fn load(&mut self, batch: &[Parsed], fates: &[Fate]) -> Result<(usize, Option<Error>)> {
+        let (service, source) = (&self.collection.service, &self.collection.spec().source);
+        let new: Vec<_> = (0..fates.len()).filter(|place| fates[*place] == Fate::Store).collect();
+        let documents: Vec<_> = new
+            .iter()
+            .map(|place| (batch[*place].key.clone(), batch[*place].body.clone()))
+            .collect();
+        let on_existing = if self.on_conflict == OnConflict::Replace {
+            OnExisting::Replace
+        } else {
+            OnExisting::Stop
+        };
+        let loaded = service
+            .backend()
+            .write(|b| b.load(service.namespace(), source, documents, on_existing))
+            .await;
+        let Loaded { stored, refusal } = loaded.inspect_err(|e| {
+            self.in_doubt = if e.is_transient() { fates.len() as u64 } else { 0 }
+        })?;
+        let done = new.get(stored).copied().unwrap_or(fates.len());
+        for fate in &fates[..done] {
+            *match fate {
+                Fate::Store => &mut self.imported.stored,
+                Fate::Unchanged => &mut self.imported.unchanged,
+                Fate::Skip => &mut self.imported.skipped,
+            } += 1;
+        }
+        Ok((done, refusal))
+    }
+
+    /// What to do with each document, up to the first that must stop the import.
+    async fn fates(&self, batch: &[Parsed]) -> Result<Vec<Fate>> {
+        let (service, source) = (&self.collection.service, &self.collection.spec().source);
+        let scan = Scan {
+            filter: Filter::keys(batch.iter().map(|document| &document.key)),
+            ..Scan::default()
+        };
+        let rows =
+            service.backend().read(|b| b.scan(service.namespace(), source, scan.clone())).await?;
+        // Hashes, because what is stored may be far larger than the batch.
+        let digest = |body: &Body| blake3::hash(body.as_str().as_bytes());
+        let mut taken = HashMap::new();
+        for mut run in service.backend().each_batch(rows).runs {
+            while let Some(found) = run.batches.try_next().await? {
+                taken.extend(
+                    found.into_iter().map(|document| (document.key, digest(&document.body))),
+                );
+            }
+        }
+        let mut fates = Vec::new();
+        for Parsed { line, key, body } in batch {
+            fates.push(match taken.get(key) {
+                None => Fate::Store,
+                Some(stored) if *stored == digest(body) => Fate::Unchanged,
+                Some(_) if self.on_conflict == OnConflict::Skip => Fate::Skip,
+                Some(_) if fates.is_empty() => {
+                    let fault =
+                        "is taken by a different document, in the store or earlier in the file";
+                    let advice = "choose --on-conflict skip or replace";
+                    return Err(Error::new(
+                        ErrorKind::Conflict,
+                        format!("line {line}: the key {key} {fault}; {advice}"),
+                    ));
+                }
+                Some(_) => break,
+            });
+            taken.entry(key.clone()).or_insert_with(|| digest(body));
+        }
+        Ok(fates)
+    }
+
+    /// The way that waits for document locks and spares other types' documents.
+    async fn replace_one_by_one(&mut self, batch: &[Parsed]) -> Result<()> {
+        for Parsed { line, key, body } in batch {
+            self.collection.write(key.clone(), Expect::Anything, body.clone()).await.map_err(
+                |error| {
+                    self.in_doubt = u64::from(error.kind() == ErrorKind::OutcomeUnknown);
+                    error.context(format!("line {line}"))
+                },
+            )?;
+            self.imported.stored += 1;
+        }
+        Ok(())
+    }
+}
