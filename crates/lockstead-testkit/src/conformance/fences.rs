@@ -1,0 +1,157 @@
+//! Fenced writes, and breaking a lock.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use lockstead::{
+    ErrorKind::{Invalid, LockLost, NotFound},
+    json,
+    lock::{DEFAULT_LEASE as LEASE, Fence},
+};
+
+use super::{Cases, assert_fails, body, export, locks::record_keys, queue};
+use crate::{
+    faults::{Call, Fault},
+    named_async,
+    world::World,
+};
+
+pub(super) const CASES: Cases = named_async![
+    a_deposed_holder_is_refused_although_its_successor_wrote_nothing,
+    a_write_that_is_on_its_way_during_a_takeover_is_refused,
+    a_fence_works_from_another_process_until_the_release,
+    many_writes_can_share_a_fence_at_once,
+    a_fence_guards_only_its_own_service,
+    breaking_fences_at_once_and_grants_when_the_holder_has_stopped,
+    breaking_an_unreachable_holder_waits_out_its_lease,
+];
+
+async fn a_deposed_holder_is_refused_although_its_successor_wrote_nothing(world: &World) {
+    for (name, has_written) in [("first write", false), ("later write", true)] {
+        let [paused, successor] = world.clients().await;
+        let guard = paused.service.lock(name).acquire().await.unwrap();
+        let items = paused.collection("items").fenced(&guard);
+        if has_written {
+            items.upsert("early", json!({})).await.unwrap();
+        }
+        paused.faults.cut_off();
+        let _taken = world.until(successor.service.lock(name).acquire()).await.0.unwrap();
+        paused.faults.heal();
+        assert_fails(
+            items.upsert("late", json!({})).await,
+            LockLost,
+            "the store refused the fence",
+        );
+        assert_fails(items.delete("early").await, LockLost, "the store refused the fence");
+        assert_eq!(export(&successor.collection("items")).await.len(), usize::from(has_written));
+    }
+}
+
+async fn a_write_that_is_on_its_way_during_a_takeover_is_refused(world: &World) {
+    // Stall at each write in turn: the fence record, its entry in the lock, and the commit.
+    for stall_at in 0..3 {
+        let [paused, successor] = world.clients().await;
+        let name = format!("stall at {stall_at}");
+        paused.collection("items").upsert("k", json!({})).await.unwrap();
+        let guard =
+            paused.service.lock(&name).lease(Duration::from_secs(3)).acquire().await.unwrap();
+        world.settle().await;
+        let mut writes = 0;
+        paused.faults.set(move |call| {
+            writes += usize::from(call.is_write());
+            (writes > stall_at).then_some(Fault::Hang)
+        });
+        let items = paused.collection("items").fenced(&guard);
+        let write =
+            world.start(async move { items.upsert("k", json!({"late": true})).await }).await;
+        let _taken = world.until(successor.service.lock(&name).acquire()).await.0.unwrap();
+        paused.faults.heal();
+        assert_fails(write.await, LockLost, "the store refused the fence");
+        assert_eq!(body(&successor.collection("items"), "k").await, Some(json!({})));
+    }
+}
+
+async fn a_fence_works_from_another_process_until_the_release(world: &World) {
+    let [parent, child] = world.clients().await;
+    let guard = parent.service.lock("l").acquire().await.unwrap();
+    let text = guard.fence().to_string();
+    let fenced = || child.collection("items").fenced(text.parse::<Fence>().unwrap());
+    let armed = fenced();
+    child.faults.once(Call::writes_lock, Fault::LoseReply);
+    world.until(armed.upsert("a", json!({}))).await.0.unwrap();
+    fenced().upsert("b", json!({})).await.unwrap();
+    world.pass(LEASE).await;
+    armed.upsert("c", json!({})).await.unwrap();
+
+    guard.release().await.unwrap();
+    assert_fails(armed.upsert("d", json!({})).await, LockLost, "refused");
+    assert_fails(fenced().upsert("d", json!({})).await, LockLost, "refused");
+    assert_eq!(export(&armed).await.len(), 3);
+    assert_eq!(record_keys(world).await, ["floor", "lock/named/l"]);
+}
+
+async fn many_writes_can_share_a_fence_at_once(world: &World) {
+    let clients = world.clients::<3>().await;
+    let guard = clients[0].service.lock("l").acquire().await.unwrap();
+    let writers = clients
+        .each_ref()
+        .map(|c| c.collection("items").fenced(guard.fence().to_string().parse::<Fence>().unwrap()));
+    for written in join_all(
+        (0..30).zip(writers.iter().cycle()).map(|(key, items)| items.insert(key, json!({}))),
+    )
+    .await
+    {
+        written.unwrap();
+    }
+    // Each process made a fence record, and the ones that lost the race must guard nothing.
+    guard.release().await.unwrap();
+    for items in &writers {
+        assert_fails(items.insert("late", json!({})).await, LockLost, "refused");
+    }
+    clients[0].service.sweep_locks().await.unwrap();
+    assert_eq!(record_keys(world).await, ["floor"]);
+}
+
+async fn a_fence_guards_only_its_own_service(world: &World) {
+    let client = world.client().await;
+    let guard = client.store.service("other").unwrap().lock("l").acquire().await.unwrap();
+    assert_fails(
+        client.collection("items").fenced(&guard).upsert("k", json!({})).await,
+        Invalid,
+        "cannot guard a write to shop",
+    );
+    for text in ["", "42", "fence1.", "fence1.e30"] {
+        assert_fails(text.parse::<Fence>(), Invalid, "not a fence");
+    }
+}
+
+async fn breaking_fences_at_once_and_grants_when_the_holder_has_stopped(world: &World) {
+    let [holder, waiter, operator] = world.clients().await;
+    let guard = holder.service.lock("l").acquire().await.unwrap();
+    let items = holder.collection("items").fenced(&guard);
+    items.upsert("k", json!({})).await.unwrap();
+    let waiting = queue(world, waiter.service.lock("l")).await;
+    world.pass(Duration::from_secs(2)).await;
+
+    let lock = operator.service.lock("l");
+    assert_fails(lock.revoke(Some(guard.token() + 1)).await, NotFound, "no holder with token");
+    assert_eq!(lock.revoke(None).await.unwrap()[0].token, Some(guard.token()));
+    assert_fails(items.upsert("k", json!({})).await, LockLost, "refused");
+    guard.lost().await;
+    world.settle().await;
+    assert!(waiting.is_pending());
+    drop(guard);
+    assert!(waiting.await.is_held());
+}
+
+async fn breaking_an_unreachable_holder_waits_out_its_lease(world: &World) {
+    let [holder, waiter] = world.clients().await;
+    let guard = holder.service.lock("l").acquire().await.unwrap();
+    holder.faults.cut_off();
+    waiter.service.lock("l").revoke(None).await.unwrap();
+    let items = waiter.collection("items").fenced(&guard);
+    assert_fails(items.upsert("k", json!({})).await, LockLost, "refused");
+    assert!(guard.is_held());
+    assert_eq!(world.until(waiter.service.lock("l").acquire()).await.1, LEASE);
+    assert!(!guard.is_held());
+}

@@ -1,0 +1,106 @@
+//! The conformance suite: what Lockstead promises, as tests that never ask which store they are on.
+
+mod documents;
+mod election;
+mod fences;
+mod lock_faults;
+mod locks;
+mod queries;
+mod random_queries;
+mod register;
+mod schema;
+mod transactions;
+mod transfer;
+mod views;
+
+use futures_util::{TryStreamExt, future::LocalBoxFuture};
+use lockstead::{
+    Collection, ErrorKind, Result, Service, Value,
+    lock::{Guard, Lock},
+    query::Parameters,
+    transfer::{ImportFailure, ImportOptions, Imported},
+};
+
+use crate::{
+    harness::{Suite, block_on},
+    world::{Connect, Started, World},
+};
+
+/// Named tests.
+pub type Cases = &'static [(&'static str, for<'a> fn(&'a World) -> LocalBoxFuture<'a, ()>)];
+
+const GROUPS: &[(&str, Cases)] = &[
+    ("register", register::CASES),
+    ("documents", documents::CASES),
+    ("schema", schema::CASES),
+    ("queries", queries::CASES),
+    ("queries", random_queries::CASES),
+    ("views", views::CASES),
+    ("transfer", transfer::CASES),
+    ("locks", locks::CASES),
+    ("locks", lock_faults::CASES),
+    ("fences", fences::CASES),
+    ("transactions", transactions::CASES),
+    ("election", election::CASES),
+];
+
+/// Adds the whole suite for one back end. `empty_store` is called once a test, outside any runtime.
+pub fn add(
+    suite: &mut Suite,
+    backend: &str,
+    needs: &[&str],
+    empty_store: impl Fn() -> Connect + Clone + Send + 'static,
+) {
+    for (group, cases) in GROUPS {
+        for (name, case) in *cases {
+            let empty_store = empty_store.clone();
+            suite.add(format!("{backend}::{group}::{name}"), needs, move || {
+                let world = World::new(empty_store());
+                block_on(async {
+                    case(&world).await;
+                    world.close().await;
+                });
+            });
+        }
+    }
+}
+
+/// Asserts that a call failed in a certain way, with a message that has `phrase` in it.
+#[track_caller]
+pub fn assert_fails<T>(result: Result<T>, kind: ErrorKind, phrase: &str) {
+    let Err(error) = result else {
+        panic!("expected {kind:?} about {phrase:?}, but the call succeeded")
+    };
+    assert!(
+        error.kind() == kind && error.to_string().contains(phrase),
+        "expected {kind:?} about {phrase:?}, got {error:?}"
+    );
+}
+
+/// The body of a document, if it exists.
+pub async fn body(collection: &Collection, key: &str) -> Option<Value> {
+    collection.get(key).await.unwrap().map(|document| document.body.json().unwrap().clone())
+}
+
+/// The rows of a statement, as one array.
+pub async fn rows(service: &Service, statement: &str) -> Value {
+    service.query(statement, &Parameters::new()).unwrap().all().await.unwrap().into()
+}
+
+/// Imports text with the default options.
+pub async fn import(
+    collection: &Collection,
+    text: impl Into<String>,
+) -> Result<Imported, ImportFailure> {
+    collection.import(std::io::Cursor::new(text.into()), ImportOptions::default(), |_| {}).await
+}
+
+/// The lines that a collection exports.
+pub async fn export(collection: &Collection) -> Vec<String> {
+    collection.export().await.unwrap().try_collect().await.unwrap()
+}
+
+/// Starts waiting for a lock.
+async fn queue(world: &World, lock: Lock) -> Started<Guard> {
+    world.start(async move { lock.acquire().await.unwrap() }).await
+}

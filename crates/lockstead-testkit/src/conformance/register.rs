@@ -1,0 +1,94 @@
+//! The register, as the seam describes it.
+
+use futures_util::{StreamExt, future::join_all};
+use lockstead_core::seam::{Durability, Notice, Outcome, RecordWrite, Version};
+
+use super::Cases;
+use crate::{named_async, world::World};
+
+pub(super) const CASES: Cases = named_async![
+    a_write_applies_only_over_the_version_that_it_expects,
+    one_of_many_racing_writers_wins,
+    records_are_listed_in_byte_order,
+    a_watch_hears_other_processes_on_its_topic,
+];
+
+fn write(key: &str, expect: Option<Version>, value: &str, notify: &[&str]) -> RecordWrite {
+    let notify = notify.iter().map(ToString::to_string).collect();
+    RecordWrite {
+        key: key.into(),
+        expect,
+        value: value.into(),
+        durability: Durability::Durable,
+        notify,
+    }
+}
+
+async fn a_write_applies_only_over_the_version_that_it_expects(world: &World) {
+    let (backend, namespace) = (world.backend().await, world.namespace());
+    let put = async |expect, value| {
+        backend.put_record(&namespace, write("k", expect, value, &[])).await.unwrap()
+    };
+    let Outcome::Applied(first) = put(None, "one").await else { panic!("the key was free") };
+    assert_eq!(put(None, "again").await, Outcome::Conflict);
+    assert_eq!(
+        backend.delete_record(&namespace, "k", Some(first)).await.unwrap(),
+        Outcome::Applied(())
+    );
+    assert_eq!(put(Some(first), "gone").await, Outcome::Conflict);
+
+    assert_ne!(put(None, "one").await, Outcome::Applied(first));
+    assert_eq!(put(Some(first), "stale").await, Outcome::Conflict);
+    assert_eq!(
+        backend.delete_record(&namespace, "k", Some(first)).await.unwrap(),
+        Outcome::Conflict
+    );
+    assert_eq!(backend.get_record(&namespace, "k").await.unwrap().unwrap().value, "one");
+}
+
+async fn one_of_many_racing_writers_wins(world: &World) {
+    let (backends, namespace) =
+        (join_all((0..4).map(|_| world.backend())).await, world.namespace());
+    let mut expect = None;
+    for _ in 0..5 {
+        let race = backends
+            .iter()
+            .cycle()
+            .take(12)
+            .map(|b| b.put_record(&namespace, write("k", expect, "v", &[])));
+        let mut outcomes = join_all(race).await;
+        outcomes.retain(|outcome| *outcome != Ok(Outcome::Conflict));
+        let [Ok(Outcome::Applied(version))] = outcomes[..] else { panic!("{outcomes:?}") };
+        expect = Some(version);
+    }
+}
+
+async fn records_are_listed_in_byte_order(world: &World) {
+    let (backend, namespace) = (world.backend().await, world.namespace());
+    for key in ["a/é", "a/b", "a/", "a/B", "a/b\0", "a0", "a/🍺"] {
+        assert_ne!(
+            backend.put_record(&namespace, write(key, None, "", &[])).await.unwrap(),
+            Outcome::Conflict
+        );
+    }
+    let listed = backend.list_records(&namespace, "a/", "a0", 4).await.unwrap();
+    assert_eq!(
+        listed.iter().map(|record| &record.key).collect::<Vec<_>>(),
+        ["a/B", "a/b", "a/b\0", "a/é"]
+    );
+}
+
+async fn a_watch_hears_other_processes_on_its_topic(world: &World) {
+    let (listener, writer, namespace) =
+        (world.backend().await, world.backend().await, world.namespace());
+    let mut notices = listener.watch(&namespace, "mine");
+    assert!(matches!(notices.next().await, Some(Notice::Missed)));
+    for (key, topics) in [("a", &["theirs"][..]), ("b", &[]), ("c", &["theirs", "mine"])] {
+        assert_ne!(
+            writer.put_record(&namespace, write(key, None, "v", topics)).await.unwrap(),
+            Outcome::Conflict
+        );
+    }
+    let Some(Notice::Written(record)) = notices.next().await else { panic!("no notice") };
+    assert_eq!(Some(record), listener.get_record(&namespace, "c").await.unwrap());
+}

@@ -1,0 +1,14 @@
+//! What Lockstead is tested with: one [conformance] suite that every back end passes whole, a
+//! [fault wrapper](faults) at the seam, clocks that tests control, and real servers on loopback.
+
+// Everything here is test code, where a panic is the report.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+pub mod clock;
+pub mod conformance;
+pub mod faults;
+pub mod harness;
+pub mod model;
+pub mod mongod;
+pub mod server;
+pub mod world;

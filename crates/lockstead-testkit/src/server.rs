@@ -1,0 +1,54 @@
+//! Server processes that end with the test that started them.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+/// Where a program is on `PATH`.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file())
+}
+
+/// A loopback port that was free a moment ago.
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// A running server. It is killed when this is dropped, and also if the test process dies.
+pub struct Server(Child);
+
+impl Server {
+    /// Starts `program`, with its output in `log`.
+    pub fn start(
+        program: &str,
+        arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
+        log: &Path,
+    ) -> Self {
+        // The shell's input closes when this process ends, however it ends.
+        let script = r#""$@" & read -r _; kill -KILL $!; wait"#;
+        let log = File::create(log).unwrap();
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script, "sh", program]).args(arguments);
+        Self(
+            shell
+                .stdin(Stdio::piped())
+                .stdout(log.try_clone().unwrap())
+                .stderr(log)
+                .spawn()
+                .unwrap(),
+        )
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Waiting closes the shell's input first.
+        let _ = self.0.wait();
+    }
+}
