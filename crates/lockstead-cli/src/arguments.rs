@@ -1,0 +1,104 @@
+//! Kinds of argument that several commands take.
+
+use std::str::FromStr;
+
+use clap::error::{ContextKind, ContextValue};
+use lockstead::{
+    Collection, CollectionName, Error, Key, Result, Service, ServiceName, Store, Value, json,
+};
+
+/// `SERVICE/NAME`. The name may have slashes of its own.
+#[derive(Clone)]
+pub struct Qualified<Name> {
+    pub service: ServiceName,
+    pub name: Name,
+}
+
+impl<Name: FromStr<Err: Into<Error>>> FromStr for Qualified<Name> {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parts = text.split_once('/').filter(|(_, name)| !name.is_empty());
+        let (service, name) = parts.ok_or_else(|| {
+            Error::invalid("write the service, a slash and the name, as in pub/beers")
+        })?;
+        Ok(Self { service: service.parse()?, name: name.parse().map_err(Into::into)? })
+    }
+}
+
+impl<Name> Qualified<Name> {
+    pub fn service(&self, store: &Store) -> Result<Service> {
+        store.service(self.service.as_str())
+    }
+}
+
+pub type CollectionPath = Qualified<CollectionName>;
+
+impl CollectionPath {
+    pub fn open(&self, store: &Store) -> Result<Collection> {
+        self.service(store)?.collection(self.name.as_str())
+    }
+}
+
+impl<Name: std::fmt::Display> std::fmt::Display for Qualified<Name> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.service, self.name)
+    }
+}
+
+/// Which document a command is about.
+#[derive(clap::Args)]
+pub struct DocumentPath {
+    #[arg(value_name = "SERVICE/COLLECTION")]
+    pub collection: CollectionPath,
+    /// Text. If no document has that key, also the ObjectId, number or Extended JSON that it spells
+    #[arg(allow_negative_numbers = true)]
+    pub key: String,
+}
+
+impl DocumentPath {
+    /// The keys that the text may mean, the likeliest first. Extended JSON means only itself.
+    pub fn keys(&self) -> Vec<Key> {
+        let (text, json) = (Key::from(&self.key), serde_json::from_str::<Value>(&self.key).ok());
+        let spelt = json
+            .into_iter()
+            .chain([json!({ "$oid": self.key })])
+            .filter_map(|value| Key::new(value).ok());
+        let mut keys: Vec<_> = spelt.filter(|key| key.check_writable().is_ok()).collect();
+        keys.insert(if self.key.starts_with('{') { keys.len() } else { 0 }, text);
+        keys
+    }
+
+    /// The key of the document that exists, or else the likeliest.
+    pub async fn resolve(&self, collection: &Collection) -> Result<Key> {
+        let mut keys = self.keys();
+        if keys.len() > 1 {
+            for key in &keys {
+                if collection.get(key).await?.is_some() {
+                    return Ok(key.clone());
+                }
+            }
+        }
+        Ok(keys.swap_remove(0))
+    }
+
+    pub fn not_found(&self) -> Error {
+        Error::new(
+            lockstead::ErrorKind::NotFound,
+            format!("{} has no document {:?}", self.collection, self.key),
+        )
+    }
+}
+
+/// A usage error quotes the argument, and a misplaced one may be a URL with a password.
+pub fn without_secrets(mut error: clap::Error) -> clap::Error {
+    let is_url = |text: &str| text.contains('@') && text.contains(':');
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand]
+    {
+        if matches!(error.get(kind), Some(ContextValue::String(text)) if is_url(text)) {
+            let message = "an argument that looks like a store's URL is out of place; give it after --store\n";
+            error = clap::Error::raw(error.kind(), message);
+        }
+    }
+    error
+}

@@ -1,0 +1,65 @@
+//! `lockstead lock run`.
+
+use std::{ffi::OsString, time::Duration};
+
+use lockstead::{Error, ErrorKind};
+
+use crate::{
+    arguments::Qualified,
+    context::Context,
+    failure::Outcome,
+    supervise::{Ending, Signals, supervise},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_name = "SERVICE/NAME")]
+    lock: Qualified<String>,
+    /// The lease: how long others wait if this process dies. It renews itself
+    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    ttl: Duration,
+    /// How long to wait for the lock; 0s only tries [default: without limit]
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    wait: Option<Duration>,
+    /// Stop the command and give up the lock after this long
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    max_hold: Option<Duration>,
+    /// Hold the lock together with other shared holders
+    #[arg(long, conflicts_with = "permits")]
+    shared: bool,
+    /// Take one of N places
+    #[arg(long, value_name = "N")]
+    permits: Option<u32>,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let mut lock = self.lock.service(&context.store)?.lock(&self.lock.name).lease(self.ttl);
+        if let Some(limit) = self.max_hold {
+            lock = lock.max_hold(limit);
+        }
+        if let Some(permits) = self.permits {
+            lock = lock.permits(permits);
+        }
+        if self.shared {
+            lock = lock.shared();
+        }
+        let mut signals = Signals::listen()?;
+        let guard =
+            signals.interrupt(lock.acquire_within(self.wait.unwrap_or(Duration::MAX))).await??;
+        // Closing the store releases the lock.
+        match supervise(&self.command, &guard, &mut signals).await? {
+            Ending::Exited(outcome) => outcome,
+            Ending::Lost { .. } => {
+                let cause = "its lease or maximum hold ran out, or somebody broke it";
+                let message = format!(
+                    "lost the lock {:?} and stopped the command: {cause}",
+                    self.lock.to_string()
+                );
+                Err(Error::new(ErrorKind::LockLost, message).into())
+            }
+        }
+    }
+}

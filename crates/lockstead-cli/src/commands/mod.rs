@@ -1,0 +1,73 @@
+//! One file a command.
+
+mod apply;
+mod delete;
+mod demo;
+mod elect;
+mod export;
+mod get;
+mod import;
+mod lock;
+mod plan;
+mod put;
+mod query;
+mod status;
+
+use crate::{context::Options, failure::Outcome, supervise};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show what Lockstead is for, on a scratch store
+    Demo,
+    /// Show what `apply` would create
+    Plan,
+    /// Create the storage that the manifest declares, and wait until it is ready
+    Apply(apply::Args),
+    /// Show what is ready, building, missing or undeclared
+    Status,
+    /// Load a JSON array or JSON lines, Extended JSON included
+    Import(import::Args),
+    /// Print every document of a collection, one a line
+    Export(export::Args),
+    /// Print one document
+    Get(get::Args),
+    /// Store one document
+    Put(put::Args),
+    /// Delete one document
+    Delete(delete::Args),
+    /// Run a SELECT statement and print one JSON row a line
+    Query(query::Args),
+    /// Run a command under a lock; list locks; break one
+    #[command(subcommand)]
+    Lock(lock::Command),
+    /// Run a command only while leader; show who leads
+    #[command(subcommand)]
+    Elect(elect::Command),
+    #[command(name = supervise::WATCHDOG_COMMAND, hide = true)]
+    Watchdog,
+    #[command(name = demo::WORKER_COMMAND, hide = true)]
+    DemoWorker(demo::WorkerArgs),
+}
+
+impl Command {
+    pub async fn run(self, options: Options) -> Outcome {
+        match self {
+            Self::Demo => demo::run(options.json).await,
+            Self::Plan => options.with_store(plan::run).await,
+            Self::Apply(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Status => options.with_store(status::run).await,
+            Self::Import(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Export(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Get(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Put(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Delete(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Query(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Lock(command) => {
+                options.with_store(async |context| command.run(context).await).await
+            }
+            Self::Elect(command) => command.run(options).await,
+            Self::Watchdog => supervise::watchdog().await,
+            Self::DemoWorker(args) => args.run().await,
+        }
+    }
+}

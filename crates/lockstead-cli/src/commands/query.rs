@@ -1,0 +1,68 @@
+//! `lockstead query`.
+
+use lockstead::{
+    ServiceName, Value,
+    query::{Explanation, Parameters},
+};
+
+use crate::{context::Context, failure::Outcome, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    service: ServiceName,
+    /// SQL++, such as 'SELECT name FROM beers WHERE abv > $1'
+    statement: String,
+    /// A value for $NAME, such as 1=6.5 or style=Porter: JSON, or else text
+    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parameter)]
+    parameters: Vec<(String, Value)>,
+    /// Show the index, the native query and what is left to the evaluator, instead of rows
+    #[arg(long)]
+    explain: bool,
+    /// Read as another service, which sees only public fields
+    #[arg(long = "as", value_name = "OTHER_SERVICE")]
+    reader: Option<ServiceName>,
+}
+
+fn parameter(text: &str) -> Result<(String, Value), &'static str> {
+    let (name, value) =
+        text.split_once('=').ok_or("write the name, = and the value, as in style=Porter")?;
+    Ok((name.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let service = context.store.service(self.service.as_str())?;
+        let parameters = self
+            .parameters
+            .into_iter()
+            .fold(Parameters::new(), |all, (name, value)| all.with(&name, value));
+        let selection = match self.reader.filter(|reader| *reader != self.service) {
+            Some(_) => service.public_view().query(&self.statement, &parameters).await?,
+            None => service.query(&self.statement, &parameters)?,
+        };
+        selection.require_collection().await?;
+        if !self.explain {
+            return output::lines(selection.rows().await?).await;
+        }
+        let explanation = selection.explain().await?;
+        output::either(context.is_json, &explanation, describe(&explanation)).await
+    }
+}
+
+pub fn describe(explanation: &Explanation) -> String {
+    let row = |name: &str, text: &str| [name.to_owned(), output::printable(text)];
+    let mut rows = vec![row(
+        "index:",
+        explanation.index.as_deref().unwrap_or("none; documents are read by key"),
+    )];
+    rows.extend(explanation.native.lines().map(|native| row("native:", native)));
+    let filter = explanation.evaluator_filter.iter().map(|filter| format!("WHERE {filter}"));
+    let left: Vec<_> = filter
+        .chain(explanation.evaluator_sort.iter().map(|order| format!("ORDER BY {order}")))
+        .collect();
+    rows.push(row(
+        "evaluator:",
+        &if left.is_empty() { "nothing left to do".to_owned() } else { left.join(" ") },
+    ));
+    output::table(&rows)
+}

@@ -1,0 +1,58 @@
+//! The options that every command takes, and the store that they open.
+
+use std::path::PathBuf;
+
+use lockstead::{Environment, ErrorKind, Store, schema::Manifest};
+
+use crate::failure::Outcome;
+
+const DEFAULT_STORE: &str = "lockstead.db";
+const DEFAULT_MANIFEST: &str = "lockstead.toml";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Options {
+    /// A path, file:PATH, memory:, mongodb://… or mongodb+srv://… [default: lockstead.db]
+    #[arg(
+        long,
+        global = true,
+        env = "LOCKSTEAD_STORE",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    pub store: Option<String>,
+    /// Declared storage [default: lockstead.toml, if present]
+    #[arg(long, global = true, value_name = "FILE")]
+    manifest: Option<PathBuf>,
+    /// Which copy of each service's data to use
+    #[arg(long, global = true, env = "LOCKSTEAD_ENV", default_value = "main", value_name = "NAME")]
+    env: Environment,
+    /// Print results, and errors, as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+/// What a command runs with.
+pub struct Context {
+    pub store: Store,
+    pub is_json: bool,
+}
+
+impl Options {
+    /// Opens the store, runs a command, and closes the store whatever happened.
+    pub async fn with_store(self, command: impl AsyncFnOnce(&Context) -> Outcome) -> Outcome {
+        let mut builder = Store::builder().environment(self.env);
+        match Manifest::load(self.manifest.clone().unwrap_or(DEFAULT_MANIFEST.into())).await {
+            Ok(manifest) => builder = builder.manifest(manifest),
+            Err(error) if error.kind() == ErrorKind::NotFound && self.manifest.is_none() => {}
+            Err(error) => return Err(error.into()),
+        }
+        let store = builder.open(self.store.as_deref().unwrap_or(DEFAULT_STORE)).await?;
+        let context = Context { store, is_json: self.json };
+        let outcome = command(&context).await;
+        if let Err(error) = context.store.shutdown().await {
+            tracing::warn!("{error}");
+        }
+        outcome
+    }
+}

@@ -1,0 +1,69 @@
+//! How a command ends badly: its message and its exit code.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use lockstead::{Error, ErrorKind, json};
+
+pub const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 usage, 75 lock busy or wait timed out, \
+    76 lock lost or fence refused. `run` commands otherwise pass on their child's code.";
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Debug)]
+pub struct Failure {
+    code: u8,
+    /// What kind of failure it is and what to say, unless there is nothing to say.
+    message: Option<(String, String)>,
+}
+
+impl Failure {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { code: 1, message: Some(("Failed".into(), message.into())) }
+    }
+
+    /// An exit code alone, such as a child's.
+    pub fn silent(code: u8) -> Self {
+        Self { code, message: None }
+    }
+
+    pub fn with_code(self, code: u8) -> Self {
+        Self { code, ..self }
+    }
+
+    pub fn report(self, is_json: bool) -> ExitCode {
+        if let Some((kind, message)) = self.message {
+            let line = if is_json {
+                json!({ "error": message, "kind": kind }).to_string()
+            } else {
+                format!("error: {message}")
+            };
+            let _ = writeln!(io::stderr(), "{line}");
+        }
+        self.code.into()
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::Busy => 75,
+            ErrorKind::LockLost => 76,
+            _ => 1,
+        };
+        Self { code, message: Some((format!("{:?}", error.kind()), error.to_string())) }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        // Whoever reads the output, such as `head`, has had enough.
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            Self::silent(0)
+        } else {
+            Self::new(error.to_string())
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Running a command for no longer than a lock or a term lasts.
+//!
+//! The command runs in a process group of its own, led by a watchdog. This process stops the group
+//! when the lease is lost. The watchdog kills it if this process cannot, being dead or frozen.
+
+mod signals;
+mod terminal;
+mod watchdog;
+
+use std::{
+    ffi::OsString, io, os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration,
+};
+
+use lockstead::{
+    election::Term,
+    lock::{Fence, Guard},
+};
+use nix::sys::signal::Signal;
+use tokio::process::Command;
+
+pub use self::{
+    signals::{Signals, killed_by},
+    watchdog::{WATCHDOG_COMMAND, watchdog},
+};
+use self::{terminal::Foreground, watchdog::Group};
+use crate::failure::{Failure, Outcome};
+
+/// A lock or a term.
+pub trait Lease {
+    fn token(&self) -> u64;
+    fn fence(&self) -> Option<&Fence>;
+    fn remaining(&self) -> Duration;
+    fn grace(&self) -> Duration;
+    async fn lost(&self);
+}
+
+impl Lease for Guard {
+    fn token(&self) -> u64 {
+        self.token()
+    }
+
+    fn fence(&self) -> Option<&Fence> {
+        Some(self.fence())
+    }
+
+    fn remaining(&self) -> Duration {
+        self.remaining()
+    }
+
+    fn grace(&self) -> Duration {
+        self.grace()
+    }
+
+    async fn lost(&self) {
+        self.lost().await;
+    }
+}
+
+impl Lease for Term {
+    fn token(&self) -> u64 {
+        self.fence().map_or_else(|| self.leader().term, Fence::token)
+    }
+
+    fn fence(&self) -> Option<&Fence> {
+        self.fence()
+    }
+
+    fn remaining(&self) -> Duration {
+        self.remaining()
+    }
+
+    fn grace(&self) -> Duration {
+        self.grace()
+    }
+
+    async fn lost(&self) {
+        self.lost().await;
+    }
+}
+
+/// How a supervised command ended. Either way, nothing is left of its process group.
+pub enum Ending {
+    /// It exited while the lease lasted.
+    Exited(Outcome),
+    /// The lease ended first. Somebody may have asked this process to stop meanwhile.
+    Lost { stop_signal: Option<Signal> },
+}
+
+pub async fn supervise(
+    command: &[OsString],
+    lease: &impl Lease,
+    signals: &mut Signals,
+) -> Outcome<Ending> {
+    // Of the grace, half is for a polite stop, and the watchdog steps in before the rest is gone.
+    let (polite, backstop) = (lease.grace() / 2, lease.grace() * 3 / 4);
+    let mut group = Group::start().await?;
+    let mut stop_signal = None;
+    if !group.allow(lease.remaining(), backstop).await {
+        return Ok(Ending::Lost { stop_signal });
+    }
+    let _foreground = Foreground::lend_to(group.id());
+    let mut child = spawn(command, lease, &group)?;
+
+    let mut refresh = tokio::time::interval(lease.grace());
+    refresh.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let ending = loop {
+        tokio::select! {
+            biased;
+            () = lease.lost() => {
+                group.signal(Signal::SIGTERM);
+                let _ = tokio::time::timeout(polite, child.wait()).await;
+                break Ending::Lost { stop_signal };
+            }
+            status = child.wait() => break Ending::Exited(passed_on(status?)),
+            signal = signals.next() => {
+                group.signal(signal);
+                stop_signal = stop_signal.or(signals::asks_to_stop(signal).then_some(signal));
+            }
+            _ = refresh.tick() => drop(group.allow(lease.remaining(), backstop).await),
+        }
+    };
+    // What the command left running would otherwise go on without the lease.
+    group.signal(Signal::SIGKILL);
+    child.kill().await?;
+    Ok(ending)
+}
+
+fn spawn(
+    command: &[OsString],
+    lease: &impl Lease,
+    group: &Group,
+) -> Outcome<tokio::process::Child> {
+    let (program, arguments) =
+        command.split_first().ok_or_else(|| Failure::new("no command was given"))?;
+    let mut child = Command::new(program);
+    child
+        .args(arguments)
+        .process_group(group.id().as_raw())
+        .env("LOCKSTEAD_TOKEN", lease.token().to_string());
+    match lease.fence() {
+        Some(fence) => child.env("LOCKSTEAD_FENCE", fence.to_string()),
+        None => child.env_remove("LOCKSTEAD_FENCE"),
+    };
+    child.spawn().map_err(|error| {
+        // The codes that shells use.
+        let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+        Failure::new(format!("cannot run {}: {error}", program.display())).with_code(code)
+    })
+}
+
+fn passed_on(status: ExitStatus) -> Outcome {
+    match status.code().or(status.signal().map(|signal| 128 + signal)) {
+        Some(0) => Ok(()),
+        code => Err(Failure::silent(code.and_then(|code| code.try_into().ok()).unwrap_or(1))),
+    }
+}
