@@ -12,7 +12,7 @@ use mongodb::{Database, options::ReadConcern};
 use crate::{
     MongoBackend,
     error::{self, Duplicate},
-    side_index, suffix,
+    register, side_index, suffix,
 };
 
 #[async_trait::async_trait]
@@ -37,6 +37,7 @@ impl Admin for MongoBackend {
         let names = match only {
             Some(names) => names.to_vec(),
             None => {
+                report_expiry_of_records(&database).await;
                 let names = database.list_collection_names().await.map_err(error::of_read)?;
                 names.iter().filter_map(|name| name.parse().ok()).collect()
             }
@@ -109,6 +110,25 @@ impl MongoBackend {
             .ok()??;
         let count = |name| build.get_i64(name).ok().map(i64::unsigned_abs);
         Some(Progress { done: count("done")?, total: count("total")? })
+    }
+}
+
+/// Warns of a TTL index on our records. They hold no dates, so it deletes none, but whoever made it
+/// expects leases to expire that way.
+async fn report_expiry_of_records(database: &Database) {
+    let Ok(mut indexes) =
+        database.collection::<Document>(register::COLLECTION).list_indexes().await
+    else {
+        return;
+    };
+    while let Ok(Some(index)) = indexes.try_next().await {
+        if let Some(options) = index.options.filter(|options| options.expire_after.is_some()) {
+            let (name, database) = (options.name.unwrap_or_default(), database.name());
+            tracing::warn!(
+                "{database}.{} has the TTL index {name:?}; Lockstead expires its own records, so drop it",
+                register::COLLECTION
+            );
+        }
     }
 }
 

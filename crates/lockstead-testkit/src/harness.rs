@@ -35,6 +35,13 @@ impl Suite {
         self.trials.push(Trial::test(name, || Err(reason.into())).with_ignored_flag(!in_ci));
     }
 
+    /// Adds a test that cannot run for a reason that no installation can mend. It shows as ignored.
+    pub fn skip(&mut self, name: String, reason: &str) {
+        self.skipped.insert(reason.to_owned());
+        let reason = reason.to_owned();
+        self.trials.push(Trial::test(name, || Err(reason.into())).with_ignored_flag(true));
+    }
+
     /// Runs the tests that the command line selects, and lists the groups that could not run.
     pub fn run(self) -> ExitCode {
         let arguments = Arguments::from_args();

@@ -52,7 +52,9 @@ impl Mongod {
         let mongod =
             Self::start(folder, &["--replSet", "rs0", "--keyFile", key_file.to_str().unwrap()])
                 .initiated();
-        mongod.command(doc! { "createUser": "root", "pwd": password, "roles": ["root"] }).unwrap();
+        mongod
+            .command("admin", doc! { "createUser": "root", "pwd": password, "roles": ["root"] })
+            .unwrap();
         mongod
     }
 
@@ -90,10 +92,13 @@ impl Mongod {
 
     fn initiated(self) -> Self {
         let members = [doc! { "_id": 0, "host": self.address() }];
-        self.command(doc! { "replSetInitiate": { "_id": "rs0", "members": members.to_vec() } })
-            .unwrap();
+        self.command(
+            "admin",
+            doc! { "replSetInitiate": { "_id": "rs0", "members": members.to_vec() } },
+        )
+        .unwrap();
         eventually("mongod is primary", || {
-            self.command(doc! { "hello": 1 })
+            self.command("admin", doc! { "hello": 1 })
                 .ok()?
                 .get_bool("isWritablePrimary")
                 .ok()
@@ -102,11 +107,12 @@ impl Mongod {
         self
     }
 
-    fn command(&self, command: Document) -> mongodb::error::Result<Document> {
+    /// Runs a command, without logging in. Blocks.
+    pub fn command(&self, database: &str, command: Document) -> mongodb::error::Result<Document> {
         block_on(async {
             let client =
                 Client::with_uri_str(format!("{}/?directConnection=true", self.url())).await?;
-            let reply = client.database("admin").run_command(command).await;
+            let reply = client.database(database).run_command(command).await;
             client.shutdown().await;
             reply
         })

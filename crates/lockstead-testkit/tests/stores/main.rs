@@ -2,6 +2,10 @@
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod embedded;
+mod mongo;
+mod simulation;
+
 use std::{process::ExitCode, sync::Arc};
 
 use futures_util::FutureExt;
@@ -30,6 +34,9 @@ fn main() -> ExitCode {
             async move { shared(MongoBackend::connect(&url).await) }.boxed_local()
         })
     });
+    embedded::add(&mut suite);
+    mongo::add(&mut suite, &mongod);
+    simulation::add(&mut suite);
     suite.run()
 }
 

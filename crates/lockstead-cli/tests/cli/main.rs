@@ -1,0 +1,47 @@
+//! The `lockstead` binary, run as a user runs it.
+
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod bad_input;
+mod main_job;
+mod real_data;
+mod shell;
+mod supervision;
+
+use std::process::ExitCode;
+
+use lockstead_testkit::{harness::Suite, mongod::SharedMongod};
+
+use crate::shell::Shell;
+
+type Cases = &'static [(&'static str, fn(&Shell))];
+
+fn main() -> ExitCode {
+    let (mut suite, mongod) = (Suite::default(), SharedMongod::default());
+    let mut on_each_store = [main_job::CASES, supervision::CASES].concat();
+    if real_data::folder().is_dir() {
+        on_each_store.extend(real_data::CASES);
+    } else {
+        for (name, _) in real_data::CASES {
+            suite.skip(
+                format!("real_data::{name}"),
+                "real_data needs the data sets that docs/testing.md lists",
+            );
+        }
+    }
+    for (name, case) in on_each_store {
+        suite.add(format!("embedded::{name}"), &[], move || case(&Shell::embedded()));
+        let mongod = mongod.clone();
+        suite.add(format!("mongodb::{name}"), &["mongod"], move || {
+            case(&Shell::on(&mongod.get().url()))
+        });
+    }
+    for (name, case) in bad_input::CASES {
+        suite.add(format!("embedded::{name}"), &[], move || case(&Shell::embedded()));
+    }
+    for (name, case) in bad_input::MONGODB_CASES {
+        suite.add(format!("mongodb::{name}"), &["mongod"], case);
+    }
+    drop(mongod);
+    suite.run()
+}

@@ -1,0 +1,356 @@
+//! What is particular to MongoDB, with the bare driver playing other programs.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use bson::{Bson, Document, doc};
+use futures_util::{
+    TryStreamExt,
+    future::{LocalBoxFuture, join_all},
+};
+use lockstead::{
+    ErrorKind::{Conflict, Invalid, LockLost, OutcomeUnknown},
+    Service, Store, json,
+    query::Parameters,
+    schema::State,
+};
+use lockstead_testkit::{
+    conformance::{assert_fails, body, import, rows},
+    harness::{Suite, block_on},
+    mongod::{Mongod, SharedMongod},
+    named_async,
+};
+use mongodb::{Client, Database};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    sync::watch,
+};
+
+type Cases = &'static [(&'static str, for<'a> fn(&'a Site) -> LocalBoxFuture<'a, ()>)];
+
+const CASES: Cases = named_async![
+    a_conditional_write_notices_any_edit_by_another_program,
+    an_existing_collection_works_in_place,
+    an_equivalent_index_is_adopted_and_a_clashing_one_is_explained,
+    indexed_queries_read_few_documents,
+    a_weak_url_does_not_weaken_any_acknowledged_write,
+    a_holder_paused_inside_an_open_transaction_neither_blocks_takeover_nor_commits,
+    a_write_that_no_majority_confirms_is_reported_as_unknown,
+];
+
+pub fn add(suite: &mut Suite, mongod: &SharedMongod) {
+    for (name, case) in CASES {
+        let mongod = mongod.clone();
+        suite.add(format!("mongodb::server::{name}"), &["mongod"], move || {
+            let address = mongod.get().address();
+            block_on(async { case(&Site::new(address).await).await });
+        });
+    }
+    suite.add(
+        "mongodb::server::no_token_is_granted_twice_through_a_step_down".into(),
+        &["mongod"],
+        || {
+            let mongod = Mongod::replica_set();
+            block_on(async { step_down_under_load(&Site::new(mongod.address()).await).await });
+        },
+    );
+}
+
+/// A database of a test's own.
+struct Site {
+    address: String,
+    database: Database,
+}
+
+impl Site {
+    async fn new(address: String) -> Self {
+        let client = Client::with_uri_str(format!("mongodb://{address}")).await.unwrap();
+        Self { address, database: client.database(&format!("site{:x}", rand::random::<u64>())) }
+    }
+
+    async fn service(&self, options: &str, collection: &str) -> Service {
+        let manifest = format!("[services.{}.collections.c]\n{collection}", self.database.name());
+        let builder = Store::builder().manifest(manifest.parse().unwrap());
+        builder
+            .open(&format!("mongodb://{}/?{options}", self.address))
+            .await
+            .unwrap()
+            .service(self.database.name())
+            .unwrap()
+    }
+
+    async fn run(&self, command: Document) -> Document {
+        self.database.run_command(command).await.unwrap()
+    }
+
+    async fn admin(&self, command: Document) {
+        self.database.client().database("admin").run_command(command).await.unwrap();
+    }
+
+    /// What the server's profiler saw during `work`.
+    async fn profile(&self, work: impl Future) -> Vec<Document> {
+        self.run(doc! { "profile": 2 }).await;
+        work.await;
+        self.run(doc! { "profile": 0 }).await;
+        let profile = self.database.collection::<Document>("system.profile");
+        let operations = profile
+            .find(doc! { "appName": "lockstead" })
+            .await
+            .unwrap()
+            .try_collect()
+            .await
+            .unwrap();
+        profile.drop().await.unwrap();
+        operations
+    }
+}
+
+async fn a_conditional_write_notices_any_edit_by_another_program(site: &Site) {
+    let (ours, theirs) = (
+        site.service("", "").await.collection("c").unwrap(),
+        site.database.collection::<Document>("c"),
+    );
+    let decimal = |text: &str| Bson::Decimal128(text.parse().unwrap());
+    let edits: [(Bson, Bson); 7] = [
+        (1.into(), 2.into()),
+        (1.into(), 1_i64.into()),
+        (1_i64.into(), 1.0.into()),
+        (0.0.into(), (-0.0).into()),
+        (decimal("1.0"), decimal("1.00")),
+        ("abc".into(), "ABC".into()),
+        (doc! { "a": 1, "b": 2 }.into(), doc! { "b": 2, "a": 1 }.into()),
+    ];
+    for (key, (before, after)) in (0_i64..).zip(edits) {
+        theirs.insert_one(doc! { "_id": key, "v": before }).await.unwrap();
+        let read = ours.get(key).await.unwrap().unwrap();
+        theirs.update_one(doc! { "_id": key }, doc! { "$set": { "v": after } }).await.unwrap();
+        assert_fails(ours.replace(key, json!({}), read.revision).await, Conflict, "has changed");
+    }
+}
+
+async fn an_existing_collection_works_in_place(site: &Site) {
+    let strict = doc! { "$jsonSchema": { "additionalProperties": false, "properties": { "_id": {}, "name": {} } } };
+    site.run(
+        doc! { "create": "c", "validator": strict, "collation": { "locale": "en", "strength": 1 } },
+    )
+    .await;
+    let service = site.service("", "indexes = [{ name = 'name', fields = ['name'] }]").await;
+    let items = service.collection("c").unwrap();
+    import(&items, r#"{"_id": 1, "name": "a"} {"_id": 2, "name": "B"} {"_id": 3, "name": "A"}"#)
+        .await
+        .unwrap();
+    let guard = service.lock("l").acquire().await.unwrap();
+    items
+        .fenced(&guard)
+        .replace(3, json!({"name": "A"}), items.get(3).await.unwrap().unwrap().revision)
+        .await
+        .unwrap();
+
+    assert_eq!(
+        rows(&service, "SELECT name FROM c ORDER BY name LIMIT 2").await,
+        json!([{"name": "A"}, {"name": "B"}])
+    );
+    assert_eq!(
+        rows(&service, "SELECT COUNT(*) AS n FROM c WHERE name = 'a'").await,
+        json!([{"n": 1}])
+    );
+    assert_fails(items.insert(4, json!({"extra": 1})).await, Invalid, "validation");
+}
+
+async fn an_equivalent_index_is_adopted_and_a_clashing_one_is_explained(site: &Site) {
+    let theirs = [
+        doc! { "name": "theirs", "key": { "tags": 1 } },
+        doc! { "name": "unseen", "key": { "a": 1, "_id": 1 }, "hidden": true },
+    ];
+    site.run(doc! { "createIndexes": "c", "indexes": theirs.to_vec() }).await;
+    let service = site
+        .service(
+            "",
+            "indexes = [{ name = 'tags', fields = ['tags[]'] }, { name = 'a', fields = ['a'] }]",
+        )
+        .await;
+    let plan = service.plan().await.unwrap();
+    assert_eq!(
+        (plan[1].resource.to_string(), plan[1].state),
+        ("index theirs (tags[])".into(), State::Ready)
+    );
+    assert_fails(
+        service.apply(Duration::from_secs(60), |_| {}).await,
+        Conflict,
+        "same keys and other options",
+    );
+}
+
+async fn indexed_queries_read_few_documents(site: &Site) {
+    let service = site
+        .service(
+            "",
+            "indexes = [{ name = 'ab', fields = ['a', 'b'] }, { name = 'n', fields = ['n'] }]",
+        )
+        .await;
+    let documents = (0..3000).map(|n| json!({"n": n, "a": n % 2, "b": n}).to_string());
+    import(&service.collection("c").unwrap(), documents.collect::<String>()).await.unwrap();
+    let queries = [
+        "WHERE n > 2990",
+        "WHERE a = 1 AND b > 2980 ORDER BY b, n",
+        "WHERE a = 1 ORDER BY b DESC LIMIT 5",
+        "ORDER BY n LIMIT 5",
+    ];
+    // Once a field has held an array, MongoDB no longer sorts a range of it by the index.
+    for (odd, queries) in
+        [("0", &queries[..]), ("null", &queries), ("{}", &queries), ("[1]", &queries[..2])]
+    {
+        import(&service.collection("c").unwrap(), format!(r#"{{"n": {odd}, "a": 1, "b": {odd}}}"#))
+            .await
+            .unwrap();
+        for clauses in queries {
+            let selection =
+                service.query(&format!("SELECT n FROM c {clauses}"), &Parameters::new()).unwrap();
+            assert!(selection.explain().await.unwrap().index.is_some(), "{clauses}");
+            let operations = site.profile(async { selection.all().await.unwrap() }).await;
+            let examined: i32 = operations
+                .iter()
+                .filter_map(|operation| operation.get_i32("docsExamined").ok())
+                .sum();
+            assert!(
+                (5..40).contains(&examined),
+                "{clauses} read {examined} documents beside {odd}"
+            );
+        }
+    }
+}
+
+async fn a_weak_url_does_not_weaken_any_acknowledged_write(site: &Site) {
+    // With one node, a read that honoured this preference would find no server.
+    let service = site
+        .service(
+            "w=1&journal=false&readPreference=secondary&readConcernLevel=available&appName=weak",
+            "",
+        )
+        .await;
+    let items = service.collection("c").unwrap();
+    items.insert("k", json!({})).await.unwrap();
+    service.lock("l").acquire().await.unwrap().release().await.unwrap();
+
+    let (proxy, _, sent) = proxy(&site.address, b"never").await;
+    let through = Site { address: proxy, database: site.database.clone() };
+    let service = through.service("directConnection=true&w=1&journal=false", "").await;
+    let items = service.collection("c").unwrap();
+    items.get("k").await.unwrap();
+    let guard = service.lock("l").acquire().await.unwrap();
+    items.upsert("k", json!({})).await.unwrap();
+    items.fenced(&guard).upsert("k", json!({})).await.unwrap();
+    import(&items, "{}").await.unwrap();
+
+    let sent = sent.borrow();
+    let count = |text: &[u8]| sent.windows(text.len()).filter(|window| *window == text).count();
+    let durable = doc! { "writeConcern": { "w": "majority", "j": true } }.to_vec().unwrap();
+    assert!(count(b"writeConcern\0") >= 6);
+    assert_eq!(count(b"writeConcern\0"), count(&durable[5..durable.len() - 1]));
+}
+
+/// Passes connections on to `target`. Once a client has sent `trigger`, nothing more goes through
+/// until the switch is turned off, as if that client had been frozen. Also gives all that was sent.
+async fn proxy(
+    target: &str,
+    trigger: &'static [u8],
+) -> (String, watch::Sender<bool>, watch::Receiver<Vec<u8>>) {
+    let (listener, target) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), target.to_owned());
+    let (frozen, sent) = (watch::Sender::new(false), watch::Sender::new(Vec::new()));
+    let handles = (listener.local_addr().unwrap().to_string(), frozen.clone(), sent.subscribe());
+    let has_fired = std::sync::Arc::new(std::sync::Once::new());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let (mut from_server, mut to_server) =
+                TcpStream::connect(&target).await.unwrap().into_split();
+            let (mut from_client, mut to_client) = client.into_split();
+            tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
+            let (frozen, sent, has_fired) = (frozen.clone(), sent.clone(), has_fired.clone());
+            tokio::spawn(async move {
+                // Each message starts with its length, which counts itself.
+                while let Ok(length) = from_client.read_u32_le().await {
+                    let mut message = length.to_le_bytes().to_vec();
+                    (&mut from_client)
+                        .take(u64::from(length) - 4)
+                        .read_to_end(&mut message)
+                        .await?;
+                    if message.windows(trigger.len()).any(|window| window == trigger) {
+                        has_fired.call_once(|| frozen.send_modify(|frozen| *frozen = true));
+                    }
+                    drop(frozen.subscribe().wait_for(|frozen| !frozen).await);
+                    sent.send_modify(|sent| sent.extend(&message));
+                    to_server.write_all(&message).await?;
+                }
+                std::io::Result::Ok(())
+            });
+        }
+    });
+    handles
+}
+
+async fn a_holder_paused_inside_an_open_transaction_neither_blocks_takeover_nor_commits(
+    site: &Site,
+) {
+    let (address, frozen, _) = proxy(&site.address, b"commitTransaction").await;
+    let paused = Site { address, database: site.database.clone() }
+        .service("directConnection=true", "")
+        .await;
+    let guard = paused.lock("l").lease(Duration::from_secs(2)).acquire().await.unwrap();
+    let fenced = paused.collection("c").unwrap().fenced(&guard);
+    let late = tokio::spawn(async move { fenced.upsert("k", json!({"by": "paused"})).await });
+    frozen.subscribe().wait_for(|frozen| *frozen).await.unwrap();
+
+    // Left to itself, the server would keep the transaction for a minute or more.
+    let successor = site.service("", "").await;
+    let taken = successor.lock("l").acquire_within(Duration::from_secs(25)).await.unwrap();
+    let items = successor.collection("c").unwrap();
+    items.fenced(&taken).insert("k", json!({"by": "successor"})).await.unwrap();
+
+    frozen.send_replace(false);
+    assert_fails(late.await.unwrap(), LockLost, "refused the fence");
+    assert_eq!(body(&items, "k").await, Some(json!({"by": "successor"})));
+}
+
+async fn a_write_that_no_majority_confirms_is_reported_as_unknown(site: &Site) {
+    let service = site.service("appName=doubt", "").await;
+    let items = service.collection("c").unwrap();
+    items.insert("warm", json!({})).await.unwrap();
+    service.lock("l").acquire().await.unwrap().release().await.unwrap();
+    let fail = |command| {
+        let data = doc! { "failCommands": [command], "appName": "lockstead doubt", "writeConcernError": { "code": 64, "errmsg": "timed out" } };
+        site.admin(
+            doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data },
+        )
+    };
+    fail("insert").await;
+    assert_fails(items.insert("k", json!({})).await, OutcomeUnknown, "may or may not");
+
+    fail("update").await;
+    let guard = service.lock("l").try_acquire().await.unwrap();
+    fail("commitTransaction").await;
+    items.fenced(&guard).insert("once", json!({})).await.unwrap();
+    let status = service.lock("l").status().await.unwrap();
+    assert_eq!((status.holders.len(), status.waiters.len()), (1, 0));
+}
+
+async fn step_down_under_load(site: &Site) {
+    let services = join_all((0..3).map(|_| site.service("w=1&heartbeatFrequencyMS=500", ""))).await;
+    let workers = services.iter().enumerate().map(async |(worker, service)| {
+        let mut tokens = Vec::new();
+        for round in 0..20 {
+            let guard = service.lock("l").acquire().await.unwrap();
+            tokens.push(guard.token());
+            if (worker, round) == (0, 5) {
+                site.admin(
+                    doc! { "replSetStepDown": 1, "force": true, "secondaryCatchUpPeriodSecs": 0 },
+                )
+                .await;
+            }
+            guard.release().await.unwrap();
+        }
+        tokens
+    });
+    let tokens = join_all(workers).await;
+    assert!(tokens.iter().all(|own| own.is_sorted()));
+    assert_eq!(tokens.iter().flatten().collect::<BTreeSet<_>>().len(), 60);
+}

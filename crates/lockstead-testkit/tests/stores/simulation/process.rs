@@ -1,0 +1,123 @@
+//! One simulated process: its clocks, and its unreliable link to the store.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use lockstead::{Clock, Service, Store};
+use lockstead_testkit::{
+    clock::WallClock,
+    faults::{Activity, Fault, Faulty},
+    model::Model,
+};
+use rand::{RngExt, rngs::StdRng};
+use tokio::time::{Instant, sleep_until};
+
+use super::{LEASE, up_to};
+
+pub struct Process {
+    pub service: Service,
+    pub faults: Arc<Faulty>,
+    clock: Arc<Machine>,
+}
+
+struct Machine {
+    booted: Instant,
+    uptime: Duration,
+    /// How fast its monotonic clock runs; a lease must put up with a few percent either way.
+    rate: f64,
+    wall: WallClock,
+    frozen_until: Mutex<Instant>,
+}
+
+impl Machine {
+    fn frozen_for(&self) -> Duration {
+        self.frozen_until.lock().unwrap().saturating_duration_since(Instant::now())
+    }
+
+    async fn thawed(&self) {
+        while !self.frozen_for().is_zero() {
+            tokio::time::sleep(self.frozen_for()).await;
+        }
+    }
+}
+
+impl Clock for Machine {
+    fn now(&self) -> Duration {
+        self.uptime + self.booted.elapsed().mul_f64(self.rate)
+    }
+
+    fn wall(&self) -> Duration {
+        self.wall.at(self.booted.elapsed())
+    }
+
+    fn sleep_until(&self, deadline: Duration) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            while self.now() < deadline {
+                sleep_until(
+                    Instant::now()
+                        + (deadline - self.now()).div_f64(self.rate)
+                        + Duration::from_micros(1),
+                )
+                .await;
+            }
+            self.thawed().await;
+        })
+    }
+}
+
+impl Process {
+    pub fn start(model: &Arc<Model>, mut rng: StdRng, enforces_fences: bool) -> Self {
+        let (booted, uptime, rate) =
+            (Instant::now(), up_to(&mut rng, LEASE * 1000), rng.random_range(0.97..1.03));
+        let clock = Arc::new(Machine {
+            booted,
+            uptime,
+            rate,
+            wall: WallClock::default(),
+            frozen_until: booted.into(),
+        });
+        let (faults, machine) =
+            (Faulty::new(model.clone(), Activity::default()), Arc::clone(&clock));
+        if !enforces_fences {
+            faults.ignore_fences();
+        }
+        faults.set(move |_| {
+            let mut leg = |chance| {
+                let most = if rng.random_bool(chance) { LEASE * 2 } else { LEASE / 100 };
+                up_to(&mut rng, most)
+            };
+            let travel = Fault::Travel(machine.frozen_for() + leg(0.015), leg(0.015));
+            Some(match rng.random_range(0..100) {
+                _ if !machine.frozen_for().is_zero() => travel,
+                0..3 => Fault::LoseReply,
+                3..5 => Fault::Refuse,
+                _ => travel,
+            })
+        });
+        let service =
+            Store::builder().clock(clock.clone()).on(faults.clone()).service("sim").unwrap();
+        Self { service, faults, clock }
+    }
+
+    /// Stops its timers and holds back its messages.
+    pub fn freeze(&self, duration: Duration) {
+        *self.clock.frozen_until.lock().unwrap() = Instant::now() + duration;
+    }
+
+    pub async fn thawed(&self) {
+        self.clock.thawed().await;
+    }
+
+    pub fn step_wall_clock(&self, skew_seconds: i64) {
+        self.clock.wall.set_skew(skew_seconds);
+    }
+
+    pub fn recover(&self) {
+        self.freeze(Duration::ZERO);
+        self.step_wall_clock(0);
+        self.faults.heal();
+    }
+}

@@ -1,0 +1,8 @@
+//! The manual's Rust examples, compiled and run as doctests.
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/documents.md")]
+#[doc = include_str!("../docs/locks.md")]
+#[doc = include_str!("../docs/queries.md")]
+struct Manual;
