@@ -1,0 +1,33 @@
+# shellcheck shell=bash
+# Finds or installs the benchmarks' Debian packages. Source it from the project's root.
+
+install_debian() {
+  local as_root=()
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  echo "Installing $* with apt-get" >&2
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "$@" >&2
+}
+
+# build_curator_driver FOLDER: compiles the driver into FOLDER, and exports a CLASSPATH that runs
+# both it and ZooKeeper.
+build_curator_driver() {
+  local classes=$1 jars=/usr/share/java packages=() jar
+  command -v javac >/dev/null || packages+=(default-jdk-headless)
+  [ -f "$jars/zookeeper.jar" ] || packages+=(zookeeper)
+  [ -f "$jars/curator-recipes.jar" ] || packages+=(libcurator-recipes-java)
+  [ ${#packages[@]} = 0 ] || install_debian "${packages[@]}"
+
+  export CLASSPATH=$classes
+  for jar in curator-{recipes,framework,client} zookeeper{,-jute} guava slf4j-{api,nop}; do
+    CLASSPATH+=":$jars/$jar.jar"
+  done
+
+  # Compiled against unpacked classes: the jars' manifests lead to a jar that Debian leaves out,
+  # which the lint would report.
+  mkdir -p "$classes/curator"
+  for jar in curator-{recipes,framework,client}; do
+    (cd "$classes/curator" && jar --extract --file "$jars/$jar.jar")
+  done
+  javac -Xlint:all -Werror -classpath "$classes/curator" -d "$classes" bench/java/CuratorDriver.java
+}

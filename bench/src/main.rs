@@ -1,0 +1,26 @@
+//! Lockstead's benchmarks. Start them with `bench/run`, which provides the peers.
+
+mod documents;
+mod locks;
+mod mongo;
+mod options;
+mod report;
+mod rounds;
+
+use clap::Parser;
+
+use crate::{
+    options::{Area, Options},
+    report::Report,
+};
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    let mut report = Report::new(options.json);
+    match options.area {
+        Area::Locks => locks::run(&options, &mut report).await?,
+        Area::Documents => documents::run(&options, &mut report).await?,
+    }
+    report.finish()
+}

@@ -1,0 +1,145 @@
+//! Results, as a table or as lines of JSON.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use serde_json::{Map, json};
+
+use crate::rounds::Samples;
+
+#[derive(Clone, Copy)]
+pub enum Better {
+    Higher,
+    Lower,
+}
+
+pub struct Row {
+    pub case: String,
+    pub ours: Samples,
+    pub baseline: Option<Samples>,
+    pub unit: &'static str,
+    pub better: Better,
+    pub target: Option<f64>,
+    /// For each side, each client's percentage of the grants.
+    pub shares: Vec<(&'static str, Vec<f64>)>,
+}
+
+impl Row {
+    /// A rate, from our samples and then the baseline's, if that ran.
+    pub fn new(case: String, unit: &'static str, target: Option<f64>, sides: &[Vec<f64>]) -> Self {
+        let (ours, baseline) = (Samples(sides[0].clone()), sides.get(1).cloned().map(Samples));
+        Self { case, ours, baseline, unit, better: Better::Higher, target, shares: Vec::new() }
+    }
+
+    /// Higher is better, whatever the unit.
+    fn ratio(&self) -> Option<f64> {
+        let (ours, baseline) = (self.ours.median(), self.baseline.as_ref()?.median());
+        Some(match self.better {
+            Better::Higher => ours / baseline,
+            Better::Lower => baseline / ours,
+        })
+    }
+
+    fn is_met(&self) -> Option<bool> {
+        Some(self.ratio()? >= self.target?)
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let mut line = json!({
+            "case": self.case,
+            "ours": self.ours.median(),
+            "baseline": self.baseline.as_ref().map(Samples::median),
+            "unit": self.unit,
+            "ratio": self.ratio(),
+            "target": self.target,
+            "met": self.is_met(),
+            "runs": { "ours": self.ours, "baseline": self.baseline },
+        });
+        if !self.shares.is_empty() {
+            let sides = self.shares.iter().map(|(side, shares)| (side.to_string(), json!(shares)));
+            line["shares"] = sides.collect::<Map<_, _>>().into();
+        }
+        line
+    }
+
+    fn cells(&self) -> [String; 7] {
+        let cell = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        [
+            self.case.clone(),
+            figure(self.ours.median()),
+            cell(self.baseline.as_ref().map(|baseline| figure(baseline.median()))),
+            self.unit.into(),
+            cell(self.ratio().map(|ratio| format!("{ratio:.2}"))),
+            cell(self.target.map(|target| format!("{target:.1}"))),
+            cell(self.is_met().map(|is_met| if is_met { "met" } else { "short" }.into())),
+        ]
+    }
+}
+
+fn figure(value: f64) -> String {
+    format!("{value:.*}", usize::from(value < 100.0))
+}
+
+/// Prints each row as it is measured, so that a later failure loses none.
+pub struct Report {
+    is_json: bool,
+    rows: Vec<Row>,
+}
+
+impl Report {
+    pub fn new(is_json: bool) -> Self {
+        Self { is_json, rows: Vec::new() }
+    }
+
+    pub fn add(&mut self, row: Row) -> Result<()> {
+        if self.is_json {
+            writeln!(std::io::stdout(), "{}", row.json())?;
+        } else {
+            if self.rows.is_empty() {
+                let header = ["case", "ours", "baseline", "unit", "ratio", "target", "result"];
+                print_cells(header.map(String::from))?;
+            }
+            print_cells(row.cells())?;
+        }
+        self.rows.push(row);
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        ensure!(!self.rows.is_empty(), "no case matches; docs/benchmarks.md lists their names");
+        let mut out = std::io::stdout();
+        for row in self.rows.iter().filter(|row| !self.is_json && !row.shares.is_empty()) {
+            writeln!(out, "\n{}: each client's share of grants, %", row.case)?;
+            for (side, shares) in &row.shares {
+                for (line, shares) in shares.chunks(16).enumerate() {
+                    let shares: String =
+                        shares.iter().map(|share| format!("{share:5.1}")).collect();
+                    writeln!(out, "  {:<22}{shares}", if line == 0 { side } else { "" })?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn print_cells([case, ours, baseline, unit, ratio, target, result]: [String; 7]) -> Result<()> {
+    Ok(writeln!(
+        std::io::stdout(),
+        "{case:<34} {ours:>8} {baseline:>8}  {unit:<13} {ratio:>6} {target:>6}  {result}"
+    )?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ratio_favours_the_better_side_and_needs_a_baseline() {
+        let row = |sides: &[Vec<f64>]| Row::new("case".into(), "ms", Some(2.0), sides);
+        let sides = [vec![10.0], vec![40.0]];
+        assert_eq!((row(&sides).ratio(), row(&sides).is_met()), (Some(0.25), Some(false)));
+        let wait = Row { better: Better::Lower, ..row(&sides) };
+        assert_eq!((wait.ratio(), wait.is_met()), (Some(4.0), Some(true)));
+        assert_eq!(row(&sides[..1]).is_met(), None);
+    }
+}
