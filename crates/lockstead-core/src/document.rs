@@ -167,7 +167,7 @@ impl Body {
         if text.len() > Self::MAX_BYTES {
             return Err(Self::too_large());
         }
-        Ok((key.transpose()?, Self(Arc::new(Forms { text, parsed: json.into() }))))
+        Ok((key.transpose()?, Self::stored(text)))
     }
 
     /// The body of the document `key`. An `_id` in `json` must be that key.
@@ -188,6 +188,11 @@ impl Body {
     /// A body from the compact text of an object that is already in normal form.
     pub fn stored(text: String) -> Self {
         Self(Arc::new(Forms { text, parsed: OnceLock::new() }))
+    }
+
+    /// A copy that shares no parsed form, which takes several times the memory of the text.
+    pub fn unparsed(&self) -> Self {
+        Self::stored(self.0.text.clone())
     }
 
     /// The body as compact Extended JSON.

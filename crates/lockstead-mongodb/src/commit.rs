@@ -226,8 +226,7 @@ pub(crate) async fn write(
 }
 
 pub(crate) fn has_dollar_field(body: &Body) -> Result<bool> {
-    Ok(body
-        .json()?
-        .as_object()
-        .is_some_and(|fields| fields.keys().any(|name| name.starts_with('$'))))
+    let is_dollar = |name: &String| name.starts_with('$');
+    Ok(body.as_str().contains("\"$")
+        && body.json()?.as_object().is_some_and(|fields| fields.keys().any(is_dollar)))
 }

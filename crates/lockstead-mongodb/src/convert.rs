@@ -1,12 +1,16 @@
 //! Between raw BSON and Lockstead's JSON, without an intermediate tree.
 
-use bson::{Bson, RawBsonRef, RawDocument, RawDocumentBuf, Timestamp, raw::CStr};
+use bson::{
+    RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, Timestamp,
+    raw::{CStr, cstr},
+};
 use lockstead_core::{Body, Document, Error, KEY_FIELD, Key, Result, Revision, value};
 use serde::{
-    Serialize, Serializer,
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor, value::MapAccessDeserializer},
     ser::{Error as _, SerializeMap, SerializeSeq},
 };
-use serde_json::Value;
+use serde_json::Map;
 
 /// MongoDB's limit. Arrays of small numbers are several times larger as BSON than as JSON.
 const MAX_BSON_BYTES: usize = 16 << 20;
@@ -34,27 +38,104 @@ pub(crate) fn unreadable(cause: impl std::fmt::Display) -> Error {
 
 /// The document to store, with `_id` first if a key is given.
 pub(crate) fn to_raw(key: Option<&Key>, body: &Body) -> Result<RawDocumentBuf> {
-    let fields = body.json()?.as_object().into_iter().flatten();
-    let id = key.map(|key| (KEY_FIELD, key.value()));
-    let mut raw = RawDocumentBuf::new();
-    for (name, field) in id.into_iter().chain(fields.map(|(name, field)| (name.as_str(), field))) {
-        let name = <&CStr>::try_from(name).map_err(unreadable)?;
-        match field {
-            Value::String(text) => raw.append(name, text.as_str()),
-            other => match value::to_bson(other)? {
-                Bson::Timestamp(Timestamp { time: 0, increment: 0 }) => {
-                    return Err(Error::invalid(format!(
-                        "MongoDB would replace the zero timestamp in `{name}` with the current time"
-                    )));
-                }
-                bson => raw.append(name, bson::RawBson::try_from(bson).map_err(unreadable)?),
-            },
-        }
+    let mut start = RawDocumentBuf::new();
+    if let Some(key) = key {
+        start.append(
+            cstr!("_id"),
+            Encode(RawDocumentBuf::new()).deserialize(key.value()).map_err(unreadable)?,
+        );
     }
+    let encoded = Encode(start).deserialize(&mut serde_json::Deserializer::from_str(body.as_str()));
+    let RawBson::Document(raw) = encoded.map_err(unreadable)? else {
+        return Err(unreadable("it is no object"));
+    };
     if raw.as_bytes().len() > MAX_BSON_BYTES {
         return Err(Error::invalid("as BSON, the document is over MongoDB's limit of 16 MiB"));
     }
+    let is_zero =
+        |value: &RawBsonRef<'_>| value.as_timestamp() == Some(Timestamp { time: 0, increment: 0 });
+    if body.as_str().contains("$timestamp")
+        && let Some((name, _)) = raw.iter().flatten().find(|(_, value)| is_zero(value))
+    {
+        return Err(Error::invalid(format!(
+            "MongoDB would replace the zero timestamp in `{name}` with the current time"
+        )));
+    }
     Ok(raw)
+}
+
+/// Reads JSON in normal form as [`value::to_bson`] would convert it. An object's fields are
+/// appended to the given document.
+struct Encode(RawDocumentBuf);
+
+impl<'de> DeserializeSeed<'de> for Encode {
+    type Value = RawBson;
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<RawBson, D::Error> {
+        json.deserialize_any(self)
+    }
+}
+
+struct Encoded(RawBson);
+
+impl<'de> Deserialize<'de> for Encoded {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        Encode(RawDocumentBuf::new()).deserialize(json).map(Self)
+    }
+}
+
+impl<'de> Visitor<'de> for Encode {
+    type Value = RawBson;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<RawBson, E> {
+        Ok(RawBson::Null)
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> Result<RawBson, E> {
+        Ok(flag.into())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<RawBson, E> {
+        Ok(i32::try_from(number).map_or(RawBson::Int64(number), RawBson::Int32))
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<RawBson, E> {
+        self.visit_i64(number.try_into().map_err(E::custom)?)
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<RawBson, E> {
+        Ok(number.into())
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<RawBson, E> {
+        Ok(text.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<RawBson, A::Error> {
+        let mut array = RawArrayBuf::new();
+        while let Some(Encoded(item)) = items.next_element()? {
+            array.push(item);
+        }
+        Ok(array.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<RawBson, A::Error> {
+        while let Some(name) = fields.next_key::<String>()? {
+            if value::is_marker(&name) {
+                let mut whole = Map::from_iter([(name, fields.next_value()?)]);
+                whole.extend(Map::deserialize(MapAccessDeserializer::new(fields))?);
+                let bson = value::to_bson(&whole.into()).map_err(de::Error::custom)?;
+                return bson.try_into().map_err(de::Error::custom);
+            }
+            let name = <&CStr>::try_from(name.as_str()).map_err(de::Error::custom)?;
+            self.0.append(name, fields.next_value::<Encoded>()?.0);
+        }
+        Ok(self.0.into())
+    }
 }
 
 /// Serialises as [`value::from_bson`] would convert.

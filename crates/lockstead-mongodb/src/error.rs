@@ -12,14 +12,13 @@ pub(crate) const INDEX_KEY_SPECS_CONFLICT: i32 = 86;
 pub(crate) const NOT_SUPPORTED_ON_VIEW: i32 = 166;
 const PARALLEL_ARRAYS: i32 = 171;
 const SNAPSHOT_TOO_OLD: i32 = 239;
-pub(crate) const DUPLICATE_KEY: i32 = 11000;
+const DUPLICATE_KEY: i32 = 11000;
 
 /// Codes of a server that is stopping, stepping down, cut off, overloaded or out of time.
-const PASSING: [i32; 24] = [
+const PASSING: [i32; 25] = [
     6, 7, 24, 43, 50, 64, 89, 91, 112, 133, 134, 175, 189, 237, 246, 251, 262, 462, 9001, 10107,
-    11600, 11601, 11602, 13435,
+    11600, 11601, 11602, 13435, 13436,
 ];
-const NOT_PRIMARY_OR_SECONDARY: i32 = 13436;
 
 /// The server's code and message for a request that it turned down.
 fn refusal(error: &driver::Error) -> Option<(i32, &str)> {
@@ -37,14 +36,10 @@ pub(crate) fn code(error: &driver::Error) -> Option<i32> {
     refusal(error).map(|(code, _)| code)
 }
 
-/// The error for a call that changes nothing if it fails.
-pub(crate) fn of_read(error: driver::Error) -> Error {
-    let (kind, message) = match (&*error.kind, refusal(&error)) {
-        (Cause::Authentication { .. }, _) => (
-            ErrorKind::Denied,
-            "the login was refused; check the user name, the password and `authSource`".to_owned(),
-        ),
-        (_, Some((UNAUTHORIZED, message))) => {
+/// The error for a request that the server turned down.
+pub(crate) fn of_code(code: i32, message: &str) -> Error {
+    let (kind, message) = match code {
+        UNAUTHORIZED => {
             // The rest of the message is the whole command, with the caller's data in it.
             let denial = message.split(" to execute").next().unwrap_or(message);
             (
@@ -54,34 +49,47 @@ pub(crate) fn of_read(error: driver::Error) -> Error {
                 ),
             )
         }
-        (_, Some((PARALLEL_ARRAYS, message))) => (
+        PARALLEL_ARRAYS => (
             ErrorKind::Invalid,
             format!("{message}; at most one field of an index may hold an array"),
         ),
-        (_, Some((SNAPSHOT_TOO_OLD, _))) => (
+        DUPLICATE_KEY => (ErrorKind::Conflict, format!("{message:.300}")),
+        SNAPSHOT_TOO_OLD => (
             ErrorKind::Unavailable,
             "the query outlived its snapshot; read its rows sooner, or a page at a time".to_owned(),
         ),
-        (_, Some((code, message))) => {
-            let passes = PASSING.contains(&code) || code == NOT_PRIMARY_OR_SECONDARY;
-            (
-                if passes { ErrorKind::Unavailable } else { ErrorKind::Invalid },
-                format!("{message:.300} (code {code})"),
-            )
+        code => {
+            let kind =
+                if PASSING.contains(&code) { ErrorKind::Unavailable } else { ErrorKind::Invalid };
+            (kind, format!("{message:.300} (code {code})"))
         }
-        (Cause::ServerSelection { .. }, _) => {
+    };
+    Error::new(kind, format!("MongoDB: {message}"))
+}
+
+/// The error for a call that changes nothing if it fails.
+pub(crate) fn of_read(error: driver::Error) -> Error {
+    if let Some((code, message)) = refusal(&error) {
+        return of_code(code, message);
+    }
+    let (kind, message) = match &*error.kind {
+        Cause::Authentication { .. } => (
+            ErrorKind::Denied,
+            "the login was refused; check the user name, the password and `authSource`".to_owned(),
+        ),
+        Cause::ServerSelection { .. } => {
             (ErrorKind::Unavailable, "no primary is reachable".to_owned())
         }
-        (Cause::Write(WriteFailure::WriteConcernError(_)) | Cause::InsertMany(_), _) => {
+        Cause::Write(_) | Cause::InsertMany(_) => {
             (ErrorKind::Unavailable, "a majority did not confirm the write".to_owned())
         }
-        (Cause::InvalidArgument { .. } | Cause::InvalidTlsConfig { .. } | Cause::Shutdown, _) => {
-            (ErrorKind::Invalid, error.kind.to_string())
-        }
-        (Cause::Bson(_) | Cause::BsonDeserialization(_) | Cause::IncompatibleServer { .. }, _) => {
-            (ErrorKind::Incompatible, error.kind.to_string())
-        }
-        (other, _) => (ErrorKind::Unavailable, other.to_string()),
+        cause @ (Cause::InvalidArgument { .. }
+        | Cause::InvalidTlsConfig { .. }
+        | Cause::Shutdown) => (ErrorKind::Invalid, cause.to_string()),
+        cause @ (Cause::Bson(_)
+        | Cause::BsonDeserialization(_)
+        | Cause::IncompatibleServer { .. }) => (ErrorKind::Incompatible, cause.to_string()),
+        cause => (ErrorKind::Unavailable, cause.to_string()),
     };
     Error::new(kind, format!("MongoDB: {message}"))
 }

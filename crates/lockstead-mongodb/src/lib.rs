@@ -10,10 +10,12 @@ mod convert;
 mod documents;
 mod error;
 mod filter;
+mod load;
 mod register;
 mod scan;
 mod side_index;
 mod stalled;
+mod update;
 
 use bson::RawDocumentBuf;
 use lockstead_core::{Environment, Namespace, Result, seam::Backend};

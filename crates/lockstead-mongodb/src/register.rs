@@ -2,22 +2,23 @@
 
 use std::time::Duration;
 
-use bson::{Document, doc};
+use bson::{Document, doc, rawdoc};
 use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use lockstead_core::{
-    Error, Namespace, Result,
+    Error, ErrorKind, Namespace, Result,
     seam::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version},
 };
-use mongodb::{
-    Collection,
-    options::{Acknowledgment, ReadConcern, WriteConcern},
-};
+use mongodb::{Collection, options::ReadConcern};
 use serde::{Deserialize, Serialize};
 
-use crate::{MongoBackend, durable, error, stalled::unblocked};
+use crate::{
+    MongoBackend, convert, error,
+    stalled::unblocked,
+    update::{self, Updated},
+};
 
 pub(crate) const COLLECTION: &str = "_lockstead";
 const FORMAT: i32 = 1;
@@ -93,24 +94,32 @@ impl Register for MongoBackend {
         write: RecordWrite,
     ) -> Result<Outcome<Version>> {
         let RecordWrite { key, expect, value, durability, notify } = write;
-        let concern = match durability {
-            Durability::Durable => durable(),
-            Durability::Relaxed => {
-                WriteConcern::builder().w(Acknowledgment::Nodes(1)).journal(false).build()
-            }
-        };
-        let (records, current, version) =
-            (self.records(namespace), selector(&key, expect), rand::random());
+        let version = rand::random();
         let stored = Stored { key, format: FORMAT, version, value, notify };
-        let applied = if expect.is_some() {
-            let replaced = records.replace_one(current, stored).write_concern(concern).await;
-            replaced.map_err(error::of_write)?.matched_count == 1
-        } else {
-            match records.insert_one(stored).write_concern(concern).await {
-                Err(e) if error::code(&e) == Some(error::DUPLICATE_KEY) => false,
-                inserted => inserted.map(|_| true).map_err(error::of_write)?,
+        let replacement =
+            bson::serialize_to_raw_document_buf(&stored).map_err(convert::unreadable)?;
+        let statement = match expect {
+            Some(Version(current)) => {
+                rawdoc! { "q": { "_id": stored.key, "version": current.cast_signed() }, "u": replacement }
+            }
+            // No record matches, so this inserts, and fails if the key is taken.
+            None => {
+                rawdoc! { "q": { "_id": stored.key, "format": { "$exists": false } }, "u": replacement, "upsert": true }
             }
         };
+        let (database, is_durable) = (self.database(namespace), durability == Durability::Durable);
+        let applied =
+            match update::run(&database, COLLECTION, [statement].into_iter().collect(), is_durable)
+                .await?
+            {
+                Updated { refused: Some((_, error)), .. }
+                    if error.kind() == ErrorKind::Conflict =>
+                {
+                    false
+                }
+                Updated { refused: Some((_, error)), .. } => return Err(error),
+                Updated { matched, .. } => matched == 1,
+            };
         Ok(if applied {
             Outcome::Applied(Version(version.cast_unsigned()))
         } else {

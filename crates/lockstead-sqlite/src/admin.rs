@@ -187,11 +187,11 @@ fn index_after(
     let (mut count, mut bytes) = (0, 0);
     while let Some(row) = rows.next()? {
         let document = document(row)?;
-        let values = entries::of(&index.spec.shape, &document.body)?;
+        let values = entries::of(&index.spec.shape, document.body.json()?)?;
         entries::check_unique(
             connection,
             (collection, index),
-            (&document.key, &document.body),
+            (&document.key, document.body.json()?),
             &values,
         )?;
         for values in &values {

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use lockstead_core::{
     Body, CollectionName, Document, Key, Namespace, Result, Revision,
-    seam::{
-        Change, Commit, Documents, Expect, Explanation, Filter, Loaded, OnExisting, Rows, Scan,
-    },
+    seam::{Change, Commit, Documents, Explanation, Filter, Loaded, OnExisting, Rows, Scan},
 };
 use rusqlite::{OptionalExtension, Row, params};
 
@@ -19,6 +17,9 @@ use crate::{
     scan,
     writer::{Needs, Transaction},
 };
+
+/// A load commits after this many documents, so that lock renewals get through.
+const LOAD_ROWS: usize = 2000;
 
 #[async_trait::async_trait]
 impl Documents for SqliteBackend {
@@ -59,29 +60,20 @@ impl Documents for SqliteBackend {
         documents: Vec<(Key, Body)>,
         on_existing: OnExisting,
     ) -> Result<Loaded> {
-        let collection = collection.clone();
-        let expect =
-            if on_existing == OnExisting::Stop { Expect::Absent } else { Expect::Anything };
-        let write = self.writer.write(
-            namespace,
-            Needs { undo: false, ..Needs::ATOMIC },
-            move |transaction| {
-                let mut loaded = Loaded { stored: 0, refusal: None };
-                for (key, body) in documents {
-                    let change =
-                        Change { collection: collection.clone(), key, expect, body: Some(body) };
-                    match transaction.change(&change) {
-                        Ok(_) => loaded.stored += 1,
-                        Err(Failure::Refused(error)) => {
-                            return Ok(Loaded { refusal: Some(error), ..loaded });
-                        }
-                        Err(failure) => return Err(failure),
-                    }
-                }
-                Ok(loaded)
-            },
-        );
-        write.await
+        let (mut changes, mut stored) = (on_existing.changes(collection, documents), 0);
+        loop {
+            let some: Vec<_> = changes.by_ref().take(LOAD_ROWS).collect();
+            if some.is_empty() {
+                return Ok(Loaded { stored, refusal: None });
+            }
+            let needs = Needs { undo: false, ..Needs::ATOMIC };
+            let loaded =
+                self.writer.write(namespace, needs, |transaction| transaction.load(some)).await?;
+            stored += loaded.stored;
+            if loaded.refusal.is_some() {
+                return Ok(Loaded { stored, ..loaded });
+            }
+        }
     }
 
     async fn scan(
@@ -127,6 +119,18 @@ fn revision(position: i64) -> Revision {
 }
 
 impl Transaction<'_> {
+    fn load(&mut self, changes: Vec<Change>) -> Outcome<Loaded> {
+        let total = changes.len();
+        for (stored, change) in changes.into_iter().enumerate() {
+            match self.change(&change) {
+                Ok(_) => {}
+                Err(Failure::Refused(error)) => return Ok(Loaded { stored, refusal: Some(error) }),
+                Err(failure) => return Err(failure),
+            }
+        }
+        Ok(Loaded { stored: total, refusal: None })
+    }
+
     /// Applies one change. If it is refused, it has written nothing.
     fn change(&mut self, change: &Change) -> Outcome<Option<Revision>> {
         let (connection, key) = (self.connection, &change.key);
@@ -139,15 +143,23 @@ impl Transaction<'_> {
             .optional()?;
         change.check(old.as_ref().map(|(_, position, _)| revision(*position)))?;
 
+        // A copy without the parsed form keeps that out of the caller's batch, which may be large.
+        let new =
+            change.body.as_ref().filter(|_| !collection.indexes.is_empty()).map(Body::unparsed);
         let mut differences = Vec::with_capacity(collection.indexes.len());
         for index in &collection.indexes {
             let values = |body: Option<&Body>| {
-                body.map_or(Ok(BTreeSet::new()), |b| entries::of(&index.spec.shape, b))
+                body.map_or(Ok(BTreeSet::new()), |b| entries::of(&index.spec.shape, b.json()?))
             };
             let (before, after) =
-                (values(old.as_ref().map(|(.., body)| body))?, values(change.body.as_ref())?);
-            if let Some(body) = &change.body {
-                entries::check_unique(connection, (&collection, index), (key, body), &after)?;
+                (values(old.as_ref().map(|(.., body)| body))?, values(new.as_ref())?);
+            if let Some(body) = &new {
+                entries::check_unique(
+                    connection,
+                    (&collection, index),
+                    (key, body.json()?),
+                    &after,
+                )?;
             }
             differences.push((index, before, after));
         }

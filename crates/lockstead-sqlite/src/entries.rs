@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use lockstead_core::{Body, Error, IndexShape, Key, Result, value};
+use lockstead_core::{Error, IndexShape, Key, Result, value};
 use rusqlite::{Connection, OptionalExtension, params};
+use serde_json::Value;
 
 use crate::{
     catalog::{Collection, Index},
@@ -14,8 +15,7 @@ use crate::{
 const MAX_BYTES: usize = 64 << 20;
 
 /// The distinct values that a body has in an index, as sort bytes.
-pub(crate) fn of(shape: &IndexShape, body: &Body) -> Result<BTreeSet<Vec<u8>>> {
-    let json = body.json()?;
+pub(crate) fn of(shape: &IndexShape, json: &Value) -> Result<BTreeSet<Vec<u8>>> {
     let mut prefixes = vec![Vec::new()];
     for field in &shape.fields {
         let mut values = field.values(json);
@@ -50,12 +50,12 @@ pub(crate) fn beyond(prefix: &[u8]) -> Vec<u8> {
 pub(crate) fn check_unique(
     connection: &Connection,
     (collection, index): (&Collection, &Index),
-    (key, body): (&Key, &Body),
+    (key, json): (&Key, &Value),
     values: &BTreeSet<Vec<u8>>,
 ) -> Outcome<()> {
     let shape = &index.spec.shape;
     let Some(values) = values.first().filter(|_| shape.unique) else { return Ok(()) };
-    let Some(shown) = shape.unique_values(body.json()?) else { return Ok(()) };
+    let Some(shown) = shape.unique_values(json) else { return Ok(()) };
     let taken = connection
         .prepare_cached(
             "SELECT 1 FROM entries WHERE idx = ? AND entry > ? AND entry < ? AND entry != ?",

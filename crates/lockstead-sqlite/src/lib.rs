@@ -1,7 +1,7 @@
 //! Lockstead's embedded store: one SQLite file that several processes can use at once.
 //!
 //! Each process has one writer thread, which commits concurrent writes together and records every
-//! one in the journal. Reads run on blocking threads. Nothing is created until the first write.
+//! one in the journal. Reads run on other threads. Nothing is created until the first write.
 
 mod access;
 mod admin;
@@ -42,10 +42,20 @@ impl SqliteBackend {
     }
 
     async fn start(locate: impl FnOnce() -> Result<StoreFile> + Send + 'static) -> Result<Self> {
-        let file = Arc::new(blocking(locate).await?);
-        let readers = Arc::new(Readers::new(Arc::clone(&file)));
-        readers.read(|_| Ok(())).await?;
-        Ok(Self { readers, writer: Writer::start(file)? })
+        let open = move || {
+            let file = Arc::new(locate()?);
+            Ok(Self {
+                readers: Readers::start(Arc::clone(&file))?.into(),
+                writer: Writer::start(file)?,
+            })
+        };
+        let opened: Result<Self> = tokio::task::spawn_blocking(open)
+            .await
+            .map_err(|e| Error::unavailable(e.to_string()))?;
+        let backend = opened?;
+        // Connecting checks what the file is.
+        backend.readers.read(|_| Ok(())).await?;
+        Ok(backend)
     }
 }
 
@@ -55,11 +65,4 @@ impl Backend for SqliteBackend {
         self.readers.close().await;
         self.writer.close().await;
     }
-}
-
-/// Runs file I/O off the async runtime.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|e| Error::unavailable(e.to_string()))?
 }

@@ -1,91 +1,131 @@
-//! Connections for reading, used on blocking threads.
+//! Reading off the async runtime: short reads on a few threads that keep their connections, and
+//! long scans each on a thread of its own.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use lockstead_core::Result;
+use lockstead_core::{Error, Result};
 use rusqlite::Connection;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use crate::{
-    blocking,
     error::{Outcome, closed},
     file::StoreFile,
 };
 
-/// How many short reads run at once, and how many connections stay open.
-const READS: usize = 8;
+/// How many short reads may queue before callers wait.
+const QUEUE: usize = 256;
 
 /// How many scans may be open. Each keeps a thread and a snapshot until its reader is done.
 const SCANS: usize = 128;
 
-pub(crate) struct Readers {
-    idle: Mutex<Vec<Connection>>,
+/// How many connections stay open between scans.
+const IDLE_SCANNERS: usize = 16;
+
+type Job = Box<dyn FnOnce(&mut Reader) + Send>;
+
+/// A connection, opened once the store exists. It closes before a scratch file goes.
+pub(crate) struct Reader {
+    connection: Option<Connection>,
     file: Arc<StoreFile>,
-    reads: Arc<Semaphore>,
+}
+
+impl Reader {
+    /// Lends the connection to `read`. A store that has not been created yet gives the default.
+    pub(crate) fn with<T: Default>(
+        &mut self,
+        read: impl FnOnce(&Connection) -> Outcome<T>,
+    ) -> Result<T> {
+        let run = || {
+            let connection = self
+                .connection
+                .take()
+                .map_or_else(|| self.file.connect_existing(), |c| Ok(Some(c)))?;
+            let Some(connection) = connection else { return Ok(T::default()) };
+            // After a failure the connection is dropped, and with it any open transaction.
+            let value = read(&connection)?;
+            self.connection = Some(connection);
+            Outcome::Ok(value)
+        };
+        run().map_err(|failure| failure.describe(&self.file.path))
+    }
+}
+
+pub(crate) struct Readers {
+    queue: async_channel::Sender<Job>,
+    /// Each thread holds a receiver until it has closed its connection.
+    threads: watch::Sender<()>,
     scans: Arc<Semaphore>,
+    idle_scanners: Mutex<Vec<Reader>>,
+    file: Arc<StoreFile>,
 }
 
 impl Readers {
-    pub(crate) fn new(file: Arc<StoreFile>) -> Self {
-        let (reads, scans) = (Semaphore::new(READS).into(), Semaphore::new(SCANS).into());
-        Self { idle: Mutex::default(), file, reads, scans }
+    /// Blocks, briefly.
+    pub(crate) fn start(file: Arc<StoreFile>) -> Result<Self> {
+        let ((queue, jobs), threads) =
+            (async_channel::bounded::<Job>(QUEUE), watch::Sender::new(()));
+        for _ in 0..std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8))
+        {
+            let (jobs, file, running) = (jobs.clone(), Arc::clone(&file), threads.subscribe());
+            let serve = move || {
+                let _running = running;
+                let mut reader = Reader { connection: None, file };
+                while let Ok(job) = jobs.recv_blocking() {
+                    job(&mut reader);
+                }
+            };
+            let started = std::thread::Builder::new().name("lockstead-reader".into()).spawn(serve);
+            started.map_err(|e| {
+                Error::unavailable(format!("cannot start the store's readers: {e}"))
+            })?;
+        }
+        Ok(Self {
+            queue,
+            threads,
+            scans: Semaphore::new(SCANS).into(),
+            idle_scanners: Mutex::default(),
+            file,
+        })
     }
 
-    /// Runs a short read. A store that has not been created yet gives the default.
+    /// Runs a short read; see [`Reader::with`].
     pub(crate) async fn read<T: Default + Send + 'static>(
-        self: &Arc<Self>,
+        &self,
         read: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let permit = Arc::clone(&self.reads).acquire_owned().await.map_err(|_| closed())?;
-        let readers = Arc::clone(self);
-        blocking(move || {
-            let _permit = permit;
-            readers.with_connection(read)
-        })
-        .await
+        let (reply, result) = oneshot::channel();
+        let job: Job = Box::new(move |reader| drop(reply.send(reader.with(read))));
+        self.queue.send(job).await.map_err(|_| closed())?;
+        result.await.map_err(|_| closed())?
     }
 
     /// Starts a scan on a thread of its own.
     pub(crate) async fn spawn_scan(
         self: &Arc<Self>,
-        scan: impl FnOnce(&Self) + Send + 'static,
+        scan: impl FnOnce(&mut Reader) + Send + 'static,
     ) -> Result<()> {
         let permit = Arc::clone(&self.scans).acquire_owned().await.map_err(|_| closed())?;
         let readers = Arc::clone(self);
         tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            scan(&readers);
+            let idle = || readers.idle_scanners.lock().unwrap_or_else(PoisonError::into_inner);
+            let kept = idle().pop();
+            let mut reader = kept
+                .unwrap_or_else(|| Reader { connection: None, file: Arc::clone(&readers.file) });
+            scan(&mut reader);
+            let mut idle = idle();
+            if idle.len() < IDLE_SCANNERS && !permit.semaphore().is_closed() {
+                idle.push(reader);
+            }
         });
         Ok(())
     }
 
-    /// Lends a connection to `read`. Blocks.
-    pub(crate) fn with_connection<T: Default>(
-        &self,
-        read: impl FnOnce(&Connection) -> Outcome<T>,
-    ) -> Result<T> {
-        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        let run = || {
-            let pooled = idle().pop();
-            let Some(connection) =
-                pooled.map_or_else(|| self.file.connect_existing(), |c| Ok(Some(c)))?
-            else {
-                return Ok(T::default());
-            };
-            let value = read(&connection)?;
-            let mut idle = idle();
-            if idle.len() < READS && !self.reads.is_closed() {
-                idle.push(connection);
-            }
-            Outcome::Ok(value)
-        };
-        run().map_err(|failure| failure.describe(&self.file.path))
-    }
-
-    pub(crate) async fn close(self: &Arc<Self>) {
-        self.reads.close();
+    pub(crate) async fn close(&self) {
+        self.queue.close();
         self.scans.close();
-        let idle = std::mem::take(&mut *self.idle.lock().unwrap_or_else(PoisonError::into_inner));
+        let idle =
+            std::mem::take(&mut *self.idle_scanners.lock().unwrap_or_else(PoisonError::into_inner));
         let _ = tokio::task::spawn_blocking(move || drop(idle)).await;
+        self.threads.closed().await;
     }
 }

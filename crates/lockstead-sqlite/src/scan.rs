@@ -1,5 +1,5 @@
-//! Running a scan: one snapshot, read on a blocking thread that hands over a batch at a time and
-//! reads the next only when asked.
+//! Running a scan: one snapshot, read at once if only a few documents are wanted, and otherwise on
+//! a thread that hands over a batch at a time and reads the next only when asked.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::{
     catalog::{Collection, Index},
     documents::document,
     error::{Outcome, closed},
-    readers::Readers,
+    readers::{Reader, Readers},
 };
 
 const BATCH_ROWS: usize = 256;
@@ -30,6 +30,8 @@ struct Page {
     more: Option<oneshot::Sender<Request>>,
 }
 
+type Target = (Namespace, CollectionName, Scan);
+
 type Request = oneshot::Sender<Result<Page>>;
 
 pub(crate) async fn start(
@@ -38,9 +40,61 @@ pub(crate) async fn start(
     name: CollectionName,
     scan: Scan,
 ) -> Result<Rows> {
+    let few = scan.wanted.filter(|wanted| scan.keeps_all && *wanted <= BATCH_ROWS);
+    let target = Arc::new((namespace, name, scan));
+    if let Some(wanted) = few
+        && let target = Arc::clone(&target)
+        && let Some(documents) =
+            readers.read(move |connection| read_few(connection, &target, wanted)).await?
+    {
+        let batches = stream::iter([Ok(documents)]).boxed();
+        return Ok(Rows { runs: vec![Run { batches, sorted: Sorted::Fully }], exact: true });
+    }
+    stream_all(readers, target).await
+}
+
+/// The whole answer, if it is simply the first few documents of a walk.
+fn read_few(
+    connection: &Connection,
+    target: &Target,
+    wanted: usize,
+) -> Outcome<Option<Vec<Document>>> {
+    at_snapshot(connection, target, |collection, access| {
+        if !access.exact
+            || access.sorted != Sorted::Fully
+            || matches!(access.route, Route::Gather(_))
+        {
+            return Ok(None);
+        }
+        let (mut documents, mut bytes) = (Vec::with_capacity(wanted), 0);
+        read(connection, collection, access, |document| {
+            bytes += document.body.as_str().len();
+            documents.push(document);
+            documents.len() < wanted && bytes < BATCH_BYTES
+        })?;
+        Ok((bytes < BATCH_BYTES).then_some(documents))
+    })
+}
+
+/// Plans a scan and runs `read` on the same snapshot. A missing collection gives the default.
+fn at_snapshot<T: Default>(
+    connection: &Connection,
+    (namespace, name, scan): &Target,
+    read: impl FnOnce(i64, &Access<'_>) -> Outcome<T>,
+) -> Outcome<T> {
+    connection.prepare_cached("BEGIN")?.execute([])?;
+    let value = match Collection::find(connection, namespace, name)? {
+        Some(collection) => read(collection.id, &access::choose(&collection.indexes, scan))?,
+        None => T::default(),
+    };
+    connection.prepare_cached("COMMIT")?.execute([])?;
+    Ok(value)
+}
+
+async fn stream_all(readers: &Arc<Readers>, target: Arc<Target>) -> Result<Rows> {
     let (request, first) = oneshot::channel();
-    let producer = move |readers: &Readers| {
-        let rows = scan.wanted.unwrap_or(BATCH_ROWS).clamp(1, BATCH_ROWS);
+    let producer = move |reader: &mut Reader| {
+        let rows = target.2.wanted.unwrap_or(BATCH_ROWS).clamp(1, BATCH_ROWS);
         let mut pager = Pager {
             request: Some(request),
             documents: Vec::new(),
@@ -49,15 +103,11 @@ pub(crate) async fn start(
             exact: true,
             sorted: Sorted::Fully,
         };
-        let result = readers.with_connection(|connection| {
-            connection.prepare_cached("BEGIN")?.execute([])?;
-            if let Some(collection) = Collection::find(connection, &namespace, &name)? {
-                let access = access::choose(&collection.indexes, &scan);
+        let result = reader.with(|connection| {
+            at_snapshot(connection, &target, |collection, access| {
                 (pager.exact, pager.sorted) = (access.exact, access.sorted);
-                read(connection, collection.id, &access, &mut pager)?;
-            }
-            connection.prepare_cached("COMMIT")?.execute([])?;
-            Ok(())
+                read(connection, collection, access, |document| pager.push(document))
+            })
         });
         pager.send(result, None);
     };
@@ -107,11 +157,12 @@ fn statement(access: &Access<'_>) -> String {
     [select, if access.backwards { " DESC" } else { "" }].concat()
 }
 
+/// Gives documents to `wants_more` until it says no.
 fn read(
     connection: &Connection,
     collection: i64,
     access: &Access<'_>,
-    pager: &mut Pager,
+    mut wants_more: impl FnMut(Document) -> bool,
 ) -> Outcome<()> {
     let mut select = connection.prepare_cached(&statement(access))?;
     let owner = match access.route {
@@ -126,7 +177,7 @@ fn read(
             let mut fetch = connection
                 .prepare_cached("SELECT key_json, revision, body FROM documents WHERE id = ?")?;
             while let Some(id) = ids.next()? {
-                if !pager.push(fetch.query_row([id.get::<_, i64>(0)?], |row| Ok(document(row)))??) {
+                if !wants_more(fetch.query_row([id.get::<_, i64>(0)?], |row| Ok(document(row)))??) {
                     break;
                 }
             }
@@ -140,7 +191,7 @@ fn read(
     for (low, high) in ranges {
         let mut rows = select.query(params![owner, low, high])?;
         while let Some(row) = rows.next()? {
-            if !pager.push(document(row)?) {
+            if !wants_more(document(row)?) {
                 return Ok(());
             }
         }

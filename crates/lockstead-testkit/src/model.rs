@@ -11,9 +11,9 @@ use lockstead_core::{
     Body, CollectionName, Document, Environment, Error, IndexSpec, Key, Namespace, Result,
     Revision, ServiceName,
     seam::{
-        Admin, Backend, Change, Commit, Documents, Durability, Expect, Explanation, Filter,
-        IndexState, Loaded, Notice, Observed, ObservedIndex, OnExisting, Outcome, Record,
-        RecordWrite, Register, Rows, Run, Scan, Sorted, Step, Version,
+        Admin, Backend, Change, Commit, Documents, Durability, Explanation, Filter, IndexState,
+        Loaded, Notice, Observed, ObservedIndex, OnExisting, Outcome, Record, RecordWrite,
+        Register, Rows, Run, Scan, Sorted, Step, Version,
     },
     value,
 };
@@ -269,12 +269,9 @@ impl Documents for Model {
         documents: Vec<(Key, Body)>,
         on_existing: OnExisting,
     ) -> Result<Loaded> {
-        let expect =
-            if on_existing == OnExisting::Stop { Expect::Absent } else { Expect::Anything };
         let total = documents.len();
-        for (stored, (key, body)) in documents.into_iter().enumerate() {
-            let changes =
-                vec![Change { collection: collection.clone(), key, expect, body: Some(body) }];
+        for (stored, change) in on_existing.changes(collection, documents).enumerate() {
+            let changes = vec![change];
             if let Err(error) = self.commit(namespace, Commit { fences: Vec::new(), changes }).await
             {
                 return Ok(Loaded { stored, refusal: Some(error) });

@@ -81,6 +81,23 @@ pub enum OnExisting {
     Replace,
 }
 
+impl OnExisting {
+    /// The documents of a load, as the changes that store them.
+    pub fn changes(
+        self,
+        collection: &CollectionName,
+        documents: Vec<(Key, Body)>,
+    ) -> impl Iterator<Item = Change> {
+        let expect = if self == Self::Stop { Expect::Absent } else { Expect::Anything };
+        documents.into_iter().map(move |(key, body)| Change {
+            collection: collection.clone(),
+            key,
+            expect,
+            body: Some(body),
+        })
+    }
+}
+
 /// How far a bulk load got.
 #[derive(Clone, Debug)]
 pub struct Loaded {
@@ -107,7 +124,8 @@ pub trait Documents: Send + Sync {
     /// Applies a commit durably, and returns each change's new revision (`None` for a delete).
     async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>>;
 
-    /// Stores documents in order until one is refused. Not atomic, and faster than commits.
+    /// Stores documents in order until one is refused. Not atomic, and faster than commits. After an
+    /// error, any number of them may have been stored.
     async fn load(
         &self,
         namespace: &Namespace,

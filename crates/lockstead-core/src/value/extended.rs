@@ -37,7 +37,8 @@ pub(super) fn marker(fields: &Map<String, Value>) -> Option<(&str, &Value)> {
     is_marker(name).then_some((name, content))
 }
 
-fn is_marker(name: &str) -> bool {
+/// Whether a field of this name makes its object stand for one BSON value.
+pub fn is_marker(name: &str) -> bool {
     name.starts_with('$') && MARKERS.contains(&name)
 }
 

@@ -95,14 +95,14 @@ async fn a_broken_file_stores_its_good_start_and_a_rerun_finishes(world: &World)
 
 async fn a_rerun_finishes_after_a_lost_reply(world: &World) {
     let client = world.client().await;
-    let (items, file) = (client.collection("items"), numbered(2100).join("\n"));
+    let (items, file) = (client.collection("items"), numbered(10_100).join("\n"));
     client.faults.once(|call| *call == Call::WriteDocuments, Fault::LoseReply);
     let failure = import(&items, &file).await.unwrap_err();
     assert_eq!(
         (failure.error.kind(), failure.imported.total(), failure.in_doubt),
-        (ErrorKind::OutcomeUnknown, 0, 2000)
+        (ErrorKind::OutcomeUnknown, 0, 10_000)
     );
-    assert_eq!(import(&items, &file).await.unwrap(), counts(100, 2000, 0));
+    assert_eq!(import(&items, &file).await.unwrap(), counts(100, 10_000, 0));
 }
 
 async fn a_taken_key_fails_or_is_skipped_or_replaced(world: &World) {

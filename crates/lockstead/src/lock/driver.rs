@@ -30,6 +30,10 @@ pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<Slot>) {
                     () = slot.changed.notified() => {}
                     () = table.client.clock.sleep_until(until) => {}
                 }
+                // A hand-over wakes two tasks, and what both want next should go into one write.
+                if locked(&slot.contender).is_crowded() {
+                    tokio::task::yield_now().await;
+                }
                 backoff = MIN_BACKOFF;
                 continue;
             }

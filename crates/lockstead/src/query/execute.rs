@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use lockstead_core::{
-    Body, Document, Error, Result,
+    Document, Error, Result,
     query::{Expr, Pushdown, Query, Row},
     seam::{Position, Rows, Run, Scan, SortField, Sorted},
     value,
@@ -172,8 +172,7 @@ async fn sort(
                 if !sieve.passes(&document)? {
                     continue;
                 }
-                // Without its parsed form, which is several times the size of the text.
-                let body = Body::stored(document.body.as_str().to_owned());
+                let body = document.body.unparsed();
                 bytes += body.as_str().len();
                 best.insert(place.bytes, Document { body, ..document });
                 if best.len() > wanted {

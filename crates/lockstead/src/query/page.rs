@@ -2,7 +2,12 @@
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use futures_util::TryStreamExt;
-use lockstead_core::{Document, Error, Key, Result, query::Expr, seam::Position, value};
+use lockstead_core::{
+    Document, Error, IndexField, Key, Result,
+    query::Expr,
+    seam::{Position, Span, Subject},
+    value,
+};
 use serde_json::{Value, json};
 
 use super::{Selection, execute::position};
@@ -77,6 +82,15 @@ impl Selection {
             serde_json::from_slice(&bytes).ok()?;
         let mut values: Vec<_> = values.into_iter().map(|mut value| value.pop()).collect();
         values.iter_mut().flatten().try_for_each(value::normalize).ok()?;
+        // A store skips straight to the place, and takes the values that the filter fixes as read.
+        let (scan, _) = self.scan((0, None), None);
+        for (term, value) in scan.order.iter().flatten().zip(&values) {
+            if let Some([fixed @ (Span::Point(_) | Span::Missing)]) =
+                scan.spans_of(&Subject::Field(IndexField::Value(term.path.clone())))
+            {
+                fixed.contains(value.as_ref()).then_some(())?;
+            }
+        }
         let terms = self.query.order.iter().filter(|term| term.expr != Expr::Key).count();
         (fingerprint == self.fingerprint() && values.len() == terms)
             .then_some(Position { values, key: Key::new(key).ok()? })

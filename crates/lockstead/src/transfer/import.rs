@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 use super::{decoded, reader::JsonReader};
 use crate::{Collection, schema::CollectionSpec};
 
-const BATCH_DOCUMENTS: usize = 2000;
-const BATCH_BYTES: usize = 2 << 20;
+const BATCH_DOCUMENTS: usize = 10_000;
+const BATCH_BYTES: usize = 4 << 20;
 
 /// What to do with a document whose key is taken by a different one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -264,9 +264,8 @@ impl Run<'_> {
             .backend()
             .write(|b| b.load(service.namespace(), source, documents, on_existing))
             .await;
-        let Loaded { stored, refusal } = loaded.inspect_err(|e| {
-            self.in_doubt = if e.is_transient() { fates.len() as u64 } else { 0 }
-        })?;
+        let Loaded { stored, refusal } =
+            loaded.inspect_err(|_| self.in_doubt = fates.len() as u64)?;
         let done = new.get(stored).copied().unwrap_or(fates.len());
         for fate in &fates[..done] {
             *match fate {

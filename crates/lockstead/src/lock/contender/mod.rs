@@ -140,12 +140,17 @@ impl Contender {
         self.tickets.is_empty()
     }
 
-    /// Whether notifications are worth their cost: somebody waits, or has held for a while.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.tickets.len() > 1
+    }
+
+    /// Whether notifications are worth their cost: somebody waits for another process, or has been
+    /// here for a while.
     pub(super) fn wants_notices(&self) -> bool {
-        let now = self.client.clock.now();
-        self.tickets
-            .iter()
-            .any(|ticket| ticket.is_waiting() || now >= ticket.asked + self.client.poll)
+        let (now, has_rivals) = (self.client.clock.now(), !self.sightings.is_empty());
+        self.tickets.iter().any(|ticket| {
+            has_rivals && ticket.is_waiting() || now >= ticket.asked + self.client.poll
+        })
     }
 
     pub(super) fn next_step(&mut self) -> Step {
