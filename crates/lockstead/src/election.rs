@@ -20,6 +20,9 @@ use std::{
 use futures_util::{StreamExt, stream, stream::BoxStream};
 pub use lockstead_core::seam::{Leader, Seat, Tenure};
 use lockstead_core::{Error, Result, time::Deadline};
+#[cfg(feature = "kubernetes")]
+#[doc(inline)]
+pub use lockstead_kube::{self as kubernetes, KubeLease};
 
 use crate::{
     Service,
@@ -29,6 +32,10 @@ use crate::{
 
 /// How long a candidate waits before it stands again after a failure.
 const RETRY: Duration = Duration::from_millis(500);
+
+/// How long an attempt on a [`Seat`] goes without failing before the candidate counts as a healthy
+/// follower. A seat's calls time out well within it.
+const RECOVERY: Duration = Duration::from_secs(30);
 
 /// One candidate in an election. Making one does no I/O.
 #[derive(Clone)]
@@ -100,12 +107,15 @@ impl Election {
     pub async fn campaign(&self) -> Result<Leadership> {
         loop {
             let attempt = self.stand().await;
-            *locked(&self.health) = attempt.as_ref().map(drop).map_err(Error::clone);
+            let health = attempt.as_ref().map(drop).map_err(Error::clone);
+            let before = std::mem::replace(&mut *locked(&self.health), health);
             match attempt {
                 Ok(leadership) if leadership.is_leader() => return Ok(leadership),
                 Ok(_already_over) => {}
                 Err(error) if error.is_transient() => {
-                    tracing::warn!("cannot stand for election, and will try again: {error}");
+                    if before.as_ref() != Err(&error) {
+                        tracing::warn!("cannot stand for election, and will try again: {error}");
+                    }
                     match &self.venue {
                         Venue::Store { service, .. } => service.table().sleep(RETRY).await,
                         Venue::Outside { .. } => tokio::time::sleep(RETRY).await,
@@ -134,8 +144,15 @@ impl Election {
                 }))
             }
             Venue::Outside { seat, fence } => {
-                let mut leadership =
-                    Leadership(Term { tenure: seat.campaign().await?, fence: None, seized: None });
+                let mut campaign = seat.campaign();
+                let tenure = match tokio::time::timeout(RECOVERY, &mut campaign).await {
+                    Ok(tenure) => tenure?,
+                    Err(_still_following) => {
+                        *locked(&self.health) = Ok(());
+                        campaign.await?
+                    }
+                };
+                let mut leadership = Leadership(Term { tenure, fence: None, seized: None });
                 if let Some(lock) = fence {
                     // The seat ensures one leader, so its predecessor's fence can go at once.
                     let lock = lock.clone().label(leadership.leader().identity);
@@ -190,7 +207,8 @@ impl Election {
         }
     }
 
-    /// Why this candidate's last attempt to stand failed, if it did.
+    /// Why this candidate's last attempt to stand failed, if it did. On a [`Seat`], the error is
+    /// cleared when the candidate wins, or has followed for 30 s without another.
     pub fn health(&self) -> Result<()> {
         locked(&self.health).clone()
     }
