@@ -1,5 +1,6 @@
 //! `lockstead elect`.
 
+mod kubernetes;
 mod run;
 mod who;
 
@@ -16,8 +17,8 @@ pub enum Command {
 impl Command {
     pub async fn run(self, options: Options) -> Outcome {
         match self {
-            Self::Run(args) => options.with_store(async |context| args.run(context).await).await,
-            Self::Who(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Run(args) => args.run(options).await,
+            Self::Who(args) => args.run(options).await,
         }
     }
 }

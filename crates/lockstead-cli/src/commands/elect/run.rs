@@ -2,9 +2,12 @@
 
 use std::{ffi::OsString, time::Duration};
 
+use lockstead::election::Election;
+
+use super::kubernetes::Kubernetes;
 use crate::{
     arguments::Qualified,
-    context::Context,
+    context::Options,
     failure::Outcome,
     supervise::{self, Ending, Signals, supervise},
 };
@@ -16,14 +19,39 @@ pub struct Args {
     /// The lease: how long a leader that has died goes unreplaced
     #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, value_name = "DURATION")]
     ttl: Duration,
+    #[command(flatten)]
+    kubernetes: Kubernetes,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
-        let election =
-            self.election.service(&context.store)?.election(&self.election.name).lease(self.ttl);
+    pub async fn run(self, options: Options) -> Outcome {
+        let seat = self.kubernetes.seat(&self.election, self.ttl).await?;
+        let outcome = match seat.clone() {
+            // The default store is a local file, which would fence nothing across pods.
+            Some(seat) if options.store.is_none() => self.lead(Election::on(seat)).await,
+            seat => {
+                options
+                    .with_store(async |context| {
+                        let (service, name) =
+                            (self.election.service(&context.store)?, &self.election.name);
+                        self.lead(match seat {
+                            Some(seat) => service.election_on(name, seat),
+                            None => service.election(name).lease(self.ttl),
+                        })
+                        .await
+                    })
+                    .await
+            }
+        };
+        if let Some(seat) = seat {
+            seat.flush().await;
+        }
+        outcome
+    }
+
+    async fn lead(&self, election: Election) -> Outcome {
         let mut signals = Signals::listen()?;
         loop {
             let leadership = signals.interrupt(election.campaign()).await??;

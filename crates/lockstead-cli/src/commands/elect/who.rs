@@ -1,19 +1,37 @@
 //! `lockstead elect who`.
 
-use lockstead::{Error, ErrorKind, election::Leader, json};
+use lockstead::{
+    Error, ErrorKind,
+    election::{Election, Leader, kubernetes::DEFAULT_LEASE},
+    json,
+};
 
-use crate::{arguments::Qualified, context::Context, failure::Outcome, output};
+use super::kubernetes::Kubernetes;
+use crate::{arguments::Qualified, context::Options, failure::Outcome, output};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_name = "SERVICE/NAME")]
     election: Qualified<String>,
+    #[command(flatten)]
+    kubernetes: Kubernetes,
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
-        let leader =
-            self.election.service(&context.store)?.election(&self.election.name).leader().await?;
+    pub async fn run(self, options: Options) -> Outcome {
+        if let Some(seat) = self.kubernetes.seat(&self.election, DEFAULT_LEASE).await? {
+            return self.show(Election::on(seat), options.json).await;
+        }
+        options
+            .with_store(async |context| {
+                let election = self.election.service(&context.store)?.election(&self.election.name);
+                self.show(election, context.is_json).await
+            })
+            .await
+    }
+
+    async fn show(&self, election: Election, is_json: bool) -> Outcome {
+        let leader = election.leader().await?;
         let nobody = || {
             Error::new(
                 ErrorKind::NotFound,
@@ -22,7 +40,7 @@ impl Args {
         };
         let Leader { identity, term } = leader.ok_or_else(nobody)?;
         output::either(
-            context.is_json,
+            is_json,
             json!({ "identity": identity, "term": term.to_string() }),
             output::printable(&identity),
         )
