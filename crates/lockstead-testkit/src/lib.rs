@@ -8,6 +8,8 @@ pub mod clock;
 pub mod conformance;
 pub mod faults;
 pub mod harness;
+pub mod kube_apiserver;
+pub mod kube_faults;
 pub mod model;
 pub mod mongod;
 pub mod server;

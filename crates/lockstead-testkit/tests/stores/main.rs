@@ -5,6 +5,7 @@
 mod embedded;
 mod mongo;
 mod simulation;
+mod kubernetes;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
     embedded::add(&mut suite);
     mongo::add(&mut suite, &mongod);
     simulation::add(&mut suite);
+    kubernetes::add(&mut suite);
     suite.run()
 }
 
