@@ -1,8 +1,7 @@
 //! Kinds of argument that several commands take.
 
-use std::str::FromStr;
+use std::{ffi::OsString, str::FromStr};
 
-use clap::error::{ContextKind, ContextValue};
 use lockstead::{
     Collection, CollectionName, Error, Key, Result, Service, ServiceName, Store, Value, json,
 };
@@ -90,15 +89,26 @@ impl DocumentPath {
     }
 }
 
-/// A usage error quotes the argument, and a misplaced one may be a URL with a password.
-pub fn without_secrets(mut error: clap::Error) -> clap::Error {
-    let is_url = |text: &str| text.contains('@') && text.contains(':');
-    for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand]
-    {
-        if matches!(error.get(kind), Some(ContextValue::String(text)) if is_url(text)) {
-            let message = "an argument that looks like a store's URL is out of place; give it after --store\n";
-            error = clap::Error::raw(error.kind(), message);
-        }
-    }
-    error
+/// Whether a URL with a password stands where a file or a name belongs, which errors would quote.
+pub fn has_misplaced_url(arguments: impl Iterator<Item = OsString>) -> bool {
+    let own = arguments
+        .map(|argument| argument.to_string_lossy().into_owned())
+        .take_while(|argument| argument != "--");
+    let words: Vec<String> = own
+        .flat_map(|argument| {
+            match argument.split_once('=').filter(|_| argument.starts_with("--")) {
+                Some((option, value)) => vec![option.to_owned(), value.to_owned()],
+                None => vec![argument],
+            }
+        })
+        .collect();
+    let has_password = |word: &str| {
+        let after_scheme = word
+            .split_once("://")
+            .filter(|(scheme, _)| scheme.chars().all(|c| c.is_ascii_alphabetic() || c == '+'));
+        after_scheme
+            .and_then(|(_, rest)| rest.rsplit_once('@'))
+            .is_some_and(|(login, _)| login.contains(':'))
+    };
+    words.windows(2).any(|pair| pair[0] != "--store" && has_password(&pair[1]))
 }

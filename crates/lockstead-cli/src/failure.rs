@@ -15,18 +15,24 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 #[derive(Debug)]
 pub struct Failure {
     code: u8,
+    is_interrupt: bool,
     /// What kind of failure it is and what to say, unless there is nothing to say.
     message: Option<(String, String)>,
 }
 
 impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { code: 1, message: Some(("Failed".into(), message.into())) }
+        Self { code: 1, is_interrupt: false, message: Some(("Failed".into(), message.into())) }
     }
 
     /// An exit code alone, such as a child's.
     pub fn silent(code: u8) -> Self {
-        Self { code, message: None }
+        Self { code, is_interrupt: false, message: None }
+    }
+
+    /// Ends the process by SIGINT, which is how a shell knows to stop its script as well.
+    pub fn interrupted() -> Self {
+        Self { is_interrupt: true, ..Self::silent(130) }
     }
 
     pub fn with_code(self, code: u8) -> Self {
@@ -42,6 +48,9 @@ impl Failure {
             };
             let _ = writeln!(io::stderr(), "{line}");
         }
+        if self.is_interrupt {
+            let _ = signal_hook::low_level::emulate_default_handler(signal_hook::consts::SIGINT);
+        }
         self.code.into()
     }
 }
@@ -53,7 +62,11 @@ impl From<Error> for Failure {
             ErrorKind::LockLost => 76,
             _ => 1,
         };
-        Self { code, message: Some((format!("{:?}", error.kind()), error.to_string())) }
+        Self {
+            code,
+            is_interrupt: false,
+            message: Some((format!("{:?}", error.kind()), error.to_string())),
+        }
     }
 }
 

@@ -10,8 +10,10 @@ mod supervise;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, prelude::*};
 
-use crate::{commands::Command, context::Options};
+use crate::{commands::Command, context::Options, failure::Failure};
 
 /// Documents, queries, fenced locks and leader election on the database you already run.
 #[derive(Parser)]
@@ -24,11 +26,20 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let Cli { options, command } =
-        Cli::try_parse().unwrap_or_else(|error| arguments::without_secrets(error).exit());
-    let warnings =
-        tracing_subscriber::fmt().with_max_level(tracing_subscriber::filter::LevelFilter::WARN);
-    warnings.with_writer(std::io::stderr).without_time().with_target(false).init();
+    if arguments::has_misplaced_url(std::env::args_os()) {
+        let message = "a URL with a password is out of place; a store's URL goes after --store";
+        return Failure::new(message).with_code(2).report(false);
+    }
+    let Cli { options, command } = Cli::parse();
+    // Only our own warnings: a driver's repeat what our errors say.
+    let warnings = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .without_time()
+        .with_target(false);
+    tracing_subscriber::registry()
+        .with(warnings)
+        .with(Targets::new().with_target("lockstead", Level::WARN))
+        .init();
 
     let is_json = options.json;
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {

@@ -42,10 +42,21 @@ impl Key {
 
     /// Refuses a key that some back end could not store.
     pub fn check_writable(&self) -> Result<()> {
-        use value::Kind::{Array, Null, Other};
+        fn has_dollar_name(value: &Value) -> bool {
+            let fields =
+                value.as_object().filter(|_| value::Kind::of(value) == value::Kind::Object);
+            fields
+                .into_iter()
+                .flatten()
+                .any(|(name, field)| name.starts_with('$') || has_dollar_name(field))
+        }
         let size = self.as_str().map_or_else(|| self.value.to_string().len(), str::len);
-        if matches!(value::Kind::of(&self.value), Null | Array | Other) {
-            Err(Error::invalid("a key cannot be null, an array, or a value such as a regex"))
+        if matches!(value::Kind::of(&self.value), value::Kind::Array | value::Kind::Other)
+            || has_dollar_name(&self.value)
+        {
+            Err(Error::invalid(
+                "a key cannot be an array, a value such as a regex, or an object with a `$` name",
+            ))
         } else if size == 0 || size > Self::MAX_BYTES {
             let limit = Self::MAX_BYTES;
             Err(Error::invalid(format!("a key has 1 to {limit} bytes, and this one has {size}")))
@@ -174,7 +185,7 @@ impl Body {
     pub fn for_key(key: &Key, json: Value) -> Result<Self> {
         match Self::split(json)? {
             (Some(inner), _) if inner != *key => Err(Error::invalid(format!(
-                "the document's `_id` is {inner}, but it is being stored under the key {key}"
+                "the document's `_id` is {inner}, but it is being stored under the key {key}; remove or rename its `_id`"
             ))),
             (_, body) => Ok(body),
         }

@@ -86,6 +86,9 @@ pub struct IndexShape {
     pub fields: Vec<IndexField>,
     /// Whether two documents may not agree on every column. One that lacks a column is exempt.
     pub unique: bool,
+    /// If not empty, the first column is a type tag, and the other columns are unique among the
+    /// documents that have any of these tags.
+    pub unique_among: Vec<String>,
 }
 
 impl IndexShape {
@@ -105,16 +108,24 @@ impl IndexShape {
         } else if unique && arrays > 0 {
             "a unique index has no array field".to_owned()
         } else {
-            return Ok(Self { fields, unique });
+            return Ok(Self { fields, unique, unique_among: Vec::new() });
         };
         Err(Error::invalid(fault))
     }
 
-    /// The values of a document that a unique index allows once, as `{ sku: 7 }`, or `None` if the
-    /// document lacks one and is exempt.
+    /// The columns that a unique index allows each combination of once.
+    pub fn unique_fields(&self) -> &[IndexField] {
+        self.fields.get(usize::from(!self.unique_among.is_empty())..).unwrap_or_default()
+    }
+
+    /// A document's values in those columns, as `{ sku: 7 }`, or `None` if it is exempt.
     pub fn unique_values(&self, body: &Value) -> Option<String> {
+        if !self.unique_among.is_empty() {
+            let tag = self.fields.first()?.values(body).pop()??;
+            self.unique_among.iter().find(|own| tag == *own)?;
+        }
         let shown = |field: &IndexField| Some(format!("{field}: {}", field.values(body).pop()??));
-        let values: Vec<_> = self.fields.iter().map(shown).collect::<Option<_>>()?;
+        let values: Vec<_> = self.unique_fields().iter().map(shown).collect::<Option<_>>()?;
         Some(format!("{{ {} }}", values.join(", ")))
     }
 }
@@ -122,7 +133,12 @@ impl IndexShape {
 impl fmt::Display for IndexShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let fields: Vec<_> = self.fields.iter().map(IndexField::to_string).collect();
-        write!(f, "({}){}", fields.join(", "), if self.unique { " unique" } else { "" })
+        write!(f, "({}){}", fields.join(", "), if self.unique { " unique" } else { "" })?;
+        if self.unique_among.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " among {}", self.unique_among.join(", "))
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
+use nix::time::ClockId;
 use tokio::sync::watch;
 
 /// The source of time for leases. Tests supply their own.
@@ -20,21 +21,19 @@ pub trait Clock: Send + Sync + 'static {
     fn sleep_until(&self, deadline: Duration) -> BoxFuture<'_, ()>;
 }
 
-/// The machine's clocks.
+/// The machine's clocks, which read the same in all its processes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SystemClock;
 
 impl Clock for SystemClock {
-    #[cfg(target_os = "linux")]
     fn now(&self) -> Duration {
-        // `Instant` stops during a suspend. Were the call to fail, every lease would count as over.
-        nix::time::ClockId::CLOCK_BOOTTIME.now().map_or(Duration::MAX / 2, Duration::from)
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    fn now(&self) -> Duration {
-        static ORIGIN: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
-        ORIGIN.get_or_init(std::time::Instant::now).elapsed()
+        // `Instant` stops during a suspend, and so does Linux's monotonic clock.
+        #[cfg(target_os = "linux")]
+        let clock = ClockId::CLOCK_BOOTTIME;
+        #[cfg(not(target_os = "linux"))]
+        let clock = ClockId::CLOCK_MONOTONIC;
+        // Were the call to fail, every lease would count as over.
+        clock.now().map_or(Duration::MAX / 2, Duration::from)
     }
 
     fn wall(&self) -> Duration {

@@ -1,10 +1,9 @@
 //! Observing and creating collections and indexes.
 
-use bson::{Bson, Document, doc};
+use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use lockstead_core::{
-    CollectionName, Environment, IndexField, IndexShape, IndexSpec, KEY_FIELD, Namespace, Result,
-    ServiceName,
+    CollectionName, Environment, Namespace, Result, ServiceName,
     seam::{Admin, IndexState, Observed, ObservedIndex, Progress, Step},
 };
 use mongodb::{Database, options::ReadConcern};
@@ -12,7 +11,7 @@ use mongodb::{Database, options::ReadConcern};
 use crate::{
     MongoBackend,
     error::{self, Duplicate},
-    register, side_index, suffix,
+    index, register, side_index, suffix,
 };
 
 #[async_trait::async_trait]
@@ -59,7 +58,7 @@ impl Admin for MongoBackend {
             Step::CreateCollection(name) => (name, doc! { "create": name.as_str() }),
             // No `maxTimeMS`: when that expires, the server aborts the build.
             Step::CreateIndex(name, spec) | Step::BuildIndex(name, spec) => {
-                (name, doc! { "createIndexes": name.as_str(), "indexes": definitions(spec) })
+                (name, doc! { "createIndexes": name.as_str(), "indexes": index::definitions(spec) })
             }
         };
         command.insert("writeConcern", doc! { "w": "majority", "j": true });
@@ -149,7 +148,7 @@ pub(crate) async fn list_indexes(
         let name = spec
             .get_str("name")
             .ok()
-            .filter(|name| *name != "_id_" && !side_index::is_side_index(name))?;
+            .filter(|name| *name != "_id_" && !name.starts_with(side_index::PREFIX))?;
         let state = if listed.contains_key("buildUUID") {
             IndexState::Building(None)
         } else {
@@ -157,61 +156,10 @@ pub(crate) async fn list_indexes(
         };
         Some(ObservedIndex {
             name: name.to_owned(),
-            shape: shape(spec),
+            shape: index::shape(spec),
             descends_arrays: true,
             state,
         })
     };
     Ok(Some(listed.iter().filter_map(describe).collect()))
-}
-
-/// The index, and the side index of each of its fields, to be built in one pass.
-fn definitions(IndexSpec { name, shape }: &IndexSpec) -> Vec<Document> {
-    let mut key: Document = shape.fields.iter().map(|field| (field.dotted(), 1.into())).collect();
-    let mut main = doc! { "name": name.as_str() };
-    if shape.unique {
-        main.extend(doc! { "unique": true, "partialFilterExpression": all_present(&key) });
-    } else {
-        // So that the index also breaks ties by key.
-        key.insert(KEY_FIELD, 1);
-    }
-    main.insert("key", key);
-    let sides = shape.fields.iter().filter_map(|field| match field {
-        IndexField::Value(path) => Some(side_index::definition(path)),
-        IndexField::Elements(..) => None,
-    });
-    let mut definitions: Vec<_> = [main].into_iter().chain(sides).collect();
-    definitions
-        .iter_mut()
-        .for_each(|index| drop(index.insert("collation", doc! { "locale": "simple" })));
-    definitions
-}
-
-/// Without this, a unique index would allow only one document that lacks the field.
-fn all_present(key: &Document) -> Document {
-    key.keys().map(|path| (path.clone(), doc! { "$exists": true }.into())).collect()
-}
-
-/// The shape of an index, if Lockstead's queries can use it as they would a declared one.
-fn shape(spec: &Document) -> Option<IndexShape> {
-    let (key, is_set) =
-        (spec.get_document("key").ok()?, |name| spec.get_bool(name).unwrap_or(false));
-    let unique = is_set("unique");
-    let is_plain = key.values().all(|order| !matches!(order, Bson::String(_)))
-        && !is_set("hidden")
-        && !is_set("sparse")
-        && spec
-            .get_document("collation")
-            .ok()
-            .is_none_or(|c| c.get_str("locale").is_ok_and(|l| l == "simple"))
-        && spec
-            .get_document("partialFilterExpression")
-            .ok()
-            .is_none_or(|f| unique && *f == all_present(key));
-    let mut paths: Vec<_> = key.keys().collect();
-    if !unique {
-        paths.pop_if(|last| *last == KEY_FIELD);
-    }
-    let fields = paths.into_iter().map(|path| path.parse().ok()).collect::<Option<_>>()?;
-    is_plain.then_some(IndexShape { fields, unique })
 }

@@ -27,7 +27,8 @@ pub(crate) fn to_document(raw: &RawDocument) -> Result<Document> {
     let key = Key::stored(serde_json::to_value(Json(id)).map_err(unreadable)?);
     let mut text = Vec::with_capacity(raw.as_bytes().len() + 64);
     let fields = Fields { raw, without: Some(KEY_FIELD) };
-    serde_json::to_writer(&mut text, &fields).map_err(unreadable)?;
+    serde_json::to_writer(&mut text, &fields)
+        .map_err(|e| unreadable(format_args!("{key}: {e}")))?;
     let body = Body::stored(String::from_utf8(text).map_err(unreadable)?);
     Ok(Document { key, revision: revision(&body), body })
 }
@@ -170,6 +171,12 @@ impl Serialize for Fields<'_> {
         let mut object = serializer.serialize_map(None)?;
         for field in self.raw {
             let (name, value) = field.map_err(S::Error::custom)?;
+            if value::is_marker(name.as_str()) {
+                let fault = format!(
+                    "it has an ordinary field named `{name}`, which Extended JSON cannot tell from a BSON type; rename it"
+                );
+                return Err(S::Error::custom(fault));
+            }
             if Some(name.as_str()) != self.without {
                 object.serialize_entry(name.as_str(), &Json(value))?;
             }

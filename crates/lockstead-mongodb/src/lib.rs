@@ -10,6 +10,7 @@ mod convert;
 mod documents;
 mod error;
 mod filter;
+mod index;
 mod load;
 mod register;
 mod scan;

@@ -15,14 +15,11 @@ use lockstead_core::{FieldPath, Result, value::Kind};
 
 use crate::filter::{self, Class};
 
-const PREFIX: &str = "lockstead:";
+/// Starts the name of every index that Lockstead adds for its own use.
+pub(crate) const PREFIX: &str = "lockstead:";
 
 pub(crate) fn name(path: &FieldPath) -> String {
     format!("{PREFIX}{path}")
-}
-
-pub(crate) fn is_side_index(name: &str) -> bool {
-    name.starts_with(PREFIX)
 }
 
 pub(crate) fn definition(path: &FieldPath) -> Document {

@@ -192,7 +192,6 @@ fn index_after(
             connection,
             (collection, index),
             (&document.key, document.body.json()?),
-            &values,
         )?;
         for values in &values {
             entries::insert(connection, index, values, &document.key, row.get(3)?)?;

@@ -154,12 +154,7 @@ impl Transaction<'_> {
             let (before, after) =
                 (values(old.as_ref().map(|(.., body)| body))?, values(new.as_ref())?);
             if let Some(body) = &new {
-                entries::check_unique(
-                    connection,
-                    (&collection, index),
-                    (key, body.json()?),
-                    &after,
-                )?;
+                entries::check_unique(connection, (&collection, index), (key, body.json()?))?;
             }
             differences.push((index, before, after));
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use lockstead_core::{Error, IndexShape, Key, Result, value};
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, params};
 use serde_json::Value;
 
 use crate::{
@@ -46,31 +46,40 @@ pub(crate) fn beyond(prefix: &[u8]) -> Vec<u8> {
     [prefix, &[0xFF]].concat()
 }
 
-/// Refuses a body whose `values` in a unique index are another document's.
+/// Refuses a body whose values in a unique index are another document's.
 pub(crate) fn check_unique(
     connection: &Connection,
     (collection, index): (&Collection, &Index),
     (key, json): (&Key, &Value),
-    values: &BTreeSet<Vec<u8>>,
 ) -> Outcome<()> {
     let shape = &index.spec.shape;
-    let Some(values) = values.first().filter(|_| shape.unique) else { return Ok(()) };
-    let Some(shown) = shape.unique_values(json) else { return Ok(()) };
-    let taken = connection
-        .prepare_cached(
-            "SELECT 1 FROM entries WHERE idx = ? AND entry > ? AND entry < ? AND entry != ?",
-        )?
-        .query_row(
-            params![index.id, values, beyond(values), [values, key.as_bytes()].concat()],
-            |_| Ok(()),
-        )
-        .optional()?;
-    match taken {
-        None => Ok(()),
-        Some(()) => {
-            Err(Error::duplicate(&collection.name, index.spec.name.as_str(), &shown).into())
+    let Some(shown) = shape.unique.then(|| shape.unique_values(json)).flatten() else {
+        return Ok(());
+    };
+    let bytes = |value: Option<&Value>| {
+        let mut bytes = Vec::new();
+        value::append_sort_bytes(value, &mut bytes);
+        bytes
+    };
+    let unique: Vec<u8> =
+        shape.unique_fields().iter().flat_map(|field| field.values(json)).flat_map(bytes).collect();
+    let mut tags: Vec<_> =
+        shape.unique_among.iter().map(|tag| bytes(Some(&tag.as_str().into()))).collect();
+    tags.extend(tags.is_empty().then(Vec::new));
+    let mut rivals = connection.prepare_cached(
+        "SELECT entry FROM entries WHERE idx = ? AND entry > ? AND entry < ? AND entry != ?",
+    )?;
+    for values in tags.iter().map(|tag| [&tag[..], &unique].concat()) {
+        if rivals.exists(params![
+            index.id,
+            values,
+            beyond(&values),
+            [&values, key.as_bytes()].concat()
+        ])? {
+            return Err(Error::duplicate(&collection.name, index.spec.name.as_str(), &shown).into());
         }
     }
+    Ok(())
 }
 
 /// Adds one entry. A build and a write may both add the same one.

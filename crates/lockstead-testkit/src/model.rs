@@ -182,8 +182,9 @@ impl Collection {
             self.indexes.iter().filter(|index| index.shape.unique)
         {
             let values = |body: &Body| -> Option<Value> {
+                shape.unique_values(body.json().unwrap())?;
                 shape
-                    .fields
+                    .unique_fields()
                     .iter()
                     .flat_map(|field| field.values(body.json().unwrap()))
                     .map(Option::<&Value>::cloned)

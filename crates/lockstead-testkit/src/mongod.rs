@@ -43,6 +43,14 @@ impl Mongod {
         Self::start(tempfile::tempdir().unwrap(), &["--replSet", "rs0"]).initiated()
     }
 
+    /// A replica set of three, whose first member is the primary.
+    pub fn three_members() -> [Self; 3] {
+        let members =
+            [(); 3].map(|()| Self::start(tempfile::tempdir().unwrap(), &["--replSet", "rs0"]));
+        Self::initiate(&members);
+        members
+    }
+
     /// A one-node replica set that requires a login, and has one user, `root`.
     pub fn with_root_password(password: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
@@ -91,20 +99,32 @@ impl Mongod {
     }
 
     fn initiated(self) -> Self {
-        let members = [doc! { "_id": 0, "host": self.address() }];
-        self.command(
-            "admin",
-            doc! { "replSetInitiate": { "_id": "rs0", "members": members.to_vec() } },
-        )
-        .unwrap();
-        eventually("mongod is primary", || {
-            self.command("admin", doc! { "hello": 1 })
-                .ok()?
-                .get_bool("isWritablePrimary")
-                .ok()
-                .filter(|is| *is)
-        });
+        Self::initiate(std::slice::from_ref(&self));
         self
+    }
+
+    /// Starts with one member, which needs no election, and adds the rest one at a time.
+    fn initiate(servers: &[Self]) {
+        let hello = |server: &Self, role| {
+            server.command("admin", doc! { "hello": 1 }).ok()?.get_bool(role).ok().filter(|is| *is)
+        };
+        let mut members = Vec::new();
+        for (id, server) in (0..).zip(servers) {
+            members.push(doc! { "_id": id, "host": server.address() });
+            let config = doc! { "_id": "rs0", "version": 10 * id + 1, "members": &members, "settings": { "heartbeatIntervalMillis": 200 } };
+            let (command, role) = if id == 0 {
+                ("replSetInitiate", "isWritablePrimary")
+            } else {
+                ("replSetReconfig", "secondary")
+            };
+            eventually(command, || servers[0].command("admin", doc! { command: &config }).ok());
+            eventually(role, || hello(server, role));
+        }
+        // A new member does not count towards a majority at first.
+        eventually("every member votes", || {
+            let status = servers[0].command("admin", doc! { "replSetGetStatus": 1 }).ok()?;
+            (status.get_i32("votingMembersCount").ok()? as usize == servers.len()).then_some(())
+        });
     }
 
     /// Runs a command, without logging in. Blocks.

@@ -22,7 +22,7 @@ pub use self::{
     signals::{Signals, killed_by},
     watchdog::{WATCHDOG_COMMAND, watchdog},
 };
-use self::{terminal::Foreground, watchdog::Group};
+use self::{terminal::Terminal, watchdog::Group};
 use crate::failure::{Failure, Outcome};
 
 /// A lock or a term.
@@ -95,13 +95,13 @@ pub async fn supervise(
     let (polite, backstop) = (lease.grace() / 2, lease.grace() * 3 / 4);
     let mut group = Group::start().await?;
     let mut stop_signal = None;
-    if !group.allow(lease.remaining(), backstop).await {
+    if !group.allow(lease, backstop).await {
         return Ok(Ending::Lost { stop_signal });
     }
-    let _foreground = Foreground::lend_to(group.id());
-    let mut child = spawn(command, lease, &group)?;
+    let (mut child, mut terminal) = (spawn(command, lease, &group)?, Terminal::default());
 
-    let mut refresh = tokio::time::interval(lease.grace());
+    // Often enough that the watchdog hears of even a last-moment renewal before its backstop.
+    let mut refresh = tokio::time::interval((lease.grace() / 8).min(Duration::from_secs(1)));
     refresh.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let ending = loop {
         tokio::select! {
@@ -111,12 +111,20 @@ pub async fn supervise(
                 let _ = tokio::time::timeout(polite, child.wait()).await;
                 break Ending::Lost { stop_signal };
             }
-            status = child.wait() => break Ending::Exited(passed_on(status?)),
+            status = child.wait() => {
+                break if group.is_overdue() { Ending::Lost { stop_signal } } else { Ending::Exited(passed_on(status?, &terminal)) };
+            }
             signal = signals.next() => {
-                group.signal(signal);
+                if signal != Signal::SIGTSTP {
+                    group.signal(signal);
+                }
                 stop_signal = stop_signal.or(signals::asks_to_stop(signal).then_some(signal));
             }
-            _ = refresh.tick() => drop(group.allow(lease.remaining(), backstop).await),
+            () = group.wants_terminal() => terminal.is_wanted = true,
+            _ = refresh.tick() => drop(group.allow(lease, backstop).await),
+        }
+        if terminal.lend_if_wanted(group.id()) {
+            group.signal(Signal::SIGCONT);
         }
     };
     // What the command left running would otherwise go on without the lease.
@@ -148,7 +156,11 @@ fn spawn(
     })
 }
 
-fn passed_on(status: ExitStatus) -> Outcome {
+fn passed_on(status: ExitStatus, terminal: &Terminal) -> Outcome {
+    if status.signal() == Some(Signal::SIGINT as i32) {
+        terminal.pass_back_interrupt();
+        return Err(killed_by(Signal::SIGINT));
+    }
     match status.code().or(status.signal().map(|signal| 128 + signal)) {
         Some(0) => Ok(()),
         code => Err(Failure::silent(code.and_then(|code| code.try_into().ok()).unwrap_or(1))),

@@ -2,7 +2,7 @@
 
 use std::task::Poll;
 
-use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
 use tokio::signal::unix::{self, SignalKind};
 
 use crate::failure::{Failure, Outcome};
@@ -10,25 +10,32 @@ use crate::failure::{Failure, Outcome};
 pub(super) const FORWARDED: [Signal; 6] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
 
 pub(super) fn asks_to_stop(signal: Signal) -> bool {
-    !matches!(signal, SIGUSR1 | SIGUSR2)
+    !matches!(signal, SIGUSR1 | SIGUSR2 | SIGTSTP)
 }
 
 /// The exit that a shell would report for a process that a signal killed.
 pub fn killed_by(signal: Signal) -> Failure {
-    Failure::silent(128 + signal as u8)
+    if signal == SIGINT { Failure::interrupted() } else { Failure::silent(128 + signal as u8) }
 }
 
 /// From when this is made, its signals no longer end the process.
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
-    pub fn listen() -> Outcome<Self> {
-        Self::catch(FORWARDED)
+    /// Ctrl-Z is caught too: suspended, this process could neither renew nor stop its command.
+    pub async fn listen() -> Outcome<Self> {
+        Self::catch(FORWARDED.into_iter().chain([SIGTSTP])).await
     }
 
-    pub(super) fn catch(signals: impl IntoIterator<Item = Signal>) -> Outcome<Self> {
+    /// A signal that is being ignored, as under `nohup`, stays so, for the command as well.
+    pub(super) async fn catch(signals: impl Iterator<Item = Signal>) -> Outcome<Self> {
+        let status = tokio::fs::read_to_string("/proc/self/status").await.unwrap_or_default();
+        let ignored = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+        let is_heeded = |signal: &Signal| ignored.unwrap_or(0) >> (*signal as i32 - 1) & 1 == 0;
         let catch = |signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?));
-        signals.into_iter().map(catch).collect::<Outcome<_>>().map(Self)
+        signals.filter(is_heeded).map(catch).collect::<Outcome<_>>().map(Self)
     }
 
     pub(super) async fn next(&mut self) -> Signal {

@@ -1,11 +1,17 @@
 //! The watchdog: a second `lockstead` process that leads the command's group, and kills that group
 //! when its supervisor dies or stops sending it later deadlines.
+//!
+//! It reads deadlines, as milliseconds on the machine's lease clock. It writes one byte when it is
+//! ready, and another whenever the group is stopped for using the terminal.
 
-use std::{process::Stdio, time::Duration};
+use std::{io::IsTerminal, process::Stdio, time::Duration};
 
 use lockstead::{Clock, SystemClock};
 use nix::{
-    sys::signal::{Signal, killpg},
+    sys::signal::{
+        Signal::{self, SIGALRM, SIGCONT, SIGKILL, SIGTSTP, SIGTTIN, SIGTTOU},
+        killpg,
+    },
     unistd::{Pid, getpgrp, getpid},
 };
 use tokio::{
@@ -13,7 +19,10 @@ use tokio::{
     process::{Child, Command},
 };
 
-use super::signals::{FORWARDED, Signals};
+use super::{
+    Lease,
+    signals::{FORWARDED, Signals},
+};
 use crate::failure::{Failure, Outcome};
 
 pub const WATCHDOG_COMMAND: &str = "internal-watchdog";
@@ -23,6 +32,7 @@ pub(super) struct Group {
     id: Pid,
     /// Not reaped before the last signal, so that the group's id cannot have been reused.
     watchdog: Child,
+    deadline: Option<Duration>,
 }
 
 impl Group {
@@ -41,74 +51,97 @@ impl Group {
             .process_group(0);
         let mut watchdog = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let failed = || Failure::new("the watchdog process did not start");
-        watchdog.stdout.take().ok_or_else(failed)?.read_u8().await.map_err(|_| failed())?;
-        Ok(Self { id: Pid::from_raw(watchdog.id().ok_or_else(failed)?.cast_signed()), watchdog })
+        watchdog.stdout.as_mut().ok_or_else(failed)?.read_u8().await.map_err(|_| failed())?;
+        Ok(Self {
+            id: Pid::from_raw(watchdog.id().ok_or_else(failed)?.cast_signed()),
+            watchdog,
+            deadline: None,
+        })
     }
 
     pub(super) fn id(&self) -> Pid {
         self.id
     }
 
-    /// Lets the group live for `remaining` and then `extra`. False if nothing remains.
-    pub(super) async fn allow(&mut self, remaining: Duration, extra: Duration) -> bool {
-        if let Some(pipe) = self.watchdog.stdin.as_mut().filter(|_| !remaining.is_zero()) {
-            // The command may have killed its own group's leader, and then only this process guards it.
-            let _ =
-                pipe.write_u64(u64::try_from((remaining + extra).as_millis()).unwrap_or(0)).await;
+    /// Lets the group live until `extra` after the lease's present end. False if it is too late.
+    pub(super) async fn allow(&mut self, lease: &impl Lease, extra: Duration) -> bool {
+        // In this order, a pause in between makes the deadline earlier and never later.
+        let (now, remaining) = (SystemClock.now(), lease.remaining());
+        let Some(pipe) = self.watchdog.stdin.as_mut().filter(|_| !remaining.is_zero()) else {
+            return false;
+        };
+        if self.deadline.is_some_and(|deadline| deadline <= now) {
+            return false;
         }
-        !remaining.is_zero()
+        let millis = u64::try_from((now + remaining + extra).as_millis()).unwrap_or(0);
+        self.deadline = Some(Duration::from_millis(millis));
+        // The command may have killed its own group's leader, and then only this process guards it.
+        let _ = pipe.write_u64(millis).await;
+        true
+    }
+
+    /// Whether the watchdog's deadline has passed, so that it has killed the group or is about to.
+    pub(super) fn is_overdue(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= SystemClock.now())
+    }
+
+    /// Resolves when the group has been stopped for using the terminal.
+    pub(super) async fn wants_terminal(&mut self) {
+        if let Some(reports) = &mut self.watchdog.stdout
+            && reports.read_u8().await.is_ok()
+        {
+            return;
+        }
+        std::future::pending().await
     }
 
     pub(super) fn signal(&self, signal: Signal) {
         let _ = killpg(self.id, signal);
         // A stopped process would not act on it.
-        let _ = killpg(self.id, Signal::SIGCONT);
+        let _ = killpg(self.id, SIGCONT);
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.signal(Signal::SIGKILL);
+        self.signal(SIGKILL);
     }
 }
 
 pub async fn watchdog() -> Outcome {
     let group = getpid();
-    if getpgrp() != group || std::io::IsTerminal::is_terminal(&std::io::stdin()) {
+    if getpgrp() != group || std::io::stdin().is_terminal() {
         return Err(Failure::new("this command is only for Lockstead's own use"));
     }
-    let mut signals = Signals::catch(FORWARDED.into_iter().chain([
-        Signal::SIGTSTP,
-        Signal::SIGTTIN,
-        Signal::SIGTTOU,
-        Signal::SIGALRM,
-    ]))?;
-    let (mut supervisor, mut ready) = (tokio::io::stdin(), tokio::io::stdout());
-    ready.write_u8(0).await?;
-    ready.flush().await?;
+    let mut signals =
+        Signals::catch(FORWARDED.into_iter().chain([SIGTSTP, SIGTTIN, SIGTTOU, SIGALRM])).await?;
+    let (mut deadlines, mut reports) = (tokio::io::stdin(), tokio::io::stdout());
+    let mut report = async || reports.write_u8(0).await.and(reports.flush().await);
+    report().await?;
 
     let guard = async {
-        let mut allowed = supervisor.read_u64().await?;
+        let mut deadline = deadlines.read_u64().await?;
         loop {
-            let deadline = SystemClock.now() + Duration::from_millis(allowed);
             tokio::select! {
                 biased;
-                () = SystemClock.sleep_until(deadline) => return std::io::Result::Ok(()),
-                later = supervisor.read_u64() => allowed = later?,
+                later = deadlines.read_u64() => deadline = later?,
+                () = SystemClock.sleep_until(Duration::from_millis(deadline)) => return std::io::Result::Ok(()),
             }
         }
     };
-    // Suspended at the terminal, the command would keep the lock and leave the shell waiting.
-    let resume = async {
+    let attend = async {
         loop {
-            if signals.next().await == Signal::SIGTSTP {
-                let _ = killpg(group, Signal::SIGCONT);
+            match signals.next().await {
+                // Suspended, the command would keep the lock and leave the shell waiting.
+                SIGTSTP => drop(killpg(group, SIGCONT)),
+                SIGTTIN | SIGTTOU => drop(report().await),
+                _ => {}
             }
         }
     };
     tokio::select! {
         _ = guard => {}
-        () = resume => {}
+        () = attend => {}
     }
-    Ok(killpg(group, Signal::SIGKILL).map_err(std::io::Error::from)?)
+    Ok(killpg(group, SIGKILL).map_err(std::io::Error::from)?)
 }

@@ -54,6 +54,8 @@ fn no_mistake_in_a_url_shows_the_password_or_creates_a_file(shell: &Shell) {
         "status mongodb://u:hunter2@h",
         "export mongodb://u:hunter2@h",
         "query mongodb://u:hunter2@h x",
+        "import s/c mongodb://u:hunter2@h",
+        "--manifest=mongodb://u:hunter2@h plan",
     ] {
         assert!(!shell.fails(&format!("lockstead {misplaced}"), 2, "--store").contains("hunter2"));
     }

@@ -2,7 +2,7 @@
 
 use lockstead::{Value, json};
 use lockstead_testkit::{harness::eventually, named};
-use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1};
+use nix::sys::signal::Signal::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1};
 
 use crate::{
     Cases,
@@ -13,6 +13,10 @@ pub const CASES: Cases = named![
     exit_codes_pass_through_and_nothing_outlives_the_command,
     signals_reach_the_command_and_a_waiter_leaves_on_one,
     modes_and_waits_are_honoured,
+    an_ignored_hangup_stays_ignored,
+    a_command_can_read_the_terminal_even_in_a_pipeline,
+    an_interrupt_ends_the_process_as_an_interrupt,
+    a_short_wait_recovers_a_lock_after_a_crash,
     a_broken_lock_stops_the_whole_group,
     a_maximum_hold_stops_a_command_that_ignores_sigterm,
     the_group_dies_with_its_supervisor,
@@ -167,4 +171,39 @@ fn a_leader_hands_over_on_sigterm_and_stands_again_after_a_loss(shell: &Shell) {
     a.signal(SIGTERM);
     assert!(a.exit_code().is_some() && b.exit_code().is_some());
     shell.fails("lockstead elect who s/e", 1, "has no leader");
+}
+
+fn an_ignored_hangup_stays_ignored(shell: &Shell) {
+    let script = "nohup lockstead lock run s/l -- sh -c 'kill -HUP $$ $PPID; echo survived'";
+    assert_eq!(shell.run(script), "survived\n");
+}
+
+fn a_command_can_read_the_terminal_even_in_a_pipeline(shell: &Shell) {
+    shell.write("typed", "one\ntwo\n");
+    shell.write(
+        "session",
+        "lockstead lock run s/l -- sh -c 'read a; echo $a > first' | cat; read b; echo $b > second",
+    );
+    assert_eq!(
+        shell.run("script -qec 'sh session' /dev/null < typed > /dev/null; cat first second"),
+        "one\ntwo\n"
+    );
+}
+
+fn an_interrupt_ends_the_process_as_an_interrupt(shell: &Shell) {
+    // A test runner in the background starts with SIGINT ignored.
+    let mut holder =
+        shell.spawn(&format!("env --default-signal=INT lockstead lock run s/l -- {HOLD}"));
+    shell.await_line("pid");
+    holder.signal(SIGINT);
+    assert_eq!(holder.exit_code(), None);
+    assert_eq!(shell.run("lockstead lock list"), "No lock is held.\n");
+}
+
+fn a_short_wait_recovers_a_lock_after_a_crash(shell: &Shell) {
+    hold(shell, "--ttl 2s").signal(SIGKILL);
+    eventually("the holder looks dead", || {
+        shell.run("lockstead lock list s").contains("silent").then_some(())
+    });
+    shell.run("lockstead lock run s/l --wait 1s -- true");
 }

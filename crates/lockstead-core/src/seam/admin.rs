@@ -50,7 +50,7 @@ impl ObservedIndex {
         self.shape.as_ref().is_some_and(|shape| {
             shape == wanted
                 || self.descends_arrays
-                    && shape.unique == wanted.unique
+                    && (shape.unique, &shape.unique_among) == (wanted.unique, &wanted.unique_among)
                     && paths(shape) == paths(wanted)
         })
     }

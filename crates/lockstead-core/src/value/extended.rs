@@ -11,6 +11,8 @@ use crate::{Error, Result};
 /// How deeply objects and arrays may nest, counting the document itself.
 pub const MAX_DEPTH: usize = 100;
 
+const LAST_RFC_3339_MILLISECOND: i64 = 253_402_300_799_999;
+
 /// The field names that make an object stand for one BSON value.
 const MARKERS: [&str; 16] = [
     "$binary",
@@ -73,8 +75,16 @@ fn normalize_at(value: &mut Value, depth: usize) -> Result<()> {
 
 fn parse_marked(fields: Map<String, Value>) -> Result<Bson> {
     let name = fields.keys().find(|name| is_marker(name)).cloned().unwrap_or_default();
-    Bson::try_from(fields)
-        .map_err(|e| Error::invalid(format!("the `{name}` value is not valid Extended JSON: {e}")))
+    Bson::try_from(fields).map_err(|_| {
+        let example = match name.as_str() {
+            "$date" => r#"; write {"$date": "2020-01-31T12:00:00+01:00"} or {"$date": {"$numberLong": "1580468400000"}}"#,
+            "$oid" => r#"; write {"$oid": "…"} with 24 hex digits"#,
+            "$binary" => r#"; write {"$binary": {"base64": "AQID", "subType": "00"}}"#,
+            name if name.starts_with("$number") => "; give the number as a string, within its type's range",
+            _ => "",
+        };
+        Error::invalid(format!("the `{name}` value is not valid Extended JSON, version 2{example}"))
+    })
 }
 
 /// The normal form of a BSON value.
@@ -83,6 +93,10 @@ pub fn from_bson(value: Bson) -> Value {
         Bson::Int64(n) if i32::try_from(n).is_ok() => json!({ "$numberLong": n.to_string() }),
         Bson::Array(items) => items.into_iter().map(from_bson).collect(),
         Bson::Document(fields) => fields.into_iter().map(|(k, v)| (k, from_bson(v))).collect(),
+        // The relaxed form would clamp it to the year 9999.
+        Bson::DateTime(date) if date.timestamp_millis() > LAST_RFC_3339_MILLISECOND => {
+            Bson::DateTime(date).into_canonical_extjson()
+        }
         // Only the canonical form keeps the number types inside the scope.
         code @ Bson::JavaScriptCodeWithScope(_) => code.into_canonical_extjson(),
         other => other.into_relaxed_extjson(),

@@ -5,7 +5,7 @@ mod plan;
 use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc};
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
-    Error, FieldPath, Result,
+    Error, FieldPath, IndexShape, Result,
     seam::{Explanation, Filter, Rows, Run, Scan, Sorted},
     value,
 };
@@ -13,7 +13,7 @@ use mongodb::{Collection, Database, raw_batch_cursor::RawBatch};
 
 use self::plan::Find;
 use crate::{
-    MongoBackend, admin, convert, error, filter,
+    MongoBackend, admin, convert, error, filter, index,
     side_index::{self, Probe},
 };
 
@@ -30,7 +30,7 @@ impl MongoBackend {
             let mut command = command(target, scan, &find);
             // A snapshot lasts only minutes. A walk over every key does without, since no write
             // can move a key past it.
-            let walks_keys = scan.filter == Filter::default() && plan::sort_term(scan).is_none();
+            let walks_keys = scan.filter == Filter::default() && !find.is_by_field;
             command.insert(
                 "readConcern",
                 if walks_keys {
@@ -63,18 +63,24 @@ impl MongoBackend {
         let reply = self.database_of(target).run_command(explain).await.map_err(error::of_read)?;
         let winner =
             reply.get_document("queryPlanner").ok().and_then(|planner| planner.get("winningPlan"));
-        let index = match winner.and_then(first_index) {
-            Some(name) => {
-                let indexes = admin::list_indexes(&self.database_of(target), target.name()).await?;
-                let shape = indexes
-                    .into_iter()
-                    .flatten()
-                    .find(|index| index.name == name)
-                    .and_then(|index| index.shape);
-                Some(shape.map_or_else(|| name.to_owned(), |shape| format!("{name} {shape}")))
-            }
-            None => None,
+        let mut used = Vec::new();
+        winner.inspect(|plan| collect_indexes(plan, &mut used));
+        let indexes = admin::list_indexes(&self.database_of(target), target.name())
+            .await?
+            .unwrap_or_default();
+        let describe = |name: &&str| {
+            let is_twin = |shape: &IndexShape| shape.unique && index::twin_name(shape) == *name;
+            let found = indexes
+                .iter()
+                .find(|index| index.name == *name || index.shape.as_ref().is_some_and(is_twin))?;
+            Some(
+                found
+                    .shape
+                    .as_ref()
+                    .map_or_else(|| found.name.clone(), |shape| format!("{} {shape}", found.name)),
+            )
         };
+        let index = used.iter().find_map(describe);
         let native: Vec<_> = commands
             .into_iter()
             .map(|command| value::relaxed(value::from_bson(command.into())).to_string())
@@ -154,22 +160,17 @@ fn decode(batch: &RawBatch) -> Result<Vec<lockstead_core::Document>> {
     batch.doc_slices().map_err(error::of_read)?.into_iter().map(decode).collect()
 }
 
-/// The first secondary index that a plan reads.
-fn first_index(plan: &Bson) -> Option<&str> {
+/// Gathers the names of the indexes that a plan reads.
+fn collect_indexes<'a>(plan: &'a Bson, names: &mut Vec<&'a str>) {
     match plan {
-        Bson::Array(stages) => stages.iter().find_map(first_index),
+        Bson::Array(stages) => stages.iter().for_each(|stage| collect_indexes(stage, names)),
         Bson::Document(stage) => {
-            let own = stage
-                .get_str("indexName")
-                .ok()
-                .filter(|name| *name != "_id_" && !side_index::is_side_index(name));
-            own.or_else(|| {
-                stage
-                    .iter()
-                    .filter(|(name, _)| *name != "filter")
-                    .find_map(|(_, child)| first_index(child))
-            })
+            names.extend(stage.get_str("indexName"));
+            stage
+                .iter()
+                .filter(|(name, _)| *name != "filter")
+                .for_each(|(_, child)| collect_indexes(child, names));
         }
-        _ => None,
+        _ => {}
     }
 }

@@ -15,14 +15,24 @@ use crate::filter::{self, Arms, Class};
 pub(super) struct Find {
     pub filter: Document,
     pub sort: Option<Document>,
+    /// Whether it goes by a field, in whose order a write can move a document.
+    pub is_by_field: bool,
     /// Whether it may end at the number of documents wanted.
     pub may_stop: bool,
     pub sorted: Sorted,
 }
 
-/// The term that the server should sort by. Without a limit every match is read anyway.
+/// The term that the server could usefully sort by: to stop early, or to stream the whole result.
 pub(super) fn sort_term(scan: &Scan) -> Option<(usize, &SortField)> {
-    scan.wanted.and(scan.deciding_terms().first().copied())
+    scan.deciding_terms()
+        .first()
+        .copied()
+        .filter(|(_, term)| scan.wanted.is_some() || is_only(scan, term))
+}
+
+/// Whether sorting by this term and the key gives the whole order.
+fn is_only(scan: &Scan, term: &SortField) -> bool {
+    scan.deciding_terms().len() == 1 && term.descending == scan.descending_keys
 }
 
 /// `all_regular` says that no document has an odd value in the [sort term](sort_term).
@@ -30,7 +40,9 @@ pub(super) fn finds(scan: &Scan, all_regular: bool) -> Result<Vec<Find>> {
     let direction = |descending| if descending { -1 } else { 1 };
     let by_key = doc! { KEY_FIELD: direction(scan.descending_keys) };
     let is_whole = scan.keeps_all && filter::is_exact(&scan.filter);
-    let Some((place, term)) = sort_term(scan) else {
+    // Several runs without a limit would all be read and sorted again anyway.
+    let Some((place, term)) = sort_term(scan).filter(|_| all_regular || scan.wanted.is_some())
+    else {
         let mut parts = vec![filter::arms(&scan.filter)?];
         let in_key_order = scan.order.is_some() && scan.deciding_terms().is_empty();
         if let Some(after) = scan.after.as_ref().filter(|_| in_key_order) {
@@ -39,13 +51,14 @@ pub(super) fn finds(scan: &Scan, all_regular: bool) -> Result<Vec<Find>> {
         return Ok(vec![Find {
             filter: filter::any_of(filter::all_of(parts)),
             sort: in_key_order.then_some(by_key),
+            is_by_field: false,
             may_stop: is_whole && in_key_order,
             sorted: if in_key_order { Sorted::Fully } else { Sorted::Leading(0) },
         }]);
     };
 
     // Later terms could hold odd values too, so the server sorts by the first alone.
-    let is_only = scan.deciding_terms().len() == 1 && term.descending == scan.descending_keys;
+    let is_only = is_only(scan, term);
     let mut sort = doc! { term.path.to_string(): direction(term.descending) };
     if is_only {
         sort.extend(by_key);
@@ -82,6 +95,7 @@ pub(super) fn finds(scan: &Scan, all_regular: bool) -> Result<Vec<Find>> {
         finds.extend((!arms.is_empty() || class == Class::Regular).then(|| Find {
             filter: filter::any_of(arms),
             sort: is_sortable.then(|| sort.clone()),
+            is_by_field: true,
             may_stop: is_whole
                 && is_only
                 && is_sortable

@@ -12,7 +12,7 @@ use super::{Cases, assert_fails, queue};
 use crate::{
     faults::{Call, Fault},
     named_async,
-    world::World,
+    world::{TICK, World},
 };
 
 pub(super) const CASES: Cases = named_async![
@@ -28,6 +28,8 @@ pub(super) const CASES: Cases = named_async![
     polling_stands_in_for_lost_notifications,
     a_try_takes_over_only_from_a_holder_that_it_has_seen_dead,
     an_outage_shorter_than_a_failover_costs_nothing_and_a_long_one_ends_the_wait,
+    a_wait_shorter_than_the_lease_still_takes_over_from_the_dead,
+    a_release_that_never_reaches_the_store_says_so,
 ];
 
 /// The default poll interval.
@@ -40,11 +42,12 @@ async fn a_holder_that_is_cut_off_knows_before_its_successor_enters(world: &Worl
     world.pass(LEASE).await;
 
     holder.faults.cut_off();
-    let ((), until_lost) = world.until(guard.lost()).await;
-    world.pass(guard.grace() - Duration::from_millis(1)).await;
+    let cut_off = world.now();
+    world.until(guard.lost()).await;
+    world.pass(guard.grace() - TICK).await;
     assert!(waiting.is_pending());
-    let (successor, until_granted) = world.until(waiting).await;
-    assert!(until_lost + guard.grace() + until_granted <= LEASE + POLL);
+    let successor = world.until(waiting).await.0;
+    assert!(world.now() - cut_off <= LEASE + POLL);
     assert!(successor.token() > guard.token());
 }
 
@@ -236,4 +239,24 @@ async fn an_outage_shorter_than_a_failover_costs_nothing_and_a_long_one_ends_the
     // Reads that still work must not keep the caller waiting for ever.
     clients[1].faults.set(|call| call.is_write().then_some(Fault::Refuse));
     assert_fails(world.until(waiting).await.0, Unavailable, "was not acquired");
+}
+
+async fn a_wait_shorter_than_the_lease_still_takes_over_from_the_dead(world: &World) {
+    let [dead, hasty] = world.clients().await;
+    let guard = dead.service.lock("l").acquire().await.unwrap();
+    dead.collection("items").fenced(&guard).upsert("k", lockstead::json!({})).await.unwrap();
+    dead.faults.cut_off();
+    let lock = hasty.service.lock("l");
+    assert_fails(world.until(lock.acquire_within(POLL)).await.0, Busy, "gave up");
+
+    world.pass(LEASE).await;
+    let (taken, waited) = world.until(lock.acquire_within(POLL)).await;
+    assert!(taken.is_ok() && waited == LEASE, "{taken:?} after {waited:?}");
+}
+
+async fn a_release_that_never_reaches_the_store_says_so(world: &World) {
+    let client = world.client().await;
+    let guard = client.service.lock("l").lease(POLL * 3).acquire().await.unwrap();
+    client.faults.cut_off();
+    assert_fails(world.until(guard.release()).await.0, Unavailable, "left to expire");
 }

@@ -182,6 +182,7 @@ impl Generator {
         match n % 12 {
             0 => json!(n),
             1 => json!({ "$oid": format!("{n:024x}") }),
+            2 if n == 26 => Value::Null,
             2 if n == 14 => json!(true),
             2 => json!({ self.pick(&["p", "q"]): self.pick(&[json!(1), json!("a")]), "n": n }),
             _ => json!(format!("{}{n}", self.pick(&["a", "b"]))),

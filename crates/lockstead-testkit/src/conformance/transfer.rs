@@ -40,6 +40,7 @@ async fn import_with(
 
 async fn every_key_and_bson_type_survives_export_and_import(world: &World) {
     let lines = [
+        r#"{"_id":null,"never":{"$date":{"$numberLong":"9223372036854775807"}},"soon":{"$date":{"$numberLong":"253402300800000"}}}"#,
         r#"{"_id":1.5,"z":1,"a":1.0,"long":{"$numberLong":"1"},"big":9007199254740993,"zero":-0.0,"tiny":5e-324}"#,
         r#"{"_id":{"$numberLong":"2"},"d":{"$numberDecimal":"1.10"},"nan":{"$numberDouble":"NaN"},"inf":{"$numberDouble":"-Infinity"}}"#,
         r#"{"_id":"text","$schema":"s","a.b":[[],{},null,{"$ref":"c","$id":1}],"":"é\u0000\n"}"#,
@@ -54,10 +55,10 @@ async fn every_key_and_bson_type_survives_export_and_import(world: &World) {
             (client.collection(name), lines.iter().rev().copied().collect::<String>());
         assert_eq!(
             import_with(&collection, &reversed, None, on_conflict).await.unwrap(),
-            counts(7, 0, 0)
+            counts(8, 0, 0)
         );
         assert_eq!(export(&collection).await, lines);
-        assert_eq!(import(&collection, reversed).await.unwrap(), counts(0, 7, 0));
+        assert_eq!(import(&collection, reversed).await.unwrap(), counts(0, 8, 0));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use futures_util::TryStreamExt;
 use lockstead::{
-    ErrorKind::{Conflict, Denied, Invalid},
+    ErrorKind::{Conflict, Denied, Duplicate, Invalid},
     json,
     query::Parameters,
 };
@@ -13,6 +13,7 @@ use crate::{named_async, world::World};
 pub(super) const CASES: Cases = named_async![
     get_query_and_count_agree_about_whose_a_document_is,
     a_write_never_hits_another_types_document,
+    a_unique_index_covers_all_of_its_type_and_no_other,
     an_internal_field_can_be_neither_read_nor_probed,
     the_owner_decides_what_is_public,
 ];
@@ -76,6 +77,18 @@ async fn a_write_never_hits_another_types_document(world: &World) {
     );
     assert_eq!(beers.select(beers.query()).unwrap().delete().await.unwrap(), 3);
     assert_eq!(export(&physical).await.len(), 2);
+}
+
+async fn a_unique_index_covers_all_of_its_type_and_no_other(world: &World) {
+    import(&world.client().await.collection("_default"), MIXED).await.unwrap();
+    let client = world.declaring(TYPES).await;
+    let (beers, legacy) = (client.collection("beers"), client.collection("legacy"));
+    assert_fails(beers.insert("new", json!({"name": "b"})).await, Duplicate, r#"{ name: "b" }"#);
+    beers.upsert("alias", json!({"name": "b"})).await.unwrap();
+    for key in ["first", "second"] {
+        legacy.insert(key, json!({"name": "b"})).await.unwrap();
+    }
+    assert!(client.service.plan().await.unwrap().iter().all(|item| !item.is_pending()));
 }
 
 const PUBLIC: &str = "services.shop.collections.beers.public = ['name', 'brewery.city']";

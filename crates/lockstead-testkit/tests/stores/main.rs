@@ -3,9 +3,9 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod embedded;
+mod kubernetes;
 mod mongo;
 mod simulation;
-mod kubernetes;
 
 use std::{process::ExitCode, sync::Arc};
 

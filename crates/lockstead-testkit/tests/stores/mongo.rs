@@ -8,14 +8,15 @@ use futures_util::{
     future::{LocalBoxFuture, join_all},
 };
 use lockstead::{
-    ErrorKind::{Conflict, Invalid, LockLost, OutcomeUnknown},
+    ErrorKind::{Conflict, Incompatible, Invalid, LockLost, OutcomeUnknown},
     Service, Store, json,
+    lock::Lock,
     query::Parameters,
     schema::State,
 };
 use lockstead_testkit::{
     conformance::{assert_fails, body, import, rows},
-    harness::{Suite, block_on},
+    harness::{Suite, block_on, eventually},
     mongod::{Mongod, SharedMongod},
     named_async,
 };
@@ -46,14 +47,8 @@ pub fn add(suite: &mut Suite, mongod: &SharedMongod) {
             block_on(async { case(&Site::new(address).await).await });
         });
     }
-    suite.add(
-        "mongodb::server::no_token_is_granted_twice_through_a_step_down".into(),
-        &["mongod"],
-        || {
-            let mongod = Mongod::replica_set();
-            block_on(async { step_down_under_load(&Site::new(mongod.address()).await).await });
-        },
-    );
+    let name = "mongodb::server::a_grant_that_a_failover_takes_back_was_never_handed_out";
+    suite.add(name.into(), &["mongod"], fail_over_with_an_unreplicated_grant);
 }
 
 /// A database of a test's own.
@@ -155,6 +150,17 @@ async fn an_existing_collection_works_in_place(site: &Site) {
         json!([{"n": 1}])
     );
     assert_fails(items.insert(4, json!({"extra": 1})).await, Invalid, "validation");
+
+    site.database
+        .collection("c")
+        .insert_one(doc! { "_id": 5, "name": { "$numberLong": "5" } })
+        .await
+        .unwrap();
+    assert_fails(
+        items.get(5).await,
+        Incompatible,
+        "5: it has an ordinary field named `$numberLong`",
+    );
 }
 
 async fn an_equivalent_index_is_adopted_and_a_clashing_one_is_explained(site: &Site) {
@@ -185,11 +191,18 @@ async fn indexed_queries_read_few_documents(site: &Site) {
     let service = site
         .service(
             "",
-            "indexes = [{ name = 'ab', fields = ['a', 'b'] }, { name = 'n', fields = ['n'] }]",
+            "indexes = [{ name = 'ab', fields = ['a', 'b'] }, { name = 'n', fields = ['n'], unique = true }]",
         )
         .await;
     let documents = (0..3000).map(|n| json!({"n": n, "a": n % 2, "b": n}).to_string());
     import(&service.collection("c").unwrap(), documents.collect::<String>()).await.unwrap();
+    let whole = service
+        .query("SELECT n FROM c ORDER BY n DESC", &Parameters::new())
+        .unwrap()
+        .explain()
+        .await
+        .unwrap();
+    assert_eq!((whole.index.as_deref(), whole.evaluator_sort), (Some("n (n) unique"), None));
     let queries = [
         "WHERE n > 2990",
         "WHERE a = 1 AND b > 2980 ORDER BY b, n",
@@ -198,7 +211,7 @@ async fn indexed_queries_read_few_documents(site: &Site) {
     ];
     // Once a field has held an array, MongoDB no longer sorts a range of it by the index.
     for (odd, queries) in
-        [("0", &queries[..]), ("null", &queries), ("{}", &queries), ("[1]", &queries[..2])]
+        [("-1", &queries[..]), ("null", &queries), ("{}", &queries), ("[-2]", &queries[..2])]
     {
         import(&service.collection("c").unwrap(), format!(r#"{{"n": {odd}, "a": 1, "b": {odd}}}"#))
             .await
@@ -333,24 +346,54 @@ async fn a_write_that_no_majority_confirms_is_reported_as_unknown(site: &Site) {
     assert_eq!((status.holders.len(), status.waiters.len()), (1, 0));
 }
 
-async fn step_down_under_load(site: &Site) {
-    let services = join_all((0..3).map(|_| site.service("w=1&heartbeatFrequencyMS=500", ""))).await;
-    let workers = services.iter().enumerate().map(async |(worker, service)| {
-        let mut tokens = Vec::new();
-        for round in 0..20 {
-            let guard = service.lock("l").acquire().await.unwrap();
-            tokens.push(guard.token());
-            if (worker, round) == (0, 5) {
-                site.admin(
-                    doc! { "replSetStepDown": 1, "force": true, "secondaryCatchUpPeriodSecs": 0 },
-                )
-                .await;
-            }
-            guard.release().await.unwrap();
+fn fail_over_with_an_unreplicated_grant() {
+    let members = Mongod::three_members();
+    let [primary, secondaries @ ..] = &members;
+    let replication = |mode: &str| {
+        for secondary in secondaries {
+            secondary
+                .command("admin", doc! { "configureFailPoint": "stopReplProducer", "mode": mode })
+                .unwrap();
         }
-        tokens
+    };
+    // The servers are driven from this thread, so the clients need others.
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let hosts = members.each_ref().map(Mongod::address).join(",");
+    let lock = || {
+        let url =
+            format!("mongodb://{hosts}/?w=1&readPreference=secondary&heartbeatFrequencyMS=500");
+        runtime.block_on(Store::open(&url)).unwrap().service("s").unwrap().lock("l")
+    };
+    let (first, second) = (lock(), lock());
+    let cycle = |lock: Lock| async move {
+        let guard = lock.acquire().await.unwrap();
+        let token = guard.token();
+        guard.release().await.map(|()| token).unwrap()
+    };
+    let mut tokens = vec![runtime.block_on(cycle(first.clone()))];
+
+    replication("alwaysOn");
+    let doomed = runtime.spawn(cycle(first.clone()));
+    eventually("the primary has the grant", || {
+        runtime.block_on(second.status()).unwrap().holders.pop()
     });
-    let tokens = join_all(workers).await;
-    assert!(tokens.iter().all(|own| own.is_sorted()));
-    assert_eq!(tokens.iter().flatten().collect::<BTreeSet<_>>().len(), 60);
+    assert!(!doomed.is_finished());
+    primary
+        .command(
+            "admin",
+            doc! { "replSetStepDown": 60, "force": true, "secondaryCatchUpPeriodSecs": 0 },
+        )
+        .unwrap();
+    eventually("another member stands", || {
+        secondaries[0].command("admin", doc! { "replSetStepUp": 1 }).ok()
+    });
+    // Ends its catch-up, which would fetch the grant after all.
+    let _ = secondaries[0].command("admin", doc! { "replSetAbortPrimaryCatchUp": 1 });
+    replication("off");
+
+    let load =
+        [&first, &second].repeat(5).into_iter().map(|lock| runtime.spawn(cycle(lock.clone())));
+    tokens.extend(runtime.block_on(join_all(load.chain([doomed]))).into_iter().map(Result::unwrap));
+    assert_eq!(tokens.iter().min(), tokens.first());
+    assert_eq!(BTreeSet::from_iter(&tokens).len(), 12);
 }

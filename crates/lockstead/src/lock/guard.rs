@@ -10,6 +10,7 @@ use super::{
     contender::{Grant, Request, grace},
     lost,
     table::Claim,
+    timed_out,
 };
 use crate::Service;
 
@@ -27,15 +28,26 @@ impl Hold {
     pub(super) async fn acquire(
         table: &Arc<LockTable>,
         id: &LockId,
-        request: Request,
+        request: &Request,
+        mut give_up_at: Duration,
     ) -> Result<Arc<Self>> {
         loop {
-            let (claim, grant) = table.claim(id, request.clone())?;
-            let Grant { token, deadline } = grant.await.map_err(|_| LockTable::closed())??;
+            let (claim, mut grant) = table.claim(id, request.clone())?;
+            let mut is_watching = false;
+            let Grant { token, deadline } = loop {
+                match table.until(give_up_at, &mut grant).await {
+                    Some(answer) => break answer.map_err(|_| LockTable::closed())??,
+                    // A takeover has moments when the place is unknown, which must not end it.
+                    None if claim.is_behind_only_the_dead().unwrap_or(is_watching) => {
+                        (is_watching, give_up_at) = (true, table.after(table.client.poll));
+                    }
+                    None => return Err(timed_out(id, request.timeout)),
+                }
+            };
             // This task may have been paused since the grant, and then it queues again.
             if !deadline.remaining().is_zero() {
                 let fence = Fence::new(table.namespace.clone(), id.clone(), token);
-                let Request { lease, mode, .. } = request;
+                let Request { lease, mode, .. } = *request;
                 return Ok(Arc::new(Self {
                     table: Arc::clone(table),
                     claim,
@@ -183,8 +195,9 @@ impl Guards {
         let Some(first) = ids.first() else { return Ok(Self(Vec::new())) };
         let locks: Vec<_> = ids.iter().map(|id| service.lock_on(id.clone())).collect();
         let limit = service.backend().limit().saturating_add(DEFAULT_LEASE);
-        let waited = service.table().within(limit, first, Self::acquire(locks)).await;
-        waited.map_err(|error| {
+        let waited =
+            service.table().until(service.table().after(limit), Self::acquire(locks)).await;
+        waited.unwrap_or_else(|| Err(timed_out(first, limit))).map_err(|error| {
             if ids.len() > 1 {
                 error.context(format_args!("locking {} documents", ids.len()))
             } else {

@@ -130,13 +130,16 @@ impl Lock {
         self.acquire_as(Intent::Try).await
     }
 
-    /// Waits at most `timeout`, and then fails with [`Busy`](ErrorKind::Busy). Zero only
+    /// Waits for `timeout`, and then fails with [`Busy`](ErrorKind::Busy). Zero only
     /// [tries](Self::try_acquire).
+    ///
+    /// If by then all who are in the way look dead, it watches them to the end of their lease, as a
+    /// try does. Otherwise callers whose timeout is shorter than the lease could never take over.
     pub async fn acquire_within(&self, timeout: Duration) -> Result<Guard> {
         if timeout.is_zero() {
             return self.try_acquire().await;
         }
-        self.table.within(timeout, &self.id, self.acquire()).await
+        self.acquire_with(Request { timeout, ..self.request.clone() }).await
     }
 
     /// Acquires the lock, runs `work`, and releases. If the lock is lost first, `work` is dropped
@@ -150,14 +153,16 @@ impl Lock {
     }
 
     pub(crate) async fn acquire_as(&self, intent: Intent) -> Result<Guard> {
+        self.acquire_with(Request { intent, ..self.request.clone() }).await
+    }
+
+    async fn acquire_with(&self, request: Request) -> Result<Guard> {
         self.id.check()?;
-        self.request.check()?;
+        request.check()?;
         let acquire =
-            Hold::acquire(&self.table, &self.id, Request { intent, ..self.request.clone() });
+            Hold::acquire(&self.table, &self.id, &request, self.table.after(request.timeout));
         let hold = match &self.owner {
-            Some(owner) => {
-                owner.enter(&self.table, &self.id, self.request.mode, intent, acquire).await?
-            }
+            Some(owner) => owner.enter(&self.table, &self.id, &request, acquire).await?,
             None => acquire.await?,
         };
         Ok(Guard::new(hold))
@@ -166,6 +171,10 @@ impl Lock {
 
 fn busy(id: &LockId, detail: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Busy, format!("{id} is busy: {detail}"))
+}
+
+fn timed_out(id: &LockId, timeout: Duration) -> Error {
+    busy(id, format_args!("gave up after {}", humantime::format_duration(timeout)))
 }
 
 fn lost(id: &LockId) -> Error {

@@ -7,7 +7,9 @@ use std::{
 
 use lockstead_core::{Error, Result};
 
-use super::{Intent, LockId, LockTable, Mode, busy, guard::Hold, lost};
+use super::{
+    Intent, LockId, LockTable, Mode, busy, contender::Request, guard::Hold, lost, timed_out,
+};
 use crate::locked;
 
 /// One lock's current hold. The mutex makes concurrent first acquisitions share one.
@@ -31,8 +33,7 @@ impl Owner {
         &self,
         table: &LockTable,
         id: &LockId,
-        mode: Mode,
-        intent: Intent,
+        &Request { mode, intent, timeout, .. }: &Request,
         acquire: impl Future<Output = Result<Arc<Hold>>>,
     ) -> Result<Arc<Hold>> {
         let entered = self.entry((table.client.id, id.clone()));
@@ -40,7 +41,10 @@ impl Owner {
             Intent::Try => {
                 entered.try_lock().map_err(|_| busy(id, "its owner is still waiting for it"))?
             }
-            _ => entered.lock().await,
+            _ => table
+                .until(table.after(timeout), entered.lock())
+                .await
+                .ok_or_else(|| timed_out(id, timeout))?,
         };
         match entered.upgrade() {
             Some(hold) if hold.deadline.remaining().is_zero() => Err(lost(id)),

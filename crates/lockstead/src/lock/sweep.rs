@@ -47,8 +47,10 @@ pub(super) struct Floor {
     format: Format,
     /// No deleted record had a higher token.
     pub token: u64,
-    /// The wall clock, in milliseconds, when a sweep last finished.
+    /// The wall clock, in milliseconds, when idle records were last deleted.
     swept: u64,
+    /// The same, for the removal of dead entries.
+    reaped: u64,
 }
 
 impl Service {
@@ -57,38 +59,40 @@ impl Service {
     ///
     /// A process that uses locks does this by itself every few minutes.
     pub async fn sweep_locks(&self) -> Result<u64> {
-        let (deleted, has_suspects) = delete_idle(self.table(), Duration::ZERO).await?;
-        if !has_suspects {
-            return Ok(deleted);
-        }
         reap(self.table()).await?;
-        Ok(deleted + delete_idle(self.table(), Duration::ZERO).await?.0)
+        delete_idle(self.table(), Duration::ZERO).await
     }
 }
 
+/// Reaping takes a whole lease, so it is left to processes that have already lived for a while.
 pub(super) async fn keep_swept(table: Weak<LockTable>) {
-    while let Some(table) = table.upgrade() {
-        if let Err(error) = sweep_if_due(&table).await {
+    for (is_reaping, pause) in [(false, IDLE), (true, INTERVAL - IDLE)].into_iter().cycle() {
+        let Some(table) = table.upgrade() else { return };
+        if let Err(error) = sweep_if_due(&table, is_reaping).await {
             tracing::debug!(%error, "a sweep of idle locks failed");
         }
-        let clock = Arc::clone(&table.client.clock);
+        let (clock, next) = (Arc::clone(&table.client.clock), table.after(pause));
         drop(table);
-        clock.sleep_until(clock.now() + INTERVAL).await;
+        clock.sleep_until(next).await;
     }
 }
 
-async fn sweep_if_due(table: &Arc<LockTable>) -> Result<()> {
-    let sweeping = table.sweeping.lock().await;
+async fn sweep_if_due(table: &Arc<LockTable>, is_reaping: bool) -> Result<()> {
+    let _sweeping = if is_reaping { None } else { Some(table.sweeping.lock().await) };
+    let last: fn(&mut Floor) -> &mut u64 =
+        if is_reaping { |floor| &mut floor.reaped } else { |floor| &mut floor.swept };
     let record = table.backend.read(|b| b.peek_record(&table.namespace, FLOOR_KEY)).await?;
-    let floor: Floor = record.as_ref().map(stored::decode).transpose()?.unwrap_or_default();
+    let mut floor: Floor = record.as_ref().map(stored::decode).transpose()?.unwrap_or_default();
     let wall = millis(table.client.clock.wall());
-    if floor.swept.abs_diff(wall) < millis(INTERVAL) {
+    if last(&mut floor).abs_diff(wall) < millis(INTERVAL) {
         return Ok(());
     }
-    let (_, has_suspects) = delete_idle(table, IDLE).await?;
-    update_floor(table, |floor| floor.swept = wall).await?;
-    drop(sweeping);
-    if has_suspects { reap(table).await } else { Ok(()) }
+    if is_reaping {
+        reap(table).await?;
+    } else {
+        delete_idle(table, IDLE).await?;
+    }
+    update_floor(table, |floor| *last(floor) = wall).await
 }
 
 /// The records whose keys lie between two bounds, a page at a time.
@@ -105,17 +109,16 @@ pub(super) fn pages<'a>(
     }))
 }
 
-/// Deletes empty lock records and stray fence records. Returns how many locks went, and whether any
-/// entry looks dead. A record that cannot be read is left alone.
-async fn delete_idle(table: &LockTable, idle: Duration) -> Result<(u64, bool)> {
-    let (mut deleted, mut has_suspects) = (0, false);
+/// Deletes empty lock records and stray fence records. Returns how many locks went. A record
+/// that cannot be read is left alone.
+async fn delete_idle(table: &LockTable, idle: Duration) -> Result<u64> {
+    let mut deleted = 0;
     let mut locks = pages(table, LOCK_KEYS);
     while let Some(page) = locks.try_next().await? {
         let wall = table.client.clock.wall();
         let (mut doomed, mut highest) = (Vec::new(), 0);
         for record in page {
             let Ok(lock) = LockRecord::decode(Some(&record)) else { continue };
-            has_suspects |= looks_dead(&lock, wall);
             // A token is about the time of its grant.
             let token = lock.last_token.unwrap_or(0);
             if lock.entries.is_empty() && token.abs_diff(micros(wall)) >= micros(idle) {
@@ -140,7 +143,7 @@ async fn delete_idle(table: &LockTable, idle: Duration) -> Result<(u64, bool)> {
             .try_for_each_concurrent(AT_ONCE, |record| delete_if_stray(table, record))
             .await?;
     }
-    Ok((deleted, has_suspects))
+    Ok(deleted)
 }
 
 fn looks_dead(lock: &LockRecord, wall: Duration) -> bool {

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    LockId, busy,
+    LockId,
     contender::{Contender, Grant, Request},
     driver::drive,
     record::topic,
@@ -70,6 +70,10 @@ pub(super) struct Claim {
 }
 
 impl Claim {
+    pub(super) fn is_behind_only_the_dead(&self) -> Option<bool> {
+        locked(&self.slot.contender).is_behind_only_the_dead(self.ticket)
+    }
+
     pub(super) fn abandon(&self) {
         self.slot.update(|contender| contender.leave(self.ticket, None));
     }
@@ -172,23 +176,24 @@ impl LockTable {
     }
 
     pub(crate) async fn sleep(&self, duration: Duration) {
-        self.client.clock.sleep_until(self.client.clock.now() + duration).await;
+        self.client.clock.sleep_until(self.after(duration)).await;
     }
 
-    /// Bounds a wait for the lock `id`.
-    pub(crate) async fn within<T>(
+    /// The time on the lease clock that lies `duration` ahead.
+    pub(super) fn after(&self, duration: Duration) -> Duration {
+        self.client.clock.now().saturating_add(duration)
+    }
+
+    /// Waits for something until a time on the lease clock.
+    pub(super) async fn until<T>(
         &self,
-        timeout: Duration,
-        id: &LockId,
-        wait: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let deadline = self.client.clock.now().saturating_add(timeout);
+        deadline: Duration,
+        wait: impl Future<Output = T>,
+    ) -> Option<T> {
         tokio::select! {
             biased;
-            result = wait => result,
-            () = self.client.clock.sleep_until(deadline) => {
-                Err(busy(id, format_args!("gave up after {}", humantime::format_duration(timeout))))
-            }
+            output = wait => Some(output),
+            () = self.client.clock.sleep_until(deadline) => None,
         }
     }
 

@@ -1,5 +1,7 @@
 //! What a collection is declared to be.
 
+use std::collections::BTreeSet;
+
 use lockstead_core::{
     Body, CollectionName, Error, FieldPath, IndexField, IndexShape, IndexSpec, Result,
     query::{Expr, field},
@@ -42,15 +44,17 @@ pub struct TypeTag {
 }
 
 impl TypeTag {
+    fn values(&self) -> impl Iterator<Item = &String> {
+        [&self.value].into_iter().chain(&self.aliases)
+    }
+
     fn admits(&self, tag: Option<&Value>) -> bool {
-        tag.map_or(self.untagged, |tag| {
-            *tag == self.value || self.aliases.iter().any(|alias| tag == alias)
-        })
+        tag.map_or(self.untagged, |tag| self.values().any(|own| tag == own))
     }
 
     /// The same rule as a query's condition.
     pub(crate) fn condition(&self) -> Expr {
-        let values: Vec<_> = [&self.value].into_iter().chain(&self.aliases).cloned().collect();
+        let values: Vec<_> = self.values().cloned().collect();
         let tagged = field(&self.field).is_in(values);
         if self.untagged { tagged.or(field(&self.field).is_missing()) } else { tagged }
     }
@@ -98,7 +102,7 @@ impl CollectionSpec {
 
     /// Refuses a declaration that contradicts itself.
     pub(crate) fn check(&self) -> Result<()> {
-        let mut names = std::collections::HashSet::new();
+        let mut names = BTreeSet::new();
         if let Some(twice) = self.indexes.iter().find(|index| !names.insert(&index.name)) {
             return Err(Error::invalid(format!(
                 "`{}` has two indexes named `{}`",
@@ -115,7 +119,18 @@ impl CollectionSpec {
         let physical = |IndexSpec { name, shape }: &IndexSpec| {
             let own = shape.fields.iter().filter(|field| Some(*field) != tag.as_ref());
             let fields = tag.iter().chain(own).cloned().collect();
-            Ok(IndexSpec { name: name.clone(), shape: IndexShape::new(fields, shape.unique)? })
+            let mut shape = IndexShape::new(fields, shape.unique)?;
+            if let Some(tag) = self.tag.as_ref().filter(|_| shape.unique) {
+                // MongoDB has no index that covers only the documents without a field.
+                if tag.untagged || shape.fields.len() < 2 {
+                    return Err(Error::invalid(format!(
+                        "the unique index `{name}` needs a field besides the type tag, and cannot cover `untagged` documents"
+                    )));
+                }
+                shape.unique_among =
+                    tag.values().cloned().collect::<BTreeSet<_>>().into_iter().collect();
+            }
+            Ok(IndexSpec { name: name.clone(), shape })
         };
         self.indexes.iter().map(physical).collect()
     }

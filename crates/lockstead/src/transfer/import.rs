@@ -192,7 +192,7 @@ fn identify(
     let json = spec.tagged(json)?;
     let (key, body) = match key_field {
         Some(path) => {
-            let found = path.find(&json).ok_or_else(|| {
+            let found = path.find(&json).filter(|found| !found.is_null()).ok_or_else(|| {
                 Error::invalid(format!("the document has no `{path}` to be its key"))
             })?;
             let key = Key::new(found.clone())?;

@@ -52,7 +52,7 @@ impl Args {
     }
 
     async fn lead(&self, election: Election) -> Outcome {
-        let mut signals = Signals::listen()?;
+        let mut signals = Signals::listen().await?;
         loop {
             let leadership = signals.interrupt(election.campaign()).await??;
             match supervise(&self.command, &*leadership, &mut signals).await? {

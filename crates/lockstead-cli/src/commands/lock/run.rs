@@ -1,8 +1,14 @@
 //! `lockstead lock run`.
 
-use std::{ffi::OsString, time::Duration};
+use std::{
+    ffi::OsString,
+    time::{Duration, Instant},
+};
 
-use lockstead::{Error, ErrorKind};
+use lockstead::{
+    Error, ErrorKind,
+    lock::{Guard, Lock},
+};
 
 use crate::{
     arguments::Qualified,
@@ -46,9 +52,8 @@ impl Args {
         if self.shared {
             lock = lock.shared();
         }
-        let mut signals = Signals::listen()?;
-        let guard =
-            signals.interrupt(lock.acquire_within(self.wait.unwrap_or(Duration::MAX))).await??;
+        let mut signals = Signals::listen().await?;
+        let guard = signals.interrupt(acquire(&lock, self.wait.unwrap_or(Duration::MAX))).await??;
         // Closing the store releases the lock.
         match supervise(&self.command, &guard, &mut signals).await? {
             Ending::Exited(outcome) => outcome,
@@ -60,6 +65,21 @@ impl Args {
                 );
                 Err(Error::new(ErrorKind::LockLost, message).into())
             }
+        }
+    }
+}
+
+/// Waits through outages too. The library gives up on one after its call timeout.
+async fn acquire(lock: &Lock, wait: Duration) -> lockstead::Result<Guard> {
+    let (began, mut left) = (Instant::now(), wait);
+    loop {
+        let result = lock.acquire_within(left).await;
+        left = wait.saturating_sub(began.elapsed());
+        match result {
+            Err(error) if error.is_transient() && !left.is_zero() => {
+                tracing::warn!("{error}; still waiting")
+            }
+            result => return result,
         }
     }
 }

@@ -323,7 +323,11 @@ impl Contender {
             let is_over = ticket.give_up_at().is_some_and(|at| at <= now);
             match ticket.phase {
                 // Once its lease has run out, others remove the entry themselves.
-                Phase::Leaving { .. } => ticket.was_sent && !is_over,
+                Phase::Leaving { .. } if is_over => {
+                    ticket.fail(Error::unavailable("the store did not answer"), now);
+                    false
+                }
+                Phase::Leaving { .. } => ticket.was_sent,
                 _ if is_over => {
                     ticket.leave(now, None);
                     true
@@ -331,6 +335,23 @@ impl Contender {
                 _ => true,
             }
         });
+    }
+
+    /// A guess that decides only how long a caller waits, never who holds the lock.
+    fn looks_alive(&self, entry: &Entry, wall: Duration) -> bool {
+        self.sightings.get(&entry.ticket).is_none_or(|sighting| sighting.has_changed)
+            || entry.looks_fresh(wall)
+    }
+
+    /// Whether nobody who looks alive is in a waiting ticket's way, if its place is known.
+    pub(super) fn is_behind_only_the_dead(&self, ticket: u64) -> Option<bool> {
+        let (entries, wall) = (&self.view.as_ref()?.record.entries, self.client.clock.wall());
+        let (place, own) = entries.iter().enumerate().find(|(_, entry)| entry.ticket == ticket)?;
+        Some(
+            own.mode.fits_beside(
+                entries.iter().take(place).filter(|entry| self.looks_alive(entry, wall)),
+            ),
+        )
     }
 
     /// When another process's entry may be removed, unless it renews first.

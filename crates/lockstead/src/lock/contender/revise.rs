@@ -161,11 +161,7 @@ impl Contender {
 
     fn admission(&self, ticket: &Ticket, draft: &Draft) -> Admission {
         let (entries, mode) = (&draft.record.entries, ticket.request.mode);
-        let looks_alive = |entry: &&Entry| {
-            let sighting = self.sightings.get(&entry.ticket);
-            sighting.is_none_or(|sighting| sighting.has_changed) || entry.looks_fresh(draft.wall)
-        };
-        let living = || entries.iter().filter(looks_alive);
+        let living = || entries.iter().filter(|entry| self.looks_alive(entry, draft.wall));
         if let Mode::Permits(wanted) = mode
             && let Some(Mode::Permits(in_use)) =
                 living().map(|e| e.mode).find(|m| matches!(m, Mode::Permits(n) if *n != wanted))

@@ -25,6 +25,7 @@ pub(in crate::lock) struct Request {
     pub intent: Intent,
     pub mode: Mode,
     pub lease: Duration,
+    pub timeout: Duration,
     pub max_hold: Option<Duration>,
     pub label: Option<String>,
 }
@@ -35,6 +36,7 @@ impl Default for Request {
             intent: Intent::Wait,
             mode: Mode::Exclusive,
             lease: DEFAULT_LEASE,
+            timeout: Duration::MAX,
             max_hold: None,
             label: None,
         }

@@ -1,0 +1,82 @@
+//! Between declared indexes and MongoDB's index definitions. Pure.
+
+use bson::{Bson, Document, doc};
+use lockstead_core::{IndexField, IndexShape, IndexSpec, KEY_FIELD};
+
+use crate::side_index;
+
+/// A field that no document has. It keeps a twin's keys different from any declared index's.
+const TWIN_MARK: &str = "_lockstead";
+
+/// The index, its twin if it is unique, and the side index of each of its fields, to be built in one pass.
+pub(crate) fn definitions(IndexSpec { name, shape }: &IndexSpec) -> Vec<Document> {
+    // Ending in the key lets an index break ties too.
+    let mut sorted = keys(&shape.fields);
+    sorted.insert(KEY_FIELD, 1);
+    let mut definitions = if shape.unique {
+        sorted.insert(TWIN_MARK, 1);
+        let (key, filter) = (keys(shape.unique_fields()), constrained(shape));
+        vec![
+            doc! { "name": name.as_str(), "key": key, "unique": true, "partialFilterExpression": filter },
+            doc! { "name": twin_name(shape), "key": sorted },
+        ]
+    } else {
+        vec![doc! { "name": name.as_str(), "key": sorted }]
+    };
+    definitions.extend(shape.fields.iter().filter_map(|field| match field {
+        IndexField::Value(path) => Some(side_index::definition(path)),
+        IndexField::Elements(..) => None,
+    }));
+    for definition in &mut definitions {
+        definition.insert("collation", doc! { "locale": "simple" });
+    }
+    definitions
+}
+
+/// A unique index leaves documents out and cannot end in the key, so an ordinary twin serves sorts.
+pub(crate) fn twin_name(shape: &IndexShape) -> String {
+    let paths: Vec<_> = shape.fields.iter().map(IndexField::dotted).collect();
+    format!("{}[{}]", side_index::PREFIX, paths.join(", "))
+}
+
+fn keys(fields: &[IndexField]) -> Document {
+    fields.iter().map(|field| (field.dotted(), 1.into())).collect()
+}
+
+/// The documents that a unique index constrains. Left to itself, it would allow only one that
+/// lacks the field.
+fn constrained(shape: &IndexShape) -> Document {
+    let tag = shape.fields.first().filter(|_| !shape.unique_among.is_empty());
+    let tagged = tag.map(|tag| (tag.dotted(), doc! { "$in": &shape.unique_among }.into()));
+    let present =
+        shape.unique_fields().iter().map(|field| (field.dotted(), doc! { "$exists": true }.into()));
+    tagged.into_iter().chain(present).collect()
+}
+
+/// The shape of an index, if Lockstead's queries can use it as they would a declared one.
+pub(crate) fn shape(spec: &Document) -> Option<IndexShape> {
+    let (key, is_set) =
+        (spec.get_document("key").ok()?, |name| spec.get_bool(name).unwrap_or(false));
+    let (unique, filter) = (is_set("unique"), spec.get_document("partialFilterExpression").ok());
+    let tag = filter.and_then(|filter| {
+        let (field, test) = filter.iter().next()?;
+        let tags = test.as_document()?.get_array("$in").ok()?;
+        Some((field, tags.iter().filter_map(Bson::as_str).map(str::to_owned).collect()))
+    });
+    let (tag, unique_among) = tag.unzip();
+    let mut paths: Vec<_> = tag.into_iter().chain(key.keys()).collect();
+    if !unique {
+        paths.pop_if(|last| *last == KEY_FIELD);
+    }
+    let fields = paths.into_iter().map(|path| path.parse().ok()).collect::<Option<_>>()?;
+    let shape = IndexShape { fields, unique, unique_among: unique_among.unwrap_or_default() };
+
+    let is_simple =
+        |collation: &Document| collation.get_str("locale").is_ok_and(|locale| locale == "simple");
+    let is_plain = key.values().all(|order| !matches!(order, Bson::String(_)))
+        && !is_set("hidden")
+        && !is_set("sparse")
+        && spec.get_document("collation").ok().is_none_or(is_simple)
+        && filter.is_none_or(|filter| unique && *filter == constrained(&shape));
+    is_plain.then_some(shape)
+}
