@@ -8,6 +8,7 @@ use lockstead_core::{
     seam::{Change, Commit, Expect},
 };
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::{
     Collection, Service,
@@ -109,8 +110,13 @@ impl Batch {
     ) -> Self {
         match collection.body_of(&key, document) {
             Ok(body) => self.push(collection, key, expect, Some(body)),
-            Err(error) => Self { writes: self.writes.and(Err(error)), ..self },
+            Err(error) => self.fail(error),
         }
+    }
+
+    /// Makes the commit fail, unless an earlier write already does.
+    pub(crate) fn fail(self, error: Error) -> Self {
+        Self { writes: self.writes.and(Err(error)), ..self }
     }
 
     pub(crate) fn push(
@@ -230,9 +236,14 @@ async fn within_type(collection: &Collection, change: &Change) -> Result<Change>
 impl Collection {
     /// What to store for a document: checked, normalised and tagged.
     pub(crate) fn body_of(&self, key: &Key, document: impl Serialize) -> Result<Body> {
+        self.body_of_json(
+            key,
+            crate::json::exact(&document).map_err(|e| e.context("the document"))?,
+        )
+    }
+
+    pub(crate) fn body_of_json(&self, key: &Key, json: Value) -> Result<Body> {
         key.check_writable()?;
-        let json = serde_json::to_value(document)
-            .map_err(|e| Error::invalid(format!("the document is not JSON: {e}")))?;
         Body::for_key(key, self.spec().tagged(json)?)
     }
 }

@@ -20,15 +20,17 @@
 //! # }
 //! ```
 //!
-//! Start at [`Store`], and go on to [`Service`], [`Collection`] and [`lock`].
+//! Start at [`Store`], and go on to [`Service`], [`Repository`], [`Collection`] and [`lock`].
 
 mod batch;
 mod collection;
 mod deadlines;
 pub mod election;
+mod json;
 mod location;
 pub mod lock;
 pub mod query;
+pub mod repository;
 pub mod schema;
 mod service;
 mod store;
@@ -37,6 +39,7 @@ mod transaction;
 pub mod transfer;
 
 pub use batch::Batch;
+pub use bson::{self, DateTime, oid::ObjectId};
 pub use collection::Collection;
 pub use lockstead_core::{
     Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key, Result,
@@ -44,10 +47,16 @@ pub use lockstead_core::{
     seam::Backend,
     time::{Clock, SystemClock},
 };
+pub use lockstead_derive::{Document, Fields, repository};
+pub use repository::{Document, Fields, Repository, Stored};
 pub use serde_json::{Value, json};
 pub use service::Service;
 pub use store::{Store, StoreBuilder};
 pub use transaction::{LockedDocument, Transaction};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/repositories.md")]
+struct RepositoriesManual;
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

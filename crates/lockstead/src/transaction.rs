@@ -40,6 +40,10 @@ impl Collection {
     ) -> Result<LockedDocument> {
         let key = key.into();
         let body = self.body_of(&key, initial)?;
+        self.lock_or_create(key, body).await
+    }
+
+    pub(crate) async fn lock_or_create(&self, key: Key, body: Body) -> Result<LockedDocument> {
         let (collection, guard) = self.lock_document(&key).await?;
         let document = match collection.get(&key).await? {
             Some(document) => document,
@@ -76,8 +80,16 @@ impl LockedDocument {
 
     /// Overwrites the document under its fence, and keeps the lock.
     pub async fn replace(&mut self, document: impl Serialize) -> Result<()> {
+        let body = self.collection.body_of(&self.document.key, document)?;
+        self.write(body).await
+    }
+
+    pub(crate) fn collection(&self) -> &Collection {
+        &self.collection
+    }
+
+    pub(crate) async fn write(&mut self, body: Body) -> Result<()> {
         let Document { key, revision, .. } = &self.document;
-        let body = self.collection.body_of(key, document)?;
         self.document =
             self.collection.write(key.clone(), Expect::Revision(*revision), body).await?;
         Ok(())
@@ -187,6 +199,10 @@ impl Transaction {
     ) -> Result<()> {
         let key = key.into();
         let body = collection.body_of(&key, document)?;
+        self.put_body(collection, key, body)
+    }
+
+    pub(crate) fn put_body(&mut self, collection: &Collection, key: Key, body: Body) -> Result<()> {
         self.staged(collection, key)?.write = Some(Some(body));
         Ok(())
     }

@@ -73,6 +73,21 @@ impl Selection {
         self.collection.require().await
     }
 
+    /// The same query, cut off after `rows` rows unless its own limit is lower.
+    pub(crate) fn at_most(&self, rows: u32) -> Result<Self> {
+        let mut selection = self.clone();
+        if self.query.window()?.1.is_none_or(|limit| limit > rows.into()) {
+            selection.query = selection.query.limit(rows);
+        }
+        Ok(selection)
+    }
+
+    /// The documents behind the rows, all at once.
+    pub(crate) async fn all_documents(&self) -> Result<Vec<Document>> {
+        let documents = self.matches(self.query.window()?, None).await?.try_concat().await?;
+        documents.into_iter().map(|document| self.visible(document)).collect()
+    }
+
     /// Streams the result, one JSON object a row. Only a sort holds rows in memory.
     pub async fn rows(&self) -> Result<BoxStream<'static, Result<Value>>> {
         if self.query.is_count() {

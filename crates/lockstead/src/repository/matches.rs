@@ -1,0 +1,157 @@
+//! The typed result of a query.
+
+use std::{
+    marker::PhantomData,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use futures_util::{Stream, StreamExt, stream::BoxStream};
+use lockstead_core::{
+    Error, Result,
+    query::{Expr, Projection, Query},
+};
+
+use super::{Document, Stored, codec};
+use crate::query::{Explanation, Page, Selection};
+
+/// What a query can return for a document: its value, or a [`Stored`] one that can be saved.
+pub trait Row: Sized + Send + 'static {
+    /// The type of the document.
+    type Document: Document;
+
+    #[doc(hidden)]
+    fn from_document(document: lockstead_core::Document) -> Result<Self>;
+}
+
+impl<T: Document> Row for T {
+    type Document = T;
+
+    fn from_document(document: lockstead_core::Document) -> Result<Self> {
+        codec::decode(&document.key, &document.body)
+    }
+}
+
+impl<T: Document> Row for Stored<T> {
+    type Document = T;
+
+    fn from_document(document: lockstead_core::Document) -> Result<Self> {
+        Self::read(document)
+    }
+}
+
+/// A typed query that is ready to run. Each method runs it afresh.
+pub struct Matches<R> {
+    selection: Selection,
+    rows: PhantomData<fn() -> R>,
+}
+
+impl<R> Clone for Matches<R> {
+    fn clone(&self) -> Self {
+        Self { selection: self.selection.clone(), rows: PhantomData }
+    }
+}
+
+impl<R: Row> Matches<R> {
+    pub(super) fn new(selection: Selection) -> Self {
+        Self { selection, rows: PhantomData }
+    }
+
+    /// The same documents, in a form that can be [saved](super::Repository::save).
+    pub fn stored(self) -> Matches<Stored<R::Document>> {
+        self.cast()
+    }
+
+    pub(super) fn cast<S: Row<Document = R::Document>>(self) -> Matches<S> {
+        Matches::new(self.selection)
+    }
+
+    /// Every row.
+    pub async fn all(&self) -> Result<Vec<R>> {
+        self.selection.all_documents().await?.into_iter().map(R::from_document).collect()
+    }
+
+    /// The first row.
+    pub async fn first(&self) -> Result<Option<R>> {
+        self.selection.at_most(1)?.all_documents().await?.pop().map(R::from_document).transpose()
+    }
+
+    /// The only row. Several are an [`Invalid`](crate::ErrorKind::Invalid) error.
+    pub async fn one(&self) -> Result<Option<R>> {
+        let mut documents = self.selection.at_most(2)?.all_documents().await?;
+        if let [a, b] = documents.as_slice() {
+            let (name, a, b) = (R::Document::COLLECTION, &a.key, &b.key);
+            return Err(Error::invalid(format!(
+                "expected at most one match in `{name}`, but {a} and {b} both match; ask for the first, or for all"
+            )));
+        }
+        documents.pop().map(R::from_document).transpose()
+    }
+
+    /// Whether there is any row.
+    pub async fn exists(&self) -> Result<bool> {
+        Ok(!self.selection.at_most(1)?.all_documents().await?.is_empty())
+    }
+
+    /// How many documents meet the condition, whatever the limit and offset.
+    pub async fn count(&self) -> Result<u64> {
+        self.selection.count().await
+    }
+
+    /// Up to `size` rows: the first ones, or those after the page that gave `cursor`.
+    pub async fn page(&self, size: usize, cursor: Option<&str>) -> Result<Page<R>> {
+        self.selection.document_page(size, cursor).await?.try_map(R::from_document)
+    }
+
+    /// Streams the rows. Only a sort holds them in memory.
+    pub async fn stream(&self) -> Result<Rows<R>> {
+        let documents = self.selection.documents().await?;
+        Ok(Rows(documents.map(|document| R::from_document(document?)).boxed()))
+    }
+
+    /// Deletes the documents, and returns how many; see [`Selection::delete`].
+    pub async fn delete(&self) -> Result<u64> {
+        self.selection.delete().await
+    }
+
+    /// How the query would be answered now.
+    pub async fn explain(&self) -> Result<Explanation> {
+        self.selection.explain().await
+    }
+}
+
+/// A stream of rows.
+pub struct Rows<R>(BoxStream<'static, Result<R>>);
+
+impl<R> Rows<R> {
+    /// The next row, or `None` at the end.
+    pub async fn try_next(&mut self) -> Result<Option<R>> {
+        self.0.next().await.transpose()
+    }
+}
+
+impl<R> Stream for Rows<R> {
+    type Item = Result<R>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<R>>> {
+        self.0.poll_next_unpin(context)
+    }
+}
+
+/// Checks that a query returns whole documents, and makes `T`'s key field stand for the key.
+pub(super) fn typed<T: Document>(mut query: Query) -> Result<Query> {
+    fn resolve_key(expr: &mut Expr, key_field: &str) -> Result<()> {
+        if matches!(expr, Expr::Field(parent, name) if **parent == Expr::Document && name == key_field)
+        {
+            *expr = Expr::Key;
+        }
+        expr.for_each_child(|child| resolve_key(child, key_field))
+    }
+    if !matches!(query.projection.as_slice(), [Projection::Fields(Expr::Document)]) {
+        return Err(Error::invalid(
+            "a typed query returns whole documents; select fields through the untyped collection",
+        ));
+    }
+    query.expressions().try_for_each(|expr| resolve_key(expr, T::KEY_FIELD))?;
+    Ok(query)
+}
