@@ -8,6 +8,7 @@ mod locks;
 mod queries;
 mod random_queries;
 mod register;
+mod repositories;
 mod schema;
 mod transactions;
 mod transfer;
@@ -36,6 +37,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("queries", queries::CASES),
     ("queries", random_queries::CASES),
     ("views", views::CASES),
+    ("repositories", repositories::CASES),
     ("transfer", transfer::CASES),
     ("locks", locks::CASES),
     ("locks", lock_faults::CASES),
