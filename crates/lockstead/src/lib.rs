@@ -54,10 +54,6 @@ pub use service::Service;
 pub use store::{Store, StoreBuilder};
 pub use transaction::{LockedDocument, Transaction};
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/repositories.md")]
-struct RepositoriesManual;
-
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

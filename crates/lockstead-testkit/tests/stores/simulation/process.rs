@@ -58,7 +58,7 @@ impl Clock for Machine {
             while self.now() < deadline {
                 sleep_until(
                     Instant::now()
-                        + (deadline - self.now()).div_f64(self.rate)
+                        + (deadline - self.now()).min(LEASE * 100).div_f64(self.rate)
                         + Duration::from_micros(1),
                 )
                 .await;
