@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 use super::{
     command::Lockstead,
     data::{self, STORED},
-    ours::{MANIFEST, Ours},
+    ours::{MANIFEST, Ours, SAMPLE_SERVICE, SERVICE},
     workload::{Operation, Orders, Subject},
 };
 use crate::{
@@ -76,12 +76,13 @@ impl Cases<'_> {
         block_in_place(|| self.load_and_weigh(&command, file, report))?;
 
         let store = Store::builder().manifest(MANIFEST.parse()?).open(url).await?;
-        let ours = Subject::checked(Ours::new(&store, "orders")?, STORED).await?;
+        let ours = Subject::checked(Ours::new(&store, SERVICE).await?, STORED).await?;
         if let Some(case) = self.wanted(SCALING) {
             let file = folder.path().join("sample.jsonl");
             data::write_file(&file, STORED / 10)?;
-            block_in_place(|| command.import("sample", &file))?;
-            let sample = Subject::checked(Ours::new(&store, "sample")?, STORED / 10).await?;
+            block_in_place(|| command.import(SAMPLE_SERVICE, &file))?;
+            let sample =
+                Subject::checked(Ours::new(&store, SAMPLE_SERVICE).await?, STORED / 10).await?;
             report.add(self.scaling(case, [&ours, &sample]).await?)?;
         }
         for (name, operation, callers) in RATES {
@@ -104,7 +105,7 @@ impl Cases<'_> {
     }
 
     fn load_and_weigh(&self, command: &Lockstead, file: &Path, report: &mut Report) -> Result<()> {
-        let import = command.import("orders", file)?;
+        let import = command.import(SERVICE, file)?;
         let peaks: [&dyn Fn() -> Result<f64>; 3] =
             [&|| Ok(import), &|| command.export(STORED), &|| command.query(STORED)];
         for (name, peak) in MEMORY.into_iter().zip(peaks) {

@@ -22,9 +22,9 @@ impl Lockstead {
         Ok(Self { url: url.into(), folder: folder.into() })
     }
 
-    pub fn import(&self, collection: &str, file: &Path) -> Result<f64> {
+    pub fn import(&self, service: &str, file: &Path) -> Result<f64> {
         let file = file.to_str().context("the data's path is not UTF-8")?;
-        self.peak_megabytes(&["import", &format!("{SERVICE}/{collection}"), file], 1)
+        self.peak_megabytes(&["import", &format!("{service}/orders"), file], 1)
     }
 
     pub fn export(&self, stored: u64) -> Result<f64> {

@@ -24,16 +24,16 @@ const NOTE_BYTES: usize = 290;
 pub struct Order {
     pub owner: String,
     pub created: i32,
-    status: String,
-    total: f64,
-    paid: bool,
-    tags: Vec<String>,
-    address: Address,
-    note: String,
+    pub status: String,
+    pub total: f64,
+    pub paid: bool,
+    pub tags: Vec<String>,
+    pub address: Address,
+    pub note: String,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Address {
+pub struct Address {
     street: String,
     city: String,
     postcode: String,

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use super::contest::{Shape, Tally};
 
 /// Both JVMs compile their hot paths for this long, in each of the shapes below.
-const WARM_UP: Duration = Duration::from_secs(9);
+const WARM_UP: Duration = Duration::from_secs(15);
 const WARM_UP_SHAPES: [Shape; 4] = [
     Shape { clients: 64, connections: 64, locks: 64 },
     Shape { clients: 64, connections: 1, locks: 64 },

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::{Error, Result, value};
@@ -63,6 +63,15 @@ impl Key {
         } else {
             Ok(())
         }
+    }
+
+    /// Refuses to store a document under this key if its own `_id` is another.
+    pub fn check_same(&self, own: Option<&Self>) -> Result<()> {
+        own.filter(|own| *own != self).map_or(Ok(()), |own| {
+            Err(Error::invalid(format!(
+                "the document's `_id` is {own}, but it is being stored under the key {self}; remove or rename its `_id`"
+            )))
+        })
     }
 
     /// The key as Extended JSON.
@@ -166,29 +175,16 @@ impl Body {
     pub const MAX_BYTES: usize = 16 << 20;
 
     /// Checks and normalises a JSON object, and takes its `_id` out as the key if it has one.
-    pub fn split(mut json: Value) -> Result<(Option<Key>, Self)> {
-        let fields = json.as_object_mut();
-        let key = fields.and_then(|fields| fields.shift_remove(KEY_FIELD)).map(Key::new);
-        value::normalize(&mut json)?;
-        if value::Kind::of(&json) != value::Kind::Object {
-            let kind = value::Kind::of(&json);
-            return Err(Error::invalid(format!("a document is a JSON object, not {kind}")));
-        }
-        let text = serde_json::to_string(&json).map_err(|e| Error::invalid(e.to_string()))?;
-        if text.len() > Self::MAX_BYTES {
-            return Err(Self::too_large());
-        }
-        Ok((key.transpose()?, Self::stored(text)))
+    pub fn split(json: Value) -> Result<(Option<Key>, Self)> {
+        let Split { key, body } =
+            Split::deserialize(json).map_err(|e| Error::invalid(e.to_string()))?;
+        Ok((key, body))
     }
 
     /// The body of the document `key`. An `_id` in `json` must be that key.
     pub fn for_key(key: &Key, json: Value) -> Result<Self> {
-        match Self::split(json)? {
-            (Some(inner), _) if inner != *key => Err(Error::invalid(format!(
-                "the document's `_id` is {inner}, but it is being stored under the key {key}; remove or rename its `_id`"
-            ))),
-            (_, body) => Ok(body),
-        }
+        let (own, body) = Self::split(json)?;
+        key.check_same(own.as_ref()).map(|()| body)
     }
 
     /// The error for a document past [`Self::MAX_BYTES`].
@@ -235,6 +231,34 @@ impl Body {
 impl PartialEq for Body {
     fn eq(&self, other: &Self) -> bool {
         self.0.text == other.0.text
+    }
+}
+
+/// A document as a file has it. Deserialising one checks and normalises it.
+#[derive(Debug)]
+pub struct Split {
+    /// Its `_id`, if it has one.
+    pub key: Option<Key>,
+    /// The rest.
+    pub body: Body,
+}
+
+impl<'de> Deserialize<'de> for Split {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        let (text, key) = value::rewrite(json)?;
+        let check = || {
+            if text.len() > Body::MAX_BYTES {
+                return Err(Body::too_large());
+            }
+            if !text.starts_with('{') || text.starts_with("{\"$") {
+                let kind = value::Kind::of(&text.parse().unwrap_or_default());
+                if kind != value::Kind::Object {
+                    return Err(Error::invalid(format!("a document is a JSON object, not {kind}")));
+                }
+            }
+            Ok(Self { key: key.map(Key::new).transpose()?, body: Body::stored(text) })
+        };
+        check().map_err(serde::de::Error::custom)
     }
 }
 

@@ -14,7 +14,7 @@ pub mod seam;
 pub mod time;
 pub mod value;
 
-pub use document::{Body, Document, KEY_FIELD, Key, Revision};
+pub use document::{Body, Document, KEY_FIELD, Key, Revision, Split};
 pub use error::{Error, ErrorKind, Result};
 pub use index::{IndexField, IndexShape, IndexSpec};
 pub use names::{CollectionName, Environment, IndexName, Namespace, ServiceName, suggestion};

@@ -39,14 +39,15 @@ pub(crate) fn unreadable(cause: impl std::fmt::Display) -> Error {
 
 /// The document to store, with `_id` first if a key is given.
 pub(crate) fn to_raw(key: Option<&Key>, body: &Body) -> Result<RawDocumentBuf> {
-    let mut start = RawDocumentBuf::new();
+    // An empty document, with room for what is to come.
+    let mut empty = Vec::with_capacity(body.as_str().len() + 128);
+    empty.extend([5, 0, 0, 0, 0]);
+    let mut start = RawDocumentBuf::from_bytes(empty).map_err(unreadable)?;
     if let Some(key) = key {
-        start.append(
-            cstr!("_id"),
-            Encode(RawDocumentBuf::new()).deserialize(key.value()).map_err(unreadable)?,
-        );
+        start.append(cstr!("_id"), Encode(None).deserialize(key.value()).map_err(unreadable)?);
     }
-    let encoded = Encode(start).deserialize(&mut serde_json::Deserializer::from_str(body.as_str()));
+    let encoded =
+        Encode(Some(start)).deserialize(&mut serde_json::Deserializer::from_str(body.as_str()));
     let RawBson::Document(raw) = encoded.map_err(unreadable)? else {
         return Err(unreadable("it is no object"));
     };
@@ -66,8 +67,8 @@ pub(crate) fn to_raw(key: Option<&Key>, body: &Body) -> Result<RawDocumentBuf> {
 }
 
 /// Reads JSON in normal form as [`value::to_bson`] would convert it. An object's fields are
-/// appended to the given document.
-struct Encode(RawDocumentBuf);
+/// appended to the given document, if any.
+struct Encode(Option<RawDocumentBuf>);
 
 impl<'de> DeserializeSeed<'de> for Encode {
     type Value = RawBson;
@@ -81,7 +82,7 @@ struct Encoded(RawBson);
 
 impl<'de> Deserialize<'de> for Encoded {
     fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
-        Encode(RawDocumentBuf::new()).deserialize(json).map(Self)
+        Encode(None).deserialize(json).map(Self)
     }
 }
 
@@ -124,18 +125,19 @@ impl<'de> Visitor<'de> for Encode {
         Ok(array.into())
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<RawBson, A::Error> {
-        while let Some(name) = fields.next_key::<String>()? {
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<RawBson, A::Error> {
+        let mut document = self.0.unwrap_or_default();
+        while let Some(value::Name(name)) = fields.next_key()? {
             if value::is_marker(&name) {
-                let mut whole = Map::from_iter([(name, fields.next_value()?)]);
+                let mut whole = Map::from_iter([(name.into_owned(), fields.next_value()?)]);
                 whole.extend(Map::deserialize(MapAccessDeserializer::new(fields))?);
                 let bson = value::to_bson(&whole.into()).map_err(de::Error::custom)?;
                 return bson.try_into().map_err(de::Error::custom);
             }
-            let name = <&CStr>::try_from(name.as_str()).map_err(de::Error::custom)?;
-            self.0.append(name, fields.next_value::<Encoded>()?.0);
+            let name = <&CStr>::try_from(&*name).map_err(de::Error::custom)?;
+            document.append(name, fields.next_value::<Encoded>()?.0);
         }
-        Ok(self.0.into())
+        Ok(document.into())
     }
 }
 

@@ -14,8 +14,11 @@ use crate::{
     convert, error, update,
 };
 
-/// While the server inserts this many documents, another thread encodes the next.
-const INSERT_ROWS: usize = 2000;
+/// Each insert waits for the journal, so there are few. The first is small, and the rest are
+/// encoded on another thread while the server has it.
+const FIRST_ROWS: usize = 1000;
+
+const UPSERT_ROWS: usize = 2000;
 
 const COMMAND_BYTES: usize = 8 << 20;
 
@@ -24,8 +27,9 @@ type Target = Collection<RawDocumentBuf>;
 pub(crate) async fn insert(target: &Target, changes: Vec<Change>) -> Result<Loaded> {
     let changes: Arc<[Change]> = changes.into();
     let encode_from = |start: usize| {
-        let changes = Arc::clone(&changes);
-        tokio::task::spawn_blocking(move || encode(changes.iter().skip(start).take(INSERT_ROWS)))
+        let (changes, rows) =
+            (Arc::clone(&changes), if start == 0 { FIRST_ROWS } else { usize::MAX });
+        tokio::task::spawn_blocking(move || encode(changes.iter().skip(start).take(rows)))
     };
     let (mut stored, mut encoding) = (0, encode_from(0));
     while stored < changes.len() {
@@ -94,7 +98,7 @@ pub(crate) async fn replace(
 
 fn upserts(changes: &[Change]) -> Result<(RawArrayBuf, usize)> {
     let (mut updates, mut count, mut bytes) = (RawArrayBuf::new(), 0, 0);
-    for change in changes.iter().take(INSERT_ROWS) {
+    for change in changes.iter().take(UPSERT_ROWS) {
         let Some(body) = &change.body else { break };
         let Ok(raw) = convert::to_raw(None, body) else { break };
         bytes += raw.as_bytes().len() + 2 * Key::MAX_BYTES;

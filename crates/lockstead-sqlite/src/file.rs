@@ -7,7 +7,7 @@ use std::{
 };
 
 use lockstead_core::{Error, ErrorKind, Result};
-use rusqlite::{Connection, ErrorCode, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
 use tempfile::TempDir;
 
 use crate::error::{Outcome, not_a_store};
@@ -15,6 +15,9 @@ use crate::error::{Outcome, not_a_store};
 /// "LKST", in the header field that SQLite sets aside for this.
 const APPLICATION_ID: i32 = 0x4c4b_5354;
 const FORMAT: i32 = 1;
+
+/// Enough for the inner pages of a few million documents and their indexes.
+const CACHE_KIB: i32 = 8192;
 
 /// SQLite's own backoff grows to 100 ms, which would miss every gap that a busy writer leaves.
 pub(crate) const BUSY_RETRY: Duration = Duration::from_micros(500);
@@ -100,6 +103,9 @@ impl StoreFile {
         let mut connection = Connection::open_with_flags(&self.path, flags)?;
         connection.busy_handler(Some(retry))?;
         connection.set_prepared_statement_cache_capacity(64);
+        // Otherwise SQLite compiles a range query again for each set of values.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+        connection.pragma_update(None, "cache_size", -CACHE_KIB)?;
         // On macOS a plain fsync stops at the drive's cache.
         connection.pragma_update(None, "fullfsync", true)?;
         Ok(connection)

@@ -59,17 +59,32 @@ fn normalize_at(value: &mut Value, depth: usize) -> Result<()> {
             *value = from_bson(parse_marked(std::mem::take(fields))?);
             Ok(())
         }
-        Value::Array(_) | Value::Object(_) if depth > MAX_DEPTH => {
-            Err(Error::invalid(format!("values nest deeper than the limit of {MAX_DEPTH} levels")))
+        Value::Array(items) => {
+            check_depth(depth)?;
+            items.iter_mut().try_for_each(|item| normalize_at(item, depth + 1))
         }
-        Value::Array(items) => items.iter_mut().try_for_each(|item| normalize_at(item, depth + 1)),
-        Value::Object(fields) => fields.iter_mut().try_for_each(|(name, field)| {
-            if name.contains('\0') {
-                return Err(Error::invalid("a field name cannot contain a NUL character"));
-            }
-            normalize_at(field, depth + 1)
-        }),
+        Value::Object(fields) => {
+            check_depth(depth)?;
+            fields.iter_mut().try_for_each(|(name, field)| {
+                check_name(name).and_then(|()| normalize_at(field, depth + 1))
+            })
+        }
         _ => Ok(()),
+    }
+}
+
+pub(super) fn check_depth(depth: usize) -> Result<()> {
+    if depth <= MAX_DEPTH {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("values nest deeper than the limit of {MAX_DEPTH} levels")))
+}
+
+pub(super) fn check_name(name: &str) -> Result<()> {
+    if name.contains('\0') {
+        Err(Error::invalid("a field name cannot contain a NUL character"))
+    } else {
+        Ok(())
     }
 }
 

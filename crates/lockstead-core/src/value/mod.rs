@@ -6,9 +6,12 @@
 mod collation;
 mod extended;
 mod number;
+mod rewrite;
 
 pub use collation::{Kind, append_sort_bytes, compare, key_bytes, key_prefix, sort_prefix};
 pub use extended::{MAX_DEPTH, from_bson, is_marker, normalize, relaxed, to_bson};
+pub use rewrite::Name;
+pub(crate) use rewrite::rewrite;
 use serde_json::Value;
 
 /// A field of an object. An Extended JSON value such as a date is a scalar and has none.

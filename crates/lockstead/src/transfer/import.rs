@@ -5,17 +5,16 @@ use std::{collections::HashMap, fmt, io::Read};
 
 use futures_util::TryStreamExt;
 use lockstead_core::{
-    Body, Error, ErrorKind, FieldPath, Key, Result,
+    Body, Error, ErrorKind, FieldPath, KEY_FIELD, Key, Result, Split,
     seam::{Expect, Filter, Loaded, OnExisting, Scan},
 };
-use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::{decoded, reader::JsonReader};
 use crate::{Collection, schema::CollectionSpec};
 
 const BATCH_DOCUMENTS: usize = 10_000;
-const BATCH_BYTES: usize = 4 << 20;
+const BATCH_BYTES: usize = 6 << 20;
 
 /// What to do with a document whose key is taken by a different one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -184,30 +183,28 @@ fn parse(
 }
 
 fn identify(
-    json: Value,
+    Split { key: own, mut body }: Split,
     spec: &CollectionSpec,
     key_field: Option<&FieldPath>,
     ordinal: u64,
 ) -> Result<(Key, Body)> {
-    let json = spec.tagged(json)?;
-    let (key, body) = match key_field {
-        Some(path) => {
-            let found = path.find(&json).filter(|found| !found.is_null()).ok_or_else(|| {
-                Error::invalid(format!("the document has no `{path}` to be its key"))
-            })?;
-            let key = Key::new(found.clone())?;
-            let body = Body::for_key(&key, json)?;
-            (key, body)
+    let no_key = |path| Error::invalid(format!("the document has no `{path}` to be its key"));
+    // Looking inside a copy keeps the parsed form out of the batch.
+    if spec.tag.is_some() {
+        body = Body::split(spec.tagged(body.unparsed().json()?.clone())?)?.1;
+    }
+    let key = match key_field {
+        Some(path) if path.names() != [KEY_FIELD] => {
+            let found =
+                path.find(body.unparsed().json()?).filter(|found| !found.is_null()).cloned();
+            let key = Key::new(found.ok_or_else(|| no_key(path))?)?;
+            key.check_same(own.as_ref()).map(|()| key)?
         }
-        None => {
-            let (key, body) = Body::split(json)?;
-            // The place keeps equal documents apart and the file's order; the hash keeps files apart.
-            let generated = || {
-                format!("{ordinal:010}-{:.16}", blake3::hash(body.as_str().as_bytes()).to_hex())
-                    .into()
-            };
-            (key.unwrap_or_else(generated), body)
-        }
+        Some(path) => own.ok_or_else(|| no_key(path))?,
+        // The place keeps equal documents apart and the file's order; the hash keeps files apart.
+        None => own.unwrap_or_else(|| {
+            format!("{ordinal:010}-{:.16}", blake3::hash(body.as_str().as_bytes()).to_hex()).into()
+        }),
     };
     key.check_writable().map(|()| (key, body))
 }

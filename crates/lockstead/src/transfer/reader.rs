@@ -2,8 +2,8 @@
 
 use std::io::Read;
 
-use lockstead_core::{Body, Error, Result, value::MAX_DEPTH};
-use serde_json::{Deserializer, Value};
+use lockstead_core::{Body, Error, Result, Split, value::MAX_DEPTH};
+use serde_json::Deserializer;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -41,7 +41,7 @@ impl<R: Read> JsonReader<R> {
     }
 
     /// The next document and the line that it starts on.
-    pub(super) fn next(&mut self) -> Result<Option<(u64, Value)>> {
+    pub(super) fn next(&mut self) -> Result<Option<(u64, Split)>> {
         use Expecting::{Anything, Element, FirstElement, Separator};
         loop {
             self.expecting = match (self.expecting, self.peek()?) {
@@ -86,11 +86,11 @@ impl<R: Read> JsonReader<R> {
         }
     }
 
-    fn document(&mut self) -> Result<Value> {
+    fn document(&mut self) -> Result<Split> {
         loop {
             let (value, length) = {
                 let mut values =
-                    Deserializer::from_slice(&self.buffer[self.start..]).into_iter::<Value>();
+                    Deserializer::from_slice(&self.buffer[self.start..]).into_iter::<Split>();
                 (values.next(), values.byte_offset())
             };
             match value {
@@ -138,6 +138,7 @@ impl<R: Read> JsonReader<R> {
             "invalid unicode code point" => {
                 "the text is not valid UTF-8; save the file as UTF-8".to_owned()
             }
+            fault if error.is_data() => fault.to_owned(),
             fault => format!("broken JSON: {fault}"),
         };
         Error::invalid(match error.line() as u64 {
@@ -154,14 +155,15 @@ impl<R: Read> JsonReader<R> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::transfer::decoded;
 
     fn read(bytes: &[u8]) -> Result<Vec<(u64, Value)>> {
         let mut reader = JsonReader::new(decoded(bytes));
-        std::iter::from_fn(|| reader.next().transpose()).collect()
+        let json = |(line, document): (u64, Split)| (line, document.body.json().unwrap().clone());
+        std::iter::from_fn(|| reader.next().transpose()).map(|next| next.map(json)).collect()
     }
 
     #[test]
