@@ -86,8 +86,8 @@ pub struct IndexShape {
     pub fields: Vec<IndexField>,
     /// Whether two documents may not agree on every column. One that lacks a column is exempt.
     pub unique: bool,
-    /// If not empty, the first column is a type tag, and the other columns are unique among the
-    /// documents that have any of these tags.
+    /// If not empty, the first column is a type tag, and the index is about the documents that have
+    /// any of these tags: the other columns are unique among them, or it is a partial index.
     pub unique_among: Vec<String>,
 }
 

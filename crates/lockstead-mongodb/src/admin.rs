@@ -1,10 +1,13 @@
-//! Observing and creating collections and indexes.
+//! Observing, creating and dropping collections and indexes.
 
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use lockstead_core::{
     CollectionName, Environment, Namespace, Result, ServiceName,
-    seam::{Admin, IndexState, Observed, ObservedIndex, Progress, Step},
+    seam::{
+        Admin, IndexState, Observed, ObservedCollection, ObservedIndex, Password, Progress, Step,
+        UserState,
+    },
 };
 use mongodb::{Database, options::ReadConcern};
 
@@ -41,14 +44,14 @@ impl Admin for MongoBackend {
                 names.iter().filter_map(|name| name.parse().ok()).collect()
             }
         };
-        let mut observed = Observed::new();
+        let mut observed = Observed::default();
         for name in names {
             let Some(mut indexes) = list_indexes(&database, name.as_str()).await? else { continue };
             for index in indexes.iter_mut().filter(|index| index.state != IndexState::Ready) {
                 index.state =
                     IndexState::Building(self.progress(&database, &name, &index.name).await);
             }
-            observed.insert(name, indexes);
+            observed.collections.insert(name, ObservedCollection::keyed(indexes));
         }
         Ok(observed)
     }
@@ -57,8 +60,21 @@ impl Admin for MongoBackend {
         let (collection, mut command) = match step {
             Step::CreateCollection(name) => (name, doc! { "create": name.as_str() }),
             // No `maxTimeMS`: when that expires, the server aborts the build.
-            Step::CreateIndex(name, spec) | Step::BuildIndex(name, spec) => {
+            Step::CreateIndex(name, spec) => {
                 (name, doc! { "createIndexes": name.as_str(), "indexes": index::definitions(spec) })
+            }
+            // A database comes with its first collection, and the server builds unaided.
+            Step::CreateNamespace(_) | Step::BuildIndexes(..) => return Ok(()),
+            Step::DropIndex(name, index) => return self.drop_index(namespace, name, index).await,
+            Step::DropCollection(name) => {
+                return self
+                    .collection(namespace, name.as_str())
+                    .drop()
+                    .await
+                    .map_err(error::of_read);
+            }
+            Step::DropNamespace => {
+                return self.database(namespace).drop().await.map_err(error::of_read);
             }
         };
         command.insert("writeConcern", doc! { "w": "majority", "j": true });
@@ -79,9 +95,52 @@ impl Admin for MongoBackend {
             _ => Err(error::of_read(failure)),
         }
     }
+
+    async fn observe_user(&self, namespace: &Namespace) -> Result<UserState> {
+        self.user_state(namespace).await
+    }
+
+    async fn grant_user(&self, namespace: &Namespace, password: &Password) -> Result<()> {
+        self.create_or_extend_user(namespace, password).await
+    }
 }
 
 impl MongoBackend {
+    /// Drops an index, and the twin and side indexes that no other index needs.
+    async fn drop_index(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        name: &str,
+    ) -> Result<()> {
+        let listed = list_indexes(&self.database(namespace), collection.as_str()).await?;
+        let (doomed, kept): (Vec<_>, Vec<_>) =
+            listed.into_iter().flatten().partition(|index| index.name == name);
+        let helpers = |indexes: &[ObservedIndex]| -> Vec<String> {
+            indexes
+                .iter()
+                .filter_map(|index| index.shape.as_ref())
+                .flat_map(index::helper_names)
+                .collect()
+        };
+        let needed = helpers(&kept);
+        let unneeded = helpers(&doomed).into_iter().filter(|helper| !needed.contains(helper));
+        for name in doomed.into_iter().map(|index| index.name).chain(unneeded) {
+            match self.collection(namespace, collection.as_str()).drop_index(name).await {
+                Err(e)
+                    if !matches!(
+                        error::code(&e),
+                        Some(error::INDEX_NOT_FOUND | error::NAMESPACE_NOT_FOUND)
+                    ) =>
+                {
+                    return Err(error::of_read(e));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     /// How far a build has come, if this user may see it.
     async fn progress(
         &self,

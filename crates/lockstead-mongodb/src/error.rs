@@ -6,6 +6,7 @@ use mongodb::error::{self as driver, ErrorKind as Cause, NO_WRITES_PERFORMED, Wr
 pub(crate) const BAD_VALUE: i32 = 2;
 pub(crate) const UNAUTHORIZED: i32 = 13;
 pub(crate) const NAMESPACE_NOT_FOUND: i32 = 26;
+pub(crate) const INDEX_NOT_FOUND: i32 = 27;
 pub(crate) const NAMESPACE_EXISTS: i32 = 48;
 pub(crate) const INDEX_OPTIONS_CONFLICT: i32 = 85;
 pub(crate) const INDEX_KEY_SPECS_CONFLICT: i32 = 86;
@@ -13,6 +14,7 @@ pub(crate) const NOT_SUPPORTED_ON_VIEW: i32 = 166;
 const PARALLEL_ARRAYS: i32 = 171;
 const SNAPSHOT_TOO_OLD: i32 = 239;
 const DUPLICATE_KEY: i32 = 11000;
+pub(crate) const USER_EXISTS: i32 = 51003;
 
 /// Codes of a server that is stopping, stepping down, cut off, overloaded or out of time.
 const PASSING: [i32; 25] = [

@@ -39,6 +39,15 @@ pub(crate) fn twin_name(shape: &IndexShape) -> String {
     format!("{}[{}]", side_index::PREFIX, paths.join(", "))
 }
 
+/// The names of the indexes that [`definitions`] adds to the declared one.
+pub(crate) fn helper_names(shape: &IndexShape) -> impl Iterator<Item = String> {
+    let sides = shape.fields.iter().filter_map(|field| match field {
+        IndexField::Value(path) => Some(side_index::name(path)),
+        IndexField::Elements(..) => None,
+    });
+    sides.chain(shape.unique.then(|| twin_name(shape)))
+}
+
 fn keys(fields: &[IndexField]) -> Document {
     fields.iter().map(|field| (field.dotted(), 1.into())).collect()
 }

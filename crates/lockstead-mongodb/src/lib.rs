@@ -17,6 +17,7 @@ mod scan;
 mod side_index;
 mod stalled;
 mod update;
+mod user;
 
 use bson::RawDocumentBuf;
 use lockstead_core::{Environment, Namespace, Result, seam::Backend};

@@ -1,8 +1,8 @@
-//! Creating collections and building indexes.
+//! Creating and dropping collections and indexes, and building indexes.
 
 use lockstead_core::{
     CollectionName, Environment, Error, IndexSpec, Namespace, Result, ServiceName,
-    seam::{Admin, IndexState, Observed, ObservedIndex, Progress, Step},
+    seam::{Admin, IndexState, Observed, ObservedCollection, ObservedIndex, Progress, Step},
 };
 use rusqlite::{Connection, params};
 
@@ -48,20 +48,16 @@ impl Admin for SqliteBackend {
         let read = self.readers.read(move |connection| {
             let names = match only {
                 Some(names) => names,
-                None => connection
-                    .prepare_cached("SELECT name FROM collections WHERE namespace = ?")?
-                    .query_and_then([namespace_key(&namespace)], |row| {
-                        Ok(row.get::<_, String>(0)?.parse()?)
-                    })?
-                    .collect::<Outcome<_>>()?,
+                None => collection_names(connection, &namespace)?,
             };
-            let mut observed = Observed::new();
+            let mut observed = Observed::default();
             for name in names {
                 if let Some(Collection { id, indexes, .. }) =
                     Collection::find(connection, &namespace, &name)?
                 {
                     let indexes = indexes.into_iter().map(|index| describe(connection, id, index));
-                    observed.insert(name, indexes.collect::<Outcome<_>>()?);
+                    let indexes = indexes.collect::<Outcome<_>>()?;
+                    observed.collections.insert(name, ObservedCollection::keyed(indexes));
                 }
             }
             Ok(observed)
@@ -74,22 +70,44 @@ impl Admin for SqliteBackend {
         self.writer
             .write(namespace, Needs::ATOMIC, move |transaction| transaction.define(definition))
             .await?;
-        let (Step::CreateIndex(collection, spec) | Step::BuildIndex(collection, spec)) = step
-        else {
-            return Ok(());
+        let (collection, names) = match step {
+            Step::CreateIndex(collection, spec) => (collection, vec![spec.name.to_string()]),
+            Step::BuildIndexes(collection, names) => (collection, names.clone()),
+            _ => return Ok(()),
         };
-        loop {
-            let (collection, spec) = (collection.clone(), spec.clone());
-            let build = self
-                .writer
-                .write(namespace, Needs::ATOMIC, move |t| t.build_some(&collection, &spec));
-            match build.await? {
-                Build::Unfinished => {}
-                Build::Finished => return Ok(()),
-                Build::Abandoned(cause) => return Err(cause),
+        // One index that cannot be built need not hold up the others.
+        let mut outcome = Ok(());
+        for name in names {
+            loop {
+                let (collection, name) = (collection.clone(), name.clone());
+                let build = self
+                    .writer
+                    .write(namespace, Needs::ATOMIC, move |t| t.build_some(&collection, &name));
+                match build.await? {
+                    Build::Unfinished => continue,
+                    Build::Finished => {}
+                    Build::Abandoned(cause) => outcome = outcome.and(Err(cause)),
+                }
+                break;
             }
         }
+        outcome
     }
+}
+
+fn collection_names(
+    connection: &Connection,
+    namespace: &Namespace,
+) -> Outcome<Vec<CollectionName>> {
+    connection
+        .prepare_cached("SELECT name FROM collections WHERE namespace = ?")?
+        .query_and_then([namespace_key(namespace)], |row| Ok(row.get::<_, String>(0)?.parse()?))?
+        .collect()
+}
+
+fn drop_index(connection: &Connection, index: &Index) -> Outcome<usize> {
+    connection.execute("DELETE FROM entries WHERE idx = ?", [index.id])?;
+    Ok(connection.execute("DELETE FROM indexes WHERE id = ?", [index.id])?)
 }
 
 fn describe(connection: &Connection, collection: i64, index: Index) -> Outcome<ObservedIndex> {
@@ -119,7 +137,7 @@ enum Build {
 
 impl Transaction<'_> {
     fn define(&mut self, step: Step) -> Outcome<()> {
-        let created = match &step {
+        let changed = match &step {
             Step::CreateCollection(name) => self.connection.execute(
                 "INSERT INTO collections (namespace, name) SELECT ?1, ?2
                  WHERE NOT EXISTS (SELECT 1 FROM collections WHERE namespace = ?1 AND name = ?2)",
@@ -134,20 +152,47 @@ impl Transaction<'_> {
                     serde_json::json!(shape).to_string()
                 ],
             )?,
-            Step::BuildIndex(..) => 0,
+            Step::BuildIndexes(..) | Step::CreateNamespace(_) => 0,
+            Step::DropIndex(collection, name) => {
+                let found = Collection::find(self.connection, self.namespace, collection)?;
+                let mut indexes = found.iter().flat_map(|collection| &collection.indexes);
+                let index = indexes.find(|index| index.spec.name.as_str() == name);
+                index.map_or(Ok(0), |index| drop_index(self.connection, index))?
+            }
+            Step::DropCollection(name) => self.drop_collection(name)?,
+            Step::DropNamespace => {
+                let key = namespace_key(self.namespace);
+                let mut dropped =
+                    self.connection.execute("DELETE FROM records WHERE namespace = ?", [key])?;
+                for name in collection_names(self.connection, self.namespace)? {
+                    dropped += self.drop_collection(&name)?;
+                }
+                dropped
+            }
         };
-        if created > 0 {
+        if changed > 0 {
             *self.catalog = Catalog::default();
             self.operations.push(Operation::Schema(step));
         }
         Ok(())
     }
 
+    fn drop_collection(&self, name: &CollectionName) -> Outcome<usize> {
+        let Some(collection) = Collection::find(self.connection, self.namespace, name)? else {
+            return Ok(0);
+        };
+        for index in &collection.indexes {
+            drop_index(self.connection, index)?;
+        }
+        self.connection.execute("DELETE FROM documents WHERE collection = ?", [collection.id])?;
+        Ok(self.connection.execute("DELETE FROM collections WHERE id = ?", [collection.id])?)
+    }
+
     /// Indexes the next few documents. Any process can carry on where another stopped.
-    fn build_some(&mut self, collection: &CollectionName, spec: &IndexSpec) -> Outcome<Build> {
+    fn build_some(&mut self, collection: &CollectionName, name: &str) -> Outcome<Build> {
         let collection = self.collection(collection)?;
         *self.catalog = Catalog::default();
-        let index = collection.indexes.iter().find(|index| index.spec == *spec);
+        let index = collection.indexes.iter().find(|index| index.spec.name.as_str() == name);
         let Some((index, after)) =
             index.and_then(|index| Some((index, index.built_through.as_ref()?)))
         else {
@@ -162,9 +207,8 @@ impl Transaction<'_> {
                 Ok(if reached.is_some() { Build::Unfinished } else { Build::Finished })
             }
             Err(Failure::Refused(cause)) => {
-                self.connection.execute("DELETE FROM entries WHERE idx = ?", [index.id])?;
-                self.connection.execute("DELETE FROM indexes WHERE id = ?", [index.id])?;
-                let (collection, name) = (collection.name.clone(), spec.name.clone());
+                drop_index(self.connection, index)?;
+                let (collection, name) = (collection.name.clone(), index.spec.name.clone());
                 self.operations.push(Operation::AbandonIndex { collection, name });
                 Ok(Build::Abandoned(cause))
             }

@@ -14,7 +14,8 @@ use lockstead_core::{
     ServiceName,
     seam::{
         Admin, Backend, Commit, Documents, Explanation, Filter, Loaded, Notice, Observed,
-        OnExisting, Outcome, Record, RecordWrite, Register, Rows, Scan, Step, Version,
+        OnExisting, Outcome, Password, Record, RecordWrite, Register, Rows, Scan, Step, UserState,
+        Version,
     },
 };
 use tokio::sync::watch;
@@ -338,6 +339,18 @@ impl Admin for Faulty {
 
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()> {
         pass!(self, Call::Apply, apply(namespace, step))
+    }
+
+    async fn check(&self, steps: &[(Namespace, Step)]) -> Result<()> {
+        pass!(self, Call::Observe, check(steps))
+    }
+
+    async fn observe_user(&self, namespace: &Namespace) -> Result<UserState> {
+        pass!(self, Call::Observe, observe_user(namespace))
+    }
+
+    async fn grant_user(&self, namespace: &Namespace, password: &Password) -> Result<()> {
+        pass!(self, Call::Apply, grant_user(namespace, password))
     }
 }
 

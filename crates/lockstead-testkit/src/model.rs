@@ -12,8 +12,8 @@ use lockstead_core::{
     Revision, ServiceName,
     seam::{
         Admin, Backend, Change, Commit, Documents, Durability, Explanation, Filter, IndexState,
-        Loaded, Notice, Observed, ObservedIndex, OnExisting, Outcome, Record, RecordWrite,
-        Register, Rows, Run, Scan, Sorted, Step, Version,
+        Loaded, Notice, Observed, ObservedCollection, ObservedIndex, OnExisting, Outcome, Record,
+        RecordWrite, Register, Rows, Run, Scan, Sorted, Step, Version,
     },
     value,
 };
@@ -348,27 +348,42 @@ impl Admin for Model {
         let wanted = state.collections.iter().filter(|((at, name), _)| {
             at == namespace && only.is_none_or(|only| only.contains(name))
         });
-        Ok(wanted
-            .map(|((_, name), collection)| {
-                (name.clone(), collection.indexes.iter().map(describe).collect())
-            })
-            .collect())
+        let collections = wanted.map(|((_, name), collection)| {
+            (
+                name.clone(),
+                ObservedCollection::keyed(collection.indexes.iter().map(describe).collect()),
+            )
+        });
+        Ok(Observed { collections: collections.collect(), ..Observed::default() })
     }
 
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()> {
-        let (Step::CreateCollection(name) | Step::CreateIndex(name, _) | Step::BuildIndex(name, _)) =
-            step;
         let mut state = self.state();
-        let collection = state.collections.entry((namespace.clone(), name.clone())).or_default();
-        if let Step::CreateIndex(_, spec) = step
-            && collection.indexes.iter().all(|index| index.name != spec.name)
-        {
-            collection.indexes.push(spec.clone());
-            let built = collection
-                .documents
-                .values()
-                .try_for_each(|d| collection.check_unique(name, &d.key, &d.body));
-            built.inspect_err(|_| drop(collection.indexes.pop()))?;
+        let place = |name: &CollectionName| (namespace.clone(), name.clone());
+        match step {
+            Step::CreateNamespace(_) | Step::BuildIndexes(..) => {}
+            Step::CreateCollection(name) => drop(state.collections.entry(place(name)).or_default()),
+            Step::CreateIndex(name, spec) => {
+                let collection = state.collections.entry(place(name)).or_default();
+                if collection.indexes.iter().all(|index| index.name != spec.name) {
+                    collection.indexes.push(spec.clone());
+                    let built = collection
+                        .documents
+                        .values()
+                        .try_for_each(|d| collection.check_unique(name, &d.key, &d.body));
+                    built.inspect_err(|_| drop(collection.indexes.pop()))?;
+                }
+            }
+            Step::DropIndex(name, doomed) => {
+                if let Some(collection) = state.collections.get_mut(&place(name)) {
+                    collection.indexes.retain(|index| index.name.as_str() != doomed);
+                }
+            }
+            Step::DropCollection(name) => drop(state.collections.remove(&place(name))),
+            Step::DropNamespace => {
+                state.collections.retain(|(at, _), _| at != namespace);
+                state.records.retain(|(at, _), _| at != namespace);
+            }
         }
         Ok(())
     }

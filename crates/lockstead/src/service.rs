@@ -13,7 +13,7 @@ use crate::{
     deadlines::Deadlines,
     lock::{LockSettings, LockTable},
     locked,
-    schema::{CollectionSpec, Manifest},
+    schema::{CollectionSpec, Manifest, Provision},
     store::undeclared_service,
 };
 
@@ -27,6 +27,7 @@ struct Shared {
     backend: Deadlines,
     table: Arc<LockTable>,
     undeclared: Undeclared,
+    provision: Provision,
     collections: Mutex<BTreeMap<CollectionName, Arc<Known>>>,
 }
 
@@ -71,7 +72,16 @@ impl Service {
         let collections = declared.map(|spec| (spec.name.clone(), Known::new(spec.clone(), true)));
         let collections = Mutex::new(collections.collect());
         let table = LockTable::new(namespace.clone(), &backend, locks);
-        Self(Arc::new(Shared { name, namespace, backend, table, undeclared, collections }))
+        let provision = spec.map(|spec| spec.provision.clone()).unwrap_or_default();
+        Self(Arc::new(Shared {
+            name,
+            namespace,
+            backend,
+            table,
+            undeclared,
+            provision,
+            collections,
+        }))
     }
 
     /// The service's name.
@@ -126,6 +136,10 @@ impl Service {
     /// Every declared collection.
     pub(crate) fn declared(&self) -> Vec<Arc<Known>> {
         locked(&self.0.collections).values().filter(|known| known.is_declared).cloned().collect()
+    }
+
+    pub(crate) fn provision(&self) -> &Provision {
+        &self.0.provision
     }
 
     pub(crate) fn namespace(&self) -> &Namespace {

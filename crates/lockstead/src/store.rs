@@ -122,6 +122,16 @@ impl Store {
         manifest.services.keys().map(|name| self.service(name.as_str())).collect()
     }
 
+    /// Refuses a manifest whose services the store cannot hold together, or that asks for what the
+    /// store cannot do. It creates nothing.
+    pub async fn check(&self) -> Result<()> {
+        let mut steps = Vec::new();
+        for service in self.declared_services()? {
+            steps.extend(service.steps(&service.survey().await?));
+        }
+        self.0.backend.read(|b| b.check(&steps)).await
+    }
+
     /// The services that are declared or have anything stored, by name.
     pub async fn services(&self) -> Result<Vec<Service>> {
         let mut services = self.declared_services().unwrap_or_default();

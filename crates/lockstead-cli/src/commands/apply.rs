@@ -14,6 +14,7 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
+        context.store.check().await?;
         let (began, mut created, mut outcome) = (Instant::now(), Vec::new(), Ok(()));
         let spinner = output::progress(None, "{spinner} applying {msg} ({elapsed})");
         for service in context.store.declared_services()? {

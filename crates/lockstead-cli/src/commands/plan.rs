@@ -30,7 +30,10 @@ impl Line {
     }
 
     pub fn place(&self) -> String {
-        format!("{}/{}", self.service, self.item.resource.collection())
+        match self.item.resource.collection() {
+            Some(collection) => format!("{}/{collection}", self.service),
+            None => self.service.clone(),
+        }
     }
 
     pub fn what(&self) -> String {
@@ -39,11 +42,15 @@ impl Line {
 }
 
 pub async fn run(context: &Context) -> Outcome {
+    context.store.check().await?;
     let mut lines = Line::all(&context.store.declared_services()?).await?;
     lines.retain(|line| line.item.is_pending());
     let row = |line: &Line| {
-        let (sign, note) =
-            if line.item.state == State::Missing { ("+", "") } else { ("~", "still building") };
+        let (sign, note) = match line.item.state {
+            State::Missing => ("+", ""),
+            State::Failed => ("!", "failed"),
+            _ => ("~", "still building"),
+        };
         [format!("{sign} {}", line.place()), line.what(), note.to_owned()]
     };
     let text = match lines.len() {

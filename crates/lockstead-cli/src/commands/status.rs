@@ -19,6 +19,10 @@ pub async fn run(context: &Context) -> Outcome {
                 format!("building, {done} of {total}")
             }
             State::Building { progress: None } => "building".to_owned(),
+            State::Failed => output::printable(&format!(
+                "failed: {}",
+                line.item.cause.as_deref().unwrap_or_default()
+            )),
             _ => "undeclared".to_owned(),
         };
         [line.place(), line.what(), state]

@@ -18,6 +18,7 @@ pub const MONGODB_CASES: &[(&str, fn())] = named![
     a_standalone_server_is_refused_with_the_remedy,
     a_wrong_or_missing_login_is_named_and_a_right_one_works,
     a_ttl_index_on_the_records_is_reported,
+    a_services_user_is_created_last_and_confined,
 ];
 
 fn the_demo_shows_a_quota_kept_and_a_late_write_refused(shell: &Shell) {
@@ -136,5 +137,19 @@ fn a_ttl_index_on_the_records_is_reported() {
         "lockstead --env main status",
         0,
         "s._lockstead has the TTL index \"sweeper\"",
+    );
+}
+
+fn a_services_user_is_created_last_and_confined() {
+    let mongod = Mongod::with_root_password("root");
+    super::users::confines(
+        |login| {
+            format!(
+                "mongodb://{login}@{}/{}",
+                mongod.address(),
+                if login.starts_with("pub:") { "pub" } else { "" }
+            )
+        },
+        "root:root",
     );
 }

@@ -7,6 +7,7 @@ mod main_job;
 mod real_data;
 mod shell;
 mod supervision;
+mod users;
 
 use std::process::ExitCode;
 

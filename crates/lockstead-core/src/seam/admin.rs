@@ -1,6 +1,6 @@
 //! Looking at storage and changing it, one step at a time.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,14 +18,18 @@ pub struct Progress {
 }
 
 /// Whether an index can answer queries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum IndexState {
     /// It can.
     Ready,
     /// The server is building it and will finish unaided.
     Building(Option<Progress>),
-    /// It is defined, and gets built only while somebody applies [`Step::BuildIndex`].
+    /// It is defined, and gets built only while somebody applies [`Step::BuildIndexes`].
     Unbuilt(Option<Progress>),
+    /// It is queued, or the server is busy. However long that lasts, dropping it would not help.
+    Waiting,
+    /// The server has given up on it, for this reason. It must be dropped and created again.
+    Failed(String),
 }
 
 /// An index that exists, whoever made it.
@@ -49,6 +53,8 @@ impl ObservedIndex {
         };
         self.shape.as_ref().is_some_and(|shape| {
             shape == wanted
+                // An index of every type does the job of a partial one.
+                || !shape.unique && !wanted.unique && shape.unique_among.is_empty() && shape.fields == wanted.fields
                 || self.descends_arrays
                     && (shape.unique, &shape.unique_among) == (wanted.unique, &wanted.unique_among)
                     && paths(shape) == paths(wanted)
@@ -56,18 +62,110 @@ impl ObservedIndex {
     }
 }
 
-/// The collections of one namespace, with their indexes.
-pub type Observed = BTreeMap<CollectionName, Vec<ObservedIndex>>;
+/// A collection that exists.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ObservedCollection {
+    /// The index of its keys, which any scan can fall back on, or `None` if it has none.
+    ///
+    /// [`Step::CreateCollection`] defines one that is missing or has failed, and any
+    /// [`Step::BuildIndexes`] builds it.
+    pub key_index: Option<IndexState>,
+    /// Its other indexes.
+    pub indexes: Vec<ObservedIndex>,
+}
 
-/// One change to storage.
+impl ObservedCollection {
+    /// A collection of a store that keeps documents in key order anyway.
+    pub fn keyed(indexes: Vec<ObservedIndex>) -> Self {
+        Self { key_index: Some(IndexState::Ready), indexes }
+    }
+}
+
+/// Whether what holds a namespace's collections and records exists: on Couchbase, the bucket, the
+/// scope and Lockstead's own collection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum NamespaceState {
+    /// Some of it is missing, and [`Step::CreateNamespace`] adds that. Collections may exist.
+    Absent,
+    /// The server is getting it ready unaided.
+    Starting,
+    /// It is usable. A store that needs no preparation always says so.
+    #[default]
+    Ready,
+}
+
+/// What one namespace holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Observed {
+    /// The namespace itself.
+    pub namespace: NamespaceState,
+    /// Whether an index of one type should leave out other types' documents, as a partial index.
+    pub narrows_indexes: bool,
+    /// Its collections.
+    pub collections: BTreeMap<CollectionName, ObservedCollection>,
+}
+
+/// How to size a new namespace, in a store that asks. One that exists is never resized.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamespaceSettings {
+    /// Memory on each node, in MiB.
+    pub ram_mb: Option<u32>,
+    /// Copies of each document besides the first.
+    pub replicas: Option<u8>,
+}
+
+/// One change to storage. The order of variants is part of the embedded store's journal format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
-    /// Creates an empty collection.
+    /// Creates an empty collection, or completes one that lacks its index of keys.
     CreateCollection(CollectionName),
-    /// Defines an index and builds it.
+    /// Defines an index. The store builds it, or else reports it as [`IndexState::Unbuilt`].
     CreateIndex(CollectionName, IndexSpec),
-    /// Carries on with the build of an [unbuilt](IndexState::Unbuilt) index.
-    BuildIndex(CollectionName, IndexSpec),
+    /// Builds the named [unbuilt](IndexState::Unbuilt) indexes, and the index of keys, together.
+    BuildIndexes(CollectionName, Vec<String>),
+    /// Creates what is missing of the namespace.
+    CreateNamespace(NamespaceSettings),
+    /// Removes the index that was observed under this name.
+    DropIndex(CollectionName, String),
+    /// Removes a collection with its documents and indexes.
+    DropCollection(CollectionName),
+    /// Removes every collection and record of the namespace, and nothing of any other.
+    DropNamespace,
+}
+
+/// How a service's confined user stands. It is named after [`Namespace::service`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UserState {
+    /// The store has no users.
+    Unsupported,
+    /// It does not exist.
+    Absent,
+    /// It exists and cannot use this namespace.
+    WithoutAccess,
+    /// It can use this namespace.
+    Ready,
+}
+
+/// A secret that cannot be printed or serialised, and so is never part of a [`Step`].
+#[derive(Clone)]
+pub struct Password(String);
+
+impl Password {
+    /// Wraps a secret.
+    pub fn new(secret: impl Into<String>) -> Self {
+        Self(secret.into())
+    }
+
+    /// The secret, to send to the store.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Password(hidden)")
+    }
 }
 
 /// The management interface of a store.
@@ -83,7 +181,24 @@ pub trait Admin: Send + Sync {
         only: Option<&[CollectionName]>,
     ) -> Result<Observed>;
 
+    /// Refuses, naming the way out, steps that the store cannot take or has no room for when they
+    /// are taken together. It changes nothing.
+    async fn check(&self, _steps: &[(Namespace, Step)]) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes one step. A step that somebody else has taken meanwhile is not an error, and neither
     /// is losing a race for an index's name: the next observation shows what is left to do.
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()>;
+
+    /// Whether the service's confined user can use a namespace.
+    async fn observe_user(&self, _namespace: &Namespace) -> Result<UserState> {
+        Ok(UserState::Unsupported)
+    }
+
+    /// Lets the service's confined user use a namespace that is ready. A new user gets `password`;
+    /// an existing one keeps its password and what it could already do.
+    async fn grant_user(&self, _namespace: &Namespace, _password: &Password) -> Result<()> {
+        Ok(())
+    }
 }

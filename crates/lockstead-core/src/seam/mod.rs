@@ -9,7 +9,10 @@ mod register;
 mod scan;
 mod seat;
 
-pub use admin::{Admin, IndexState, Observed, ObservedIndex, Progress, Step};
+pub use admin::{
+    Admin, IndexState, NamespaceSettings, NamespaceState, Observed, ObservedCollection,
+    ObservedIndex, Password, Progress, Step, UserState,
+};
 pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
 pub use register::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version};
 pub use scan::{

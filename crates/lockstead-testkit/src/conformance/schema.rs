@@ -8,8 +8,9 @@ use lockstead::{
     Result, Service, json,
     schema::{CollectionSpec, State},
 };
+use lockstead_core::seam::Step;
 
-use super::{Cases, assert_fails, import, rows};
+use super::{Cases, assert_fails, body, import, rows};
 use crate::{
     faults::{Call, Fault},
     named_async,
@@ -24,6 +25,7 @@ pub(super) const CASES: Cases = named_async![
     old_and_new_declarations_do_not_undo_each_other,
     an_apply_that_times_out_says_what_is_left_and_the_next_carries_on,
     undeclared_names_and_contradictions_are_refused,
+    each_drop_removes_what_it_names_and_can_be_repeated,
 ];
 
 const BEERS: &str =
@@ -138,4 +140,36 @@ async fn undeclared_names_and_contradictions_are_refused(world: &World) {
     assert_fails(different, Invalid, "disagree about the index `by_style`");
     client.service.declare(beers().index("by_name", &["name"]).unwrap()).await.unwrap();
     assert_eq!(states(&client.service).await, [State::Ready; 3]);
+}
+
+async fn each_drop_removes_what_it_names_and_can_be_repeated(world: &World) {
+    let (client, backend) = (world.declaring(BEERS).await, world.backend().await);
+    let elsewhere = format!("{}/kept", world.namespace().environment).parse().unwrap();
+    let elsewhere = world.client_with(|builder| builder.environment(elsewhere)).await;
+    for client in [&client, &elsewhere] {
+        client.collection("beers").insert("a", json!({"style": "Porter"})).await.unwrap();
+    }
+    client.service.lock("l").acquire().await.unwrap().release().await.unwrap();
+    world.settle().await;
+    let take_twice = async |step: Step| {
+        for _ in 0..2 {
+            backend.apply(&world.namespace(), &step).await.unwrap();
+        }
+    };
+    let (beers, porters) =
+        (|| "beers".parse().unwrap(), "SELECT style FROM beers WHERE style = 'Porter'");
+
+    take_twice(Step::DropIndex(beers(), "by_style".into())).await;
+    assert_eq!(states(&client.service).await, [State::Ready, State::Missing]);
+    assert_eq!(rows(&client.service, porters).await, json!([{"style": "Porter"}]));
+
+    take_twice(Step::DropCollection(beers())).await;
+    assert_eq!(states(&client.service).await, [State::Missing; 2]);
+    apply(&client.service).await.unwrap();
+    assert_eq!(rows(&client.service, porters).await, json!([]));
+
+    take_twice(Step::DropNamespace).await;
+    assert!(backend.observe(&world.namespace(), None).await.unwrap().collections.is_empty());
+    assert_eq!(backend.list_records(&world.namespace(), "a", "z", 9).await.unwrap(), []);
+    assert!(body(&elsewhere.collection("beers"), "a").await.is_some());
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io::Read, path::Path, str::FromStr};
 
 use lockstead_core::{
     CollectionName, Error, ErrorKind, FieldPath, IndexField, IndexName, IndexShape, IndexSpec,
-    Result, ServiceName, suggestion,
+    Result, ServiceName, seam::NamespaceSettings, suggestion,
 };
 use serde::Deserialize;
 use toml::Spanned;
@@ -23,7 +23,16 @@ pub struct Manifest {
 #[derive(Clone, Debug)]
 pub(crate) struct ServiceSpec {
     pub bucket: Option<ServiceName>,
+    pub provision: Provision,
     pub collections: Vec<CollectionSpec>,
+}
+
+/// What a service needs besides collections.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Provision {
+    pub settings: NamespaceSettings,
+    /// The environment variable with the password of the service's user, if it is to have one.
+    pub password_env: Option<String>,
 }
 
 impl Manifest {
@@ -62,6 +71,9 @@ struct File {
 #[serde(deny_unknown_fields)]
 struct ServiceTable {
     bucket: Option<ServiceName>,
+    ram_mb: Option<u32>,
+    replicas: Option<u8>,
+    password_env: Option<Spanned<String>>,
     #[serde(default)]
     collections: BTreeMap<Spanned<CollectionName>, CollectionTable>,
 }
@@ -103,7 +115,17 @@ impl FromStr for Manifest {
         })?;
 
         let (mut services, mut databases) = (BTreeMap::new(), BTreeMap::new());
-        for (service, ServiceTable { bucket, collections: tables }) in file.services {
+        for (service, table) in file.services {
+            let ServiceTable { bucket, ram_mb, replicas, password_env, collections: tables } =
+                table;
+            if let Some(name) = password_env.as_ref().filter(|name| !is_variable(name.get_ref())) {
+                let fault = "`password_env` is the name of an environment variable, such as CATALOG_PASSWORD, and not the password";
+                return Err(at(name.span().start, Error::invalid(fault)));
+            }
+            let provision = Provision {
+                settings: NamespaceSettings { ram_mb, replicas },
+                password_env: password_env.map(Spanned::into_inner),
+            };
             // MongoDB does not allow names that differ only in case.
             let database =
                 bucket.as_ref().unwrap_or(service.get_ref()).as_str().to_ascii_lowercase();
@@ -126,17 +148,23 @@ impl FromStr for Manifest {
                 spec.check().map_err(|e| at(start, e))?;
                 collections.push(spec);
             }
-            services.insert(service.into_inner(), ServiceSpec { bucket, collections });
+            services.insert(service.into_inner(), ServiceSpec { bucket, provision, collections });
         }
         Ok(Self { services })
     }
+}
+
+/// Capitals only, since messages repeat the name and a password put there must not pass for one.
+fn is_variable(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')
 }
 
 /// Turns serde's "unknown field `a`, expected `b` or `c`" into a suggestion.
 fn reworded(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown field")) {
-        Some(key @ ("budget" | "clusters" | "cluster" | "password_env" | "token_env")) => {
+        Some(key @ ("budget" | "clusters" | "cluster" | "token_env")) => {
             format!("this version of Lockstead does not support `{key}`")
         }
         Some(key) => format!("unknown key `{key}`{}", suggestion(key, quoted)),
@@ -177,6 +205,10 @@ mod tests {
                 "line 2: `b` and `a` would share one database",
             ),
             ("[services.a]\npassword = 'hunter2'".to_owned(), "line 2: unknown key `password`"),
+            (
+                "[services.a]\npassword_env = 'hunter2'".to_owned(),
+                "line 2: `password_env` is the name",
+            ),
             ("[services.a]\nbucket = 'hunter2".to_owned(), "line 2: "),
         ] {
             let message = text.parse::<Manifest>().unwrap_err().to_string();

@@ -10,6 +10,7 @@ mod spec;
 
 pub use lockstead_core::{FieldPath, IndexField, IndexShape, IndexSpec, seam::Progress};
 pub use manifest::Manifest;
+pub(crate) use manifest::Provision;
 pub use plan::{Item, Resource, State};
 pub(crate) use plan::{PublishedView, view_key};
 pub use spec::{CollectionSpec, TypeTag};

@@ -7,11 +7,14 @@ use std::{
 
 use lockstead_core::{
     CollectionName, FieldPath, IndexSpec, Result,
-    seam::{IndexState, Observed, ObservedIndex, Progress, Record, Step},
+    seam::{
+        IndexState, NamespaceState, Observed, ObservedCollection, ObservedIndex, Progress, Record,
+        Step, UserState,
+    },
 };
 use serde::{Deserialize, Serialize};
 
-use super::{CollectionSpec, TypeTag};
+use super::{CollectionSpec, Provision, TypeTag};
 use crate::stored::{self, Format};
 
 /// One piece of storage.
@@ -20,6 +23,11 @@ use crate::stored::{self, Format};
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Resource {
+    /// What holds the service's collections, such as a bucket and a scope. It is listed only while
+    /// it is not ready.
+    Namespace,
+    /// The database user that is confined to the service.
+    User,
     /// A physical collection.
     Collection { collection: CollectionName },
     /// An index, under the name that it has or will have in the store.
@@ -31,19 +39,23 @@ pub enum Resource {
 }
 
 impl Resource {
-    /// The collection that it belongs to.
-    pub fn collection(&self) -> &CollectionName {
-        let (Self::Collection { collection }
-        | Self::Index { collection, .. }
-        | Self::DocumentLocks { collection }
-        | Self::PublicView { collection, .. }) = self;
-        collection
+    /// The collection that it belongs to, unless it is the whole service's.
+    pub fn collection(&self) -> Option<&CollectionName> {
+        match self {
+            Self::Namespace | Self::User => None,
+            Self::Collection { collection }
+            | Self::Index { collection, .. }
+            | Self::DocumentLocks { collection }
+            | Self::PublicView { collection, .. } => Some(collection),
+        }
     }
 }
 
 impl fmt::Display for Resource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Namespace => f.write_str("namespace"),
+            Self::User => f.write_str("user"),
             Self::Collection { .. } => f.write_str("collection"),
             Self::Index { name, definition, .. } => write!(f, "index {name} {definition}"),
             Self::DocumentLocks { .. } => f.write_str("document locks"),
@@ -67,6 +79,8 @@ pub enum State {
     Missing,
     /// It exists and is not usable yet.
     Building { progress: Option<Progress> },
+    /// The store has given up on building it.
+    Failed,
     /// It exists and nothing here declares it. It is left alone.
     Undeclared,
 }
@@ -80,20 +94,42 @@ pub struct Item {
     /// How that stands.
     #[serde(flatten)]
     pub state: State,
+    /// Why it [failed](State::Failed).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
     #[serde(skip)]
     pub(super) action: Option<Action>,
 }
 
 impl Item {
+    fn new(resource: Resource, state: State, action: Option<Action>) -> Self {
+        Self { resource, state, cause: None, action }
+    }
+
+    /// The item for an index that exists, or for a collection by its index of keys.
+    fn built(resource: Resource, state: &IndexState) -> Self {
+        let (state, cause) = match state {
+            IndexState::Ready => (State::Ready, None),
+            IndexState::Building(progress) | IndexState::Unbuilt(progress) => {
+                (State::Building { progress: *progress }, None)
+            }
+            IndexState::Waiting => (State::Building { progress: None }, None),
+            IndexState::Failed(cause) => (State::Failed, Some(cause.clone())),
+        };
+        Self { resource, state, cause, action: None }
+    }
+
     /// Whether `apply` has anything to do or to wait for here.
     pub fn is_pending(&self) -> bool {
-        matches!(self.state, State::Missing | State::Building { .. })
+        matches!(self.state, State::Missing | State::Building { .. } | State::Failed)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Action {
     Step(Step),
+    /// Creates or extends the user, with the password in this environment variable.
+    GrantUser(String),
     /// Writes a record over the one that was observed, if any.
     Publish {
         key: String,
@@ -106,6 +142,8 @@ pub(super) enum Action {
 #[derive(Default)]
 pub(super) struct Actual {
     pub storage: Observed,
+    /// `None` if the user is not to be planned.
+    pub user: Option<UserState>,
     pub records: BTreeMap<String, Record>,
 }
 
@@ -126,29 +164,51 @@ pub(super) fn lockable_key(source: &CollectionName) -> String {
     format!("schema/lockable/{source}")
 }
 
-/// Every declared and every observed piece of storage, each collection before what depends on it.
-pub(super) fn plan(desired: &[&CollectionSpec], observed: &Actual) -> Result<Vec<Item>> {
+/// Every declared and every observed piece of storage, each before what depends on it.
+pub(super) fn plan(
+    provision: &Provision,
+    desired: &[&CollectionSpec],
+    observed: &Actual,
+) -> Result<Vec<Item>> {
+    let Observed { namespace, narrows_indexes, collections } = &observed.storage;
     let sources: BTreeSet<_> =
-        desired.iter().map(|spec| &spec.source).chain(observed.storage.keys()).collect();
+        desired.iter().map(|spec| &spec.source).chain(collections.keys()).collect();
     let mut items = Vec::new();
+    if !desired.is_empty() || provision.password_env.is_some() {
+        let create = Action::Step(Step::CreateNamespace(provision.settings));
+        items.extend(match namespace {
+            NamespaceState::Absent => {
+                Some(Item::new(Resource::Namespace, State::Missing, Some(create)))
+            }
+            NamespaceState::Starting => {
+                Some(Item::new(Resource::Namespace, State::Building { progress: None }, None))
+            }
+            NamespaceState::Ready => None,
+        });
+    }
     for source in sources {
         let specs: Vec<_> = desired.iter().filter(|spec| spec.source == *source).collect();
-        let existing = observed.storage.get(source);
-        let (state, step) = match (existing, specs.is_empty()) {
-            (None, _) => (State::Missing, Some(Step::CreateCollection(source.clone()))),
-            (Some(_), false) => (State::Ready, None),
-            (Some(_), true) => (State::Undeclared, None),
-        };
-        let collection = source.clone();
-        items.push(Item {
-            resource: Resource::Collection { collection },
-            state,
-            action: step.map(Action::Step),
+        let (existing, first) = (collections.get(source), items.len());
+        let resource = Resource::Collection { collection: source.clone() };
+        items.push(match existing.and_then(|existing| existing.key_index.as_ref()) {
+            _ if specs.is_empty() => Item::new(resource, State::Undeclared, None),
+            None | Some(IndexState::Failed(_)) => Item::new(
+                resource,
+                State::Missing,
+                Some(Action::Step(Step::CreateCollection(source.clone()))),
+            ),
+            Some(state) => Item::built(resource, state),
         });
 
-        let wanted =
-            specs.iter().map(|spec| spec.physical_indexes()).collect::<Result<Vec<_>>>()?;
-        items.extend(plan_indexes(source, &wanted.concat(), existing.map_or(&[], Vec::as_slice))?);
+        let wanted = specs
+            .iter()
+            .map(|spec| spec.physical_indexes(*narrows_indexes))
+            .collect::<Result<Vec<_>>>()?;
+        let indexes = existing.map_or(&[][..], |existing| &existing.indexes);
+        items.extend(plan_indexes(source, &wanted.concat(), indexes)?);
+        if let Some(existing) = existing {
+            add_build(source, &mut items[first..], existing);
+        }
 
         if specs.iter().any(|spec| spec.lockable) {
             let resource = Resource::DocumentLocks { collection: source.clone() };
@@ -177,19 +237,51 @@ pub(super) fn plan(desired: &[&CollectionSpec], observed: &Actual) -> Result<Vec
             }
         }
     }
+    // Last, because a store may refuse a role on what does not exist.
+    if let Some((variable, user)) = provision.password_env.as_ref().zip(observed.user) {
+        items.extend(match user {
+            UserState::Unsupported => None,
+            UserState::Ready => Some(Item::new(Resource::User, State::Ready, None)),
+            UserState::Absent | UserState::WithoutAccess => Some(Item::new(
+                Resource::User,
+                State::Missing,
+                Some(Action::GrantUser(variable.clone())),
+            )),
+        });
+    }
     Ok(items)
+}
+
+/// Gives the first item of a collection that waits for a build the one step that builds them all.
+fn add_build(collection: &CollectionName, items: &mut [Item], existing: &ObservedCollection) {
+    let is_unbuilt = |item: &&mut Item| {
+        let state = match &item.resource {
+            Resource::Index { name, .. } => {
+                existing.indexes.iter().find(|index| index.name == *name).map(|index| &index.state)
+            }
+            _ => existing.key_index.as_ref(),
+        };
+        item.is_pending() && matches!(state, Some(IndexState::Unbuilt(_)))
+    };
+    let mut unbuilt: Vec<_> = items.iter_mut().filter(is_unbuilt).collect();
+    let names = unbuilt.iter().filter_map(|item| match &item.resource {
+        Resource::Index { name, .. } => Some(name.clone()),
+        _ => None,
+    });
+    let step = Step::BuildIndexes(collection.clone(), names.collect());
+    if let Some(first) = unbuilt.first_mut() {
+        first.action = Some(Action::Step(step));
+    }
 }
 
 fn published(resource: Resource, key: String, value: String, observed: &Actual) -> Item {
     match observed.records.get(&key) {
-        Some(record) if record.value == value => {
-            Item { resource, state: State::Ready, action: None }
-        }
-        over => Item {
+        Some(record) if record.value == value => Item::new(resource, State::Ready, None),
+        over => Item::new(
             resource,
-            state: State::Missing,
-            action: Some(Action::Publish { key, value, over: over.cloned() }),
-        },
+            State::Missing,
+            Some(Action::Publish { key, value, over: over.cloned() }),
+        ),
     }
 }
 
@@ -200,14 +292,10 @@ fn plan_indexes(
     wanted: &[IndexSpec],
     existing: &[ObservedIndex],
 ) -> Result<Vec<Item>> {
-    let item = |name: &str, definition: String, state, step: Option<Step>| Item {
-        resource: Resource::Index {
-            collection: collection.clone(),
-            name: name.to_owned(),
-            definition,
-        },
-        state,
-        action: step.map(Action::Step),
+    let resource = |name: &str, definition: String| Resource::Index {
+        collection: collection.clone(),
+        name: name.to_owned(),
+        definition,
     };
     let mut taken: BTreeSet<String> = existing.iter().map(|index| index.name.clone()).collect();
     let mut items = Vec::new();
@@ -226,16 +314,18 @@ fn plan_indexes(
                 format!("{name:.100}_{:.8}", blake3::hash(shape.to_string().as_bytes()).to_hex())
             }
         };
-        let spec = || name.parse().map(|name| IndexSpec { name, shape: shape.clone() });
-        let (state, step) = match adopted.map(|index| index.state) {
-            None => (State::Missing, Some(Step::CreateIndex(collection.clone(), spec()?))),
-            Some(IndexState::Ready) => (State::Ready, None),
-            Some(IndexState::Building(progress)) => (State::Building { progress }, None),
-            Some(IndexState::Unbuilt(progress)) => {
-                (State::Building { progress }, Some(Step::BuildIndex(collection.clone(), spec()?)))
+        let resource = resource(&name, shape.to_string());
+        items.push(match adopted {
+            Some(index) => Item::built(resource, &index.state),
+            None => {
+                let spec = IndexSpec { name: name.parse()?, shape: shape.clone() };
+                Item::new(
+                    resource,
+                    State::Missing,
+                    Some(Action::Step(Step::CreateIndex(collection.clone(), spec))),
+                )
             }
-        };
-        items.push(item(&name, shape.to_string(), state, step));
+        });
     }
     for index in
         existing.iter().filter(|index| !wanted.iter().any(|spec| index.serves(&spec.shape)))
@@ -244,7 +334,7 @@ fn plan_indexes(
             .shape
             .as_ref()
             .map_or_else(|| "(of another kind)".to_owned(), ToString::to_string);
-        items.push(item(&index.name, definition, State::Undeclared, None));
+        items.push(Item::new(resource(&index.name, definition), State::Undeclared, None));
     }
     Ok(items)
 }
@@ -265,9 +355,12 @@ mod tests {
         if let Some((name, fields, state)) = existing {
             let shape = Some(beers(fields).indexes.remove(0).shape);
             let index = ObservedIndex { name: name.into(), shape, descends_arrays: false, state };
-            actual.storage.insert(spec.name.clone(), vec![index]);
+            actual
+                .storage
+                .collections
+                .insert(spec.name.clone(), ObservedCollection::keyed(vec![index]));
         }
-        let items = plan(&[spec], &actual).unwrap();
+        let items = plan(&Provision::default(), &[spec], &actual).unwrap();
         items
             .into_iter()
             .map(|item| (item.resource.to_string(), item.state, item.action.is_some()))
@@ -302,6 +395,42 @@ mod tests {
         let needs_step =
             |state| planned(&beers(&["style"]), Some(("by_style", &["style"], state)))[1].2;
         assert!(needs_step(IndexState::Unbuilt(None)));
-        assert!(!needs_step(IndexState::Building(None)));
+        for state in
+            [IndexState::Building(None), IndexState::Waiting, IndexState::Failed("no".into())]
+        {
+            assert!(!needs_step(state));
+        }
+    }
+
+    #[test]
+    fn one_step_builds_every_declared_index_of_a_collection_and_no_other() {
+        let spec = beers(&["style"]).index("by_abv", &["abv"]).unwrap();
+        let all = spec.clone().index("theirs", &["name"]).unwrap().indexes;
+        let indexes = all.into_iter().map(|IndexSpec { name, shape }| ObservedIndex {
+            name: name.into(),
+            shape: Some(shape),
+            descends_arrays: false,
+            state: IndexState::Unbuilt(None),
+        });
+        let existing = ObservedCollection {
+            key_index: Some(IndexState::Unbuilt(None)),
+            indexes: indexes.collect(),
+        };
+        let mut actual = Actual::default();
+        actual.storage.collections.insert(spec.name.clone(), existing);
+        let items = plan(&Provision::default(), &[&spec], &actual).unwrap();
+        let actions: Vec<_> = items.into_iter().filter_map(|item| item.action).collect();
+        let build = Step::BuildIndexes(spec.name, vec!["by_style".into(), "by_abv".into()]);
+        assert_eq!(actions, [Action::Step(build)]);
+    }
+
+    #[test]
+    fn the_namespace_comes_first_and_the_user_last() {
+        let provision = Provision { password_env: Some("P".into()), ..Provision::default() };
+        let mut actual = Actual { user: Some(UserState::WithoutAccess), ..Actual::default() };
+        actual.storage.namespace = NamespaceState::Absent;
+        let items = plan(&provision, &[&beers(&["style"])], &actual).unwrap();
+        let names: Vec<_> = items.iter().map(|item| item.resource.to_string()).collect();
+        assert_eq!(names, ["namespace", "collection", "index by_style (style)", "user"]);
     }
 }

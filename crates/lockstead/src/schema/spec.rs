@@ -110,19 +110,22 @@ impl CollectionSpec {
             )));
         }
         self.tag.as_ref().map(TypeTag::index_field).transpose()?;
-        self.physical_indexes().map(drop)
+        self.physical_indexes(false).map(drop)
     }
 
     /// The indexes as the store has them: led by the type tag, so that each covers one type.
-    pub(crate) fn physical_indexes(&self) -> Result<Vec<IndexSpec>> {
+    /// If `narrow`, they leave other types out.
+    pub(crate) fn physical_indexes(&self, narrow: bool) -> Result<Vec<IndexSpec>> {
         let tag = self.tag.as_ref().map(TypeTag::index_field).transpose()?;
         let physical = |IndexSpec { name, shape }: &IndexSpec| {
             let own = shape.fields.iter().filter(|field| Some(*field) != tag.as_ref());
             let fields = tag.iter().chain(own).cloned().collect();
             let mut shape = IndexShape::new(fields, shape.unique)?;
-            if let Some(tag) = self.tag.as_ref().filter(|_| shape.unique) {
+            if let Some(tag) =
+                self.tag.as_ref().filter(|tag| shape.unique || narrow && !tag.untagged)
+            {
                 // MongoDB has no index that covers only the documents without a field.
-                if tag.untagged || shape.fields.len() < 2 {
+                if shape.unique && (tag.untagged || shape.fields.len() < 2) {
                     return Err(Error::invalid(format!(
                         "the unique index `{name}` needs a field besides the type tag, and cannot cover `untagged` documents"
                     )));
