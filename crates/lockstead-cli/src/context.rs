@@ -12,7 +12,7 @@ const DEFAULT_MANIFEST: &str = "lockstead.toml";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Options {
-    /// A path, file:PATH, memory:, mongodb://… or mongodb+srv://… [default: lockstead.db]
+    /// A path, file:PATH, memory:, mongodb[+srv]://… or couchbase[s]://… [default: lockstead.db]
     #[arg(
         long,
         global = true,

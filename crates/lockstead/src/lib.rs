@@ -1,5 +1,5 @@
 //! Documents, queries, fenced locks and leader election on the database that you already run: an
-//! embedded file or MongoDB.
+//! embedded file, MongoDB or Couchbase.
 //!
 //! ```
 //! use lockstead::{Store, json, query::Parameters};

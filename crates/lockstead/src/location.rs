@@ -9,9 +9,10 @@ enum Location<'a> {
     File(&'a str),
     Memory,
     MongoDb(&'a str),
+    Couchbase(&'a str),
 }
 
-const FORMS: &str = "a store is a path, `file:PATH`, `memory:`, `mongodb://…` or `mongodb+srv://…`";
+const FORMS: &str = "a store is a path, `file:PATH`, `memory:`, `mongodb://…`, `mongodb+srv://…`, `couchbase://…` or `couchbases://…`";
 
 fn parse(url: &str) -> Result<Location<'_>> {
     let url = url.trim();
@@ -24,6 +25,9 @@ fn parse(url: &str) -> Result<Location<'_>> {
         }
         Some(("mongodb" | "mongodb+srv", rest)) if rest.starts_with("//") => {
             Ok(Location::MongoDb(url))
+        }
+        Some(("couchbase" | "couchbases", rest)) if rest.starts_with("//") => {
+            Ok(Location::Couchbase(url))
         }
         // A mistyped URL must not become a file, least of all one named after a password.
         Some((scheme, _)) if is_scheme(scheme) || scheme.is_empty() || url.contains('@') => {
@@ -43,10 +47,17 @@ pub(crate) async fn connect(url: &str) -> Result<Arc<dyn Backend>> {
         Location::MongoDb(url) => {
             Ok(Arc::new(lockstead_mongodb::MongoBackend::connect(url).await?))
         }
+        #[cfg(feature = "couchbase")]
+        Location::Couchbase(url) => {
+            Ok(Arc::new(lockstead_couchbase::CouchbaseBackend::connect(url).await?))
+        }
         #[allow(unreachable_patterns)]
         other => {
-            let feature =
-                if matches!(other, Location::MongoDb(_)) { "mongodb" } else { "embedded" };
+            let feature = match other {
+                Location::MongoDb(_) => "mongodb",
+                Location::Couchbase(_) => "couchbase",
+                Location::File(_) | Location::Memory => "embedded",
+            };
             Err(Error::invalid(format!(
                 "this store needs the `{feature}` feature of the lockstead crate"
             )))

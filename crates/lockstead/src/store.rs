@@ -60,8 +60,8 @@ impl StoreBuilder {
         self
     }
 
-    /// Opens a path, `file:PATH`, `memory:`, `mongodb://…` or `mongodb+srv://…`. Opening creates
-    /// nothing.
+    /// Opens a path, `file:PATH`, `memory:`, `mongodb://…`, `mongodb+srv://…`, `couchbase://…` or
+    /// `couchbases://…`. Opening creates nothing.
     pub async fn open(self, url: &str) -> Result<Store> {
         Ok(self.on(location::connect(url).await?))
     }

@@ -29,6 +29,9 @@ pub struct Scan {
     /// Whether the caller keeps every document that matches the filter. Only then may a fully
     /// sorted, exact run end after `wanted` documents.
     pub keeps_all: bool,
+    /// The field that says which type a document is, if types share the collection. Only a plain
+    /// string there names a type.
+    pub type_tag: Option<FieldPath>,
 }
 
 impl Scan {

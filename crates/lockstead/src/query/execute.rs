@@ -41,6 +41,7 @@ impl Selection {
             wanted: limit
                 .map(|limit| usize::try_from(limit.saturating_add(offset)).unwrap_or(usize::MAX)),
             keeps_all: residual.is_none(),
+            type_tag: self.collection.spec().tag.as_ref().and_then(|tag| tag.field.parse().ok()),
         };
         (scan, residual)
     }

@@ -1,0 +1,120 @@
+//! Between declared indexes and Couchbase's definitions. Pure.
+//!
+//! The server reports a definition in its own spelling, so it is parsed rather than compared as text.
+
+use lockstead_core::{
+    FieldPath, IndexField, IndexShape, IndexSpec,
+    query::{Comparison, Expr, Function, Parameters, Query},
+};
+use serde_json::Value;
+
+use crate::{
+    place::Place,
+    query::quoted,
+    scan::condition::{ELEMENT, element, path},
+};
+
+pub(super) const DEFERRED: &str = r#"WITH {"defer_build": true}"#;
+
+pub(super) fn create(place: &Place, IndexSpec { name, shape }: &IndexSpec) -> String {
+    let key = |field: &IndexField| match field {
+        IndexField::Value(own) => path(own),
+        IndexField::Elements(array, inner) => format!(
+            "DISTINCT ARRAY {} FOR {ELEMENT} IN {} END",
+            element(inner.as_ref()),
+            path(array)
+        ),
+    };
+    let keys: Vec<_> = shape.fields.iter().map(key).collect();
+    // A definition takes no parameters. A JSON string is a SQL++ string too.
+    let filter = match (keys.first(), shape.unique_among.as_slice()) {
+        (None, _) | (_, []) => String::new(),
+        (Some(tag), [only]) => format!(" WHERE {tag} = {}", Value::from(only.as_str())),
+        (Some(tag), all) => format!(" WHERE {tag} IN {}", Value::from(all)),
+    };
+    format!(
+        "CREATE INDEX {} ON {place} ({}){filter} {DEFERRED}",
+        quoted(name.as_str()),
+        keys.join(", ")
+    )
+}
+
+fn parsed(text: &str) -> Option<Expr> {
+    Query::parse_condition("index".parse().ok()?, text).ok()?.bind(&Parameters::new()).ok()?.filter
+}
+
+fn field(key: &str) -> Option<IndexField> {
+    let key = key.strip_suffix(" INCLUDE MISSING").unwrap_or(key);
+    let Some(array) = key.strip_prefix("(distinct (array ").or(key.strip_prefix("(all (array "))
+    else {
+        return parsed(key)?.as_path().map(IndexField::Value);
+    };
+    let (mapped, binding) = array.strip_suffix(" end))")?.rsplit_once(" for `")?;
+    let Expr::Quantified { array, condition, .. } =
+        parsed(&format!("ANY `{binding} SATISFIES {mapped} END"))?
+    else {
+        return None;
+    };
+    let (Expr::Variable(_), names) = condition.root_and_names() else { return None };
+    let inner = if names.is_empty() { None } else { Some(FieldPath::new(names)?) };
+    Some(IndexField::Elements(array.as_path()?, inner))
+}
+
+/// The field and the values of a condition that picks some types.
+fn tags(condition: &str) -> Option<(IndexField, Vec<String>)> {
+    let (field, values) = match parsed(condition)? {
+        Expr::Compare(Comparison::Equal, left, right) => match (*left, *right) {
+            (Expr::Literal(value), field) | (field, Expr::Literal(value)) => (field, vec![value]),
+            _ => return None,
+        },
+        Expr::Call(Function::In, arguments) => match <[Expr; 2]>::try_from(arguments).ok()? {
+            [field, Expr::Literal(Value::Array(values))] => (field, values),
+            _ => return None,
+        },
+        _ => return None,
+    };
+    let mut tags: Vec<_> =
+        values.iter().map(|tag| tag.as_str().map(str::to_owned)).collect::<Option<_>>()?;
+    tags.sort();
+    Some((IndexField::Value(field.as_path()?), tags))
+}
+
+/// The shape of an index, if Lockstead's queries can use it as they would a declared one.
+pub(super) fn shape(keys: &[String], condition: Option<&str>) -> Option<IndexShape> {
+    let mut fields: Vec<_> = keys.iter().map(|key| field(key)).collect::<Option<_>>()?;
+    let mut unique_among = Vec::new();
+    if let Some(condition) = condition {
+        let (tag, tags) = tags(condition)?;
+        // Spring Data's indexes leave the tag out of their keys, which comes to the same.
+        if fields.first() != Some(&tag) {
+            fields.insert(0, tag);
+        }
+        unique_among = tags;
+    }
+    Some(IndexShape { fields, unique: false, unique_among })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_servers_spelling_reads_back_as_a_shape() {
+        for (keys, condition, expected) in [
+            (&["`a`", "(`o`.`x`)"][..], None, Some("(a, o.x)")),
+            (&["(distinct (array `v` for `v` in `tags` end))"], None, Some("(tags[])")),
+            (
+                &["(distinct (array (`k`.`x`) for `k` in (`o`.`kids`) end))"],
+                None,
+                Some("(o.kids[].x)"),
+            ),
+            (&["`name`"], Some(r#"(`_class` = "Beer")"#), Some("(_class, name) among Beer")),
+            (&["`t`", "`name`"], Some(r#"(`t` in ["b", "a"])"#), Some("(t, name) among a, b")),
+            (&["`name`"], Some("(5 < `abv`)"), None),
+            (&["lower(`name`)"], None, None),
+        ] {
+            let keys: Vec<_> = keys.iter().map(ToString::to_string).collect();
+            assert_eq!(shape(&keys, condition).map(|shape| shape.to_string()).as_deref(), expected);
+        }
+    }
+}

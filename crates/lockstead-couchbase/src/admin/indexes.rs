@@ -1,0 +1,258 @@
+//! Listing, defining, building and dropping indexes.
+
+use lockstead_core::{
+    Error, IndexSpec, Result,
+    seam::{IndexState, ObservedIndex, Progress},
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::definition::{self, DEFERRED};
+use crate::{
+    CouchbaseBackend,
+    place::{DEFAULT, Place},
+    query::{Failure, Statement, quoted},
+};
+
+/// What the server calls a primary index that was given no name.
+pub(crate) const PRIMARY: &str = "#primary";
+
+pub(super) const RECORDS_INDEX: &str = "by_key";
+
+const INDEX_EXISTS: u32 = 4300;
+const CATCH_ALL: u32 = 5000;
+const INDEX_NOT_FOUND: [u32; 2] = [12004, 12016];
+
+/// A row of `system:indexes`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Row {
+    name: String,
+    bucket_id: Option<String>,
+    keyspace_id: String,
+    is_primary: bool,
+    index_key: Vec<String>,
+    condition: Option<String>,
+    state: String,
+    message: Option<String>,
+}
+
+/// One replica of an index in `/indexStatus`, which alone knows progress and a busy indexer.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    index_name: String,
+    bucket: String,
+    scope: String,
+    collection: String,
+    status: String,
+    progress: f64,
+    stale: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Statuses {
+    indexes: Vec<Status>,
+}
+
+pub(super) struct Listed {
+    pub collection: String,
+    pub is_primary: bool,
+    pub index: ObservedIndex,
+}
+
+/// The status `Error` is no guide: the server also shows it for a build that it will retry.
+fn state(row: &Row, replicas: &[&Status]) -> IndexState {
+    let is_busy = |replica: &&Status| {
+        replica.stale || ["Warmup", "Paused", "Moving"].contains(&&*replica.status)
+    };
+    let message = row.message.as_ref().filter(|message| !message.is_empty());
+    match (&*row.state, message) {
+        ("online", _) => IndexState::Ready,
+        _ if replicas.iter().any(is_busy) => IndexState::Waiting,
+        ("offline", cause) => {
+            IndexState::Failed(cause.map_or("the index is offline", String::as_str).to_owned())
+        }
+        ("deferred", None) => IndexState::Unbuilt(None),
+        ("building", _) => {
+            let percent = replicas.iter().map(|replica| replica.progress as u64).min();
+            IndexState::Building(percent.map(|done| Progress { done, total: 100 }))
+        }
+        _ => IndexState::Waiting,
+    }
+}
+
+/// The primary index that is nearest to being usable, whoever made it.
+pub(super) fn best_primary<'a>(indexes: impl Iterator<Item = &'a Listed>) -> Option<&'a Listed> {
+    indexes.filter(|listed| listed.is_primary).min_by_key(|listed| match listed.index.state {
+        IndexState::Ready => 0,
+        IndexState::Building(_) | IndexState::Waiting => 1,
+        IndexState::Unbuilt(_) => 2,
+        IndexState::Failed(_) => 3,
+    })
+}
+
+/// Whether a statement about indexes did its job, or the server will finish it unaided.
+fn outcome(result: Result<Vec<Value>, Failure>) -> Result<()> {
+    let Err(failure) = result else { return Ok(()) };
+    let says_any = |phrases: &[&str]| phrases.iter().any(|phrase| failure.says(phrase));
+    if failure.code() == Some(INDEX_EXISTS)
+        || says_any(&["already exist", "already in progress", "already built", "in the background"])
+    {
+        return Ok(());
+    }
+    let is_final = failure.code() == Some(CATCH_ALL)
+        && says_any(&["not enough", "invalid", "limit", "storage mode"]);
+    let error = Error::from(failure);
+    Err(if is_final { Error::invalid(error.to_string()) } else { error })
+}
+
+impl CouchbaseBackend {
+    /// The indexes of the scope that `place` is in.
+    pub(super) async fn indexes(&self, place: &Place) -> Result<Vec<Listed>> {
+        // An index of the default collection may be listed under its bucket alone.
+        let select = Statement::new(
+            "SELECT i.* FROM system:indexes AS i WHERE i.`using` = \"gsi\" AND (i.bucket_id = $bucket AND i.scope_id = $scope \
+             OR i.bucket_id IS MISSING AND i.keyspace_id = $bucket AND $scope = \"_default\")",
+        );
+        let rows = self
+            .rest
+            .query(&select.with("$bucket", &*place.bucket).with("$scope", &*place.scope))
+            .await?;
+        let rows: Vec<Row> = serde_json::from_value(rows.into()).map_err(|e| {
+            Error::incompatible(format!("Couchbase: its list of indexes cannot be read: {e}"))
+        })?;
+        let mut statuses = Statuses::default();
+        if rows.iter().any(|row| row.state != "online") {
+            statuses = self.rest.get("/indexStatus").await?.unwrap_or_default();
+        }
+        let listed = |row: Row| {
+            let collection =
+                if row.bucket_id.is_some() { row.keyspace_id.clone() } else { DEFAULT.to_owned() };
+            let is_replica = |status: &&Status| {
+                [&status.bucket, &status.scope, &status.collection, &status.index_name]
+                    == [&place.bucket, &place.scope, &collection, &row.name]
+            };
+            let state =
+                state(&row, &statuses.indexes.iter().filter(is_replica).collect::<Vec<_>>());
+            let shape = definition::shape(&row.index_key, row.condition.as_deref());
+            Listed {
+                collection,
+                is_primary: row.is_primary,
+                index: ObservedIndex { name: row.name, shape, descends_arrays: false, state },
+            }
+        };
+        Ok(rows.into_iter().map(listed).collect())
+    }
+
+    async fn indexes_of(&self, place: &Place) -> Result<Vec<Listed>> {
+        let mut indexes = self.indexes(place).await?;
+        indexes.retain(|listed| listed.collection == place.collection);
+        Ok(indexes)
+    }
+
+    /// An index's name, with its fields if this user may see them.
+    pub(crate) async fn describe_index(&self, place: &Place, name: &str) -> String {
+        let indexes = self.indexes_of(place).await.unwrap_or_default();
+        let shape = indexes
+            .into_iter()
+            .find(|listed| listed.index.name == name)
+            .and_then(|listed| listed.index.shape);
+        shape.map_or_else(|| name.to_owned(), |shape| format!("{name} {shape}"))
+    }
+
+    async fn alter(&self, statement: String) -> Result<()> {
+        outcome(self.rest.query(&Statement::new(statement)).await)
+    }
+
+    /// Makes room for an index of ours by dropping a failed one of its name.
+    async fn drop_if_failed(&self, place: &Place, indexes: &[Listed], name: &str) -> Result<()> {
+        let has_failed = |listed: &Listed| {
+            listed.index.name == name && matches!(listed.index.state, IndexState::Failed(_))
+        };
+        if indexes.iter().any(has_failed) { self.drop_index(place, name).await } else { Ok(()) }
+    }
+
+    /// Not deferred, since nobody plans a build for Lockstead's own collection.
+    pub(crate) async fn index_records(&self, records: &Place) -> Result<()> {
+        self.drop_if_failed(records, &self.indexes_of(records).await?, RECORDS_INDEX).await?;
+        self.alter(format!("CREATE INDEX {} ON {records} (`key`)", quoted(RECORDS_INDEX))).await
+    }
+
+    pub(super) async fn define_primary(&self, place: &Place) -> Result<()> {
+        let indexes = self.indexes_of(place).await?;
+        if best_primary(indexes.iter())
+            .is_some_and(|best| !matches!(best.index.state, IndexState::Failed(_)))
+        {
+            return Ok(());
+        }
+        self.drop_if_failed(place, &indexes, PRIMARY).await?;
+        self.alter(format!("CREATE PRIMARY INDEX ON {place} {DEFERRED}")).await
+    }
+
+    pub(super) async fn define_index(&self, place: &Place, spec: &IndexSpec) -> Result<()> {
+        self.alter(definition::create(place, spec)).await
+    }
+
+    /// Starts one build for all, because the server runs one at a time on a collection.
+    pub(super) async fn build(&self, place: &Place, names: &[String]) -> Result<()> {
+        let indexes = self.indexes_of(place).await?;
+        let named = indexes.iter().filter(|listed| names.contains(&listed.index.name));
+        let unbuilt = best_primary(indexes.iter())
+            .into_iter()
+            .chain(named)
+            .filter(|listed| matches!(listed.index.state, IndexState::Unbuilt(_)));
+        let names: Vec<_> = unbuilt.map(|listed| quoted(&listed.index.name)).collect();
+        if names.is_empty() {
+            Ok(())
+        } else {
+            self.alter(format!("BUILD INDEX ON {place} ({})", names.join(", "))).await
+        }
+    }
+
+    pub(super) async fn drop_index(&self, place: &Place, name: &str) -> Result<()> {
+        match self
+            .select(place, &Statement::new(format!("DROP INDEX {} ON {place}", quoted(name))))
+            .await
+        {
+            Err(failure)
+                if failure.code().is_some_and(|code| INDEX_NOT_FOUND.contains(&code))
+                    || failure.says("not exist") =>
+            {
+                Ok(())
+            }
+            result => Ok(result.map(drop)?),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_offline_index_of_a_calm_indexer_has_failed() {
+        let retry = Some("will retry in the background");
+        let progress = Some(Progress { done: 40, total: 100 });
+        for (own, message, status, stale, expected) in [
+            ("scheduled for creation", None, "Scheduled for Creation", false, IndexState::Waiting),
+            ("deferred", None, "Created", false, IndexState::Unbuilt(None)),
+            ("pending", None, "Created", false, IndexState::Waiting),
+            ("building", None, "Building", false, IndexState::Building(progress)),
+            ("building", None, "Building", true, IndexState::Waiting),
+            ("building", None, "Paused", false, IndexState::Waiting),
+            ("online", None, "Moving", false, IndexState::Ready),
+            ("deferred", retry, "Error", false, IndexState::Waiting),
+            ("offline", Some("disk full"), "Error", false, IndexState::Failed("disk full".into())),
+            ("offline", None, "Warmup", false, IndexState::Waiting),
+            ("abridged", None, "Ready", false, IndexState::Waiting),
+        ] {
+            let row =
+                Row { state: own.into(), message: message.map(str::to_owned), ..Row::default() };
+            let replica =
+                Status { status: status.into(), progress: 40.0, stale, ..Status::default() };
+            assert_eq!(state(&row, &[&replica]), expected, "{own}, {status}");
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Writing documents, so that plain and transactional writes do not damage each other.
+//!
+//! A transaction stages each write with a CAS check, commits, and then overwrites the documents
+//! whatever has happened to them since. So a plain write names the CAS of a state that is not
+//! staged, and staging changes the CAS. No CAS can guard a plain insert against a staged one, so
+//! documents are always created by transactions.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use couchbase::options::kv_options::ReplaceOptions;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use lockstead_core::{
+    Body, Error, Namespace, Result, Revision,
+    seam::{Change, Commit},
+    value,
+};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::{
+    CouchbaseBackend, keys,
+    kv::{JSON_FLAGS, Kv, Stored},
+    place::Place,
+    query::Statement,
+    transaction::{Setback, Transaction},
+};
+
+/// The most that Couchbase lets a transaction write to one document.
+const MAX_STAGED_BYTES: usize = 10_000_000;
+
+/// A statement takes no more documents once it has this much, to stay within a request's limit.
+pub(crate) const STATEMENT_BYTES: usize = 4 << 20;
+
+/// How many key-value operations one call has in flight.
+pub(crate) const IN_FLIGHT: usize = 64;
+
+/// How long to go on losing races before giving up.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The revision of a write that was overwritten before it could be read back. No document has it.
+const SUPERSEDED: Revision = Revision(0);
+
+/// Commits under one fence all change its record, so within a process they take turns.
+#[derive(Default)]
+pub(crate) struct FenceTurns([tokio::sync::Mutex<()>; 32]);
+
+/// A write to a document that was found in a certain state.
+pub(crate) struct Write<'a> {
+    pub kv: Kv,
+    pub id: String,
+    pub found: Option<u64>,
+    pub body: Option<&'a Body>,
+}
+
+/// Pauses between the attempts at a write, longer each time and never in step with a rival's.
+pub(crate) struct Attempts {
+    began: Instant,
+    pause: Duration,
+}
+
+impl Attempts {
+    pub(crate) fn new() -> Self {
+        Self { began: Instant::now(), pause: Duration::from_millis(2) }
+    }
+
+    /// Waits until the next attempt is due, if the setback allows one.
+    pub(crate) async fn after(&mut self, setback: Setback) -> Result<()> {
+        match setback {
+            Setback::Retry(_) if self.began.elapsed() < PATIENCE => {
+                tokio::time::sleep(self.pause.mul_f64(rand::random())).await;
+                self.pause = (self.pause * 2).min(Duration::from_millis(250));
+                Ok(())
+            }
+            Setback::Retry(error) => {
+                Err(Error::unavailable(format!("{error}; nothing was written")))
+            }
+            setback => Err(setback.into()),
+        }
+    }
+}
+
+pub(crate) fn lost_race() -> Setback {
+    Setback::Retry(Error::unavailable("Couchbase: other writers kept changing the documents"))
+}
+
+pub(crate) fn check_size(body: &Body) -> Result<()> {
+    if body.as_str().len() <= MAX_STAGED_BYTES {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        "the document is over Couchbase's limit of 10 MB for a transaction; split it",
+    ))
+}
+
+/// Runs calls a few at a time, and returns their results in order.
+pub(crate) async fn each<T, F: Future<Output = Result<T>>>(calls: Vec<F>) -> Result<Vec<T>> {
+    stream::iter(calls).buffered(IN_FLIGHT).try_collect().await
+}
+
+impl CouchbaseBackend {
+    pub(crate) async fn commit_changes(
+        &self,
+        namespace: &Namespace,
+        commit: &Commit,
+    ) -> Result<Vec<Option<Revision>>> {
+        commit.changes.iter().filter_map(|change| change.body.as_ref()).try_for_each(check_size)?;
+        let stripe = commit
+            .fences
+            .first()
+            .map(|fence| usize::from(blake3::hash(fence.as_bytes()).as_bytes()[0]));
+        let _turn = match stripe {
+            Some(stripe) => {
+                Some(self.fence_turns.0[stripe % self.fence_turns.0.len()].lock().await)
+            }
+            None => None,
+        };
+        let mut attempts = Attempts::new();
+        loop {
+            match self.attempt(namespace, commit).await {
+                Ok(revisions) => return Ok(revisions),
+                Err(setback) => attempts.after(setback).await?,
+            }
+        }
+    }
+
+    async fn attempt(
+        &self,
+        namespace: &Namespace,
+        commit: &Commit,
+    ) -> Result<Vec<Option<Revision>>, Setback> {
+        let (records, mut fences) = (Place::records(namespace), Vec::new());
+        // A deposed holder must hear that it is, whatever else is wrong with its write.
+        for fence in commit.fences.iter().map(|fence| keys::fitted(fence)) {
+            let kv = self.open(&records).await?.ok_or_else(Commit::fence_refused)?;
+            kv.read(&fence).await?.ok_or_else(Commit::fence_refused)?;
+            if !fences.contains(&fence) {
+                fences.push(fence);
+            }
+        }
+        let mut collections = BTreeMap::new();
+        for Change { collection, .. } in &commit.changes {
+            if !collections.contains_key(collection) {
+                let place = Place::of(namespace, collection);
+                collections
+                    .insert(collection, self.open(&place).await?.ok_or_else(|| place.missing())?);
+            }
+        }
+        let finds =
+            commit.changes.iter().map(|change| self.find(&collections[&change.collection], change));
+        let (writes, staged): (Vec<_>, Vec<_>) = each(finds.collect()).await?.into_iter().unzip();
+
+        let lone =
+            writes.first().filter(|_| writes.len() == 1 && fences.is_empty() && staged == [false]);
+        if let Some(write) = lone.filter(|write| write.found.is_some() || write.body.is_none()) {
+            return write.plainly().await;
+        }
+        match (self.transact(&records, &fences, &writes).await, lone) {
+            // Where there are no transactions, there is no staged insert to fear.
+            (Err(Setback::Unsupported), Some(write)) => write.plainly().await,
+            (result, _) => {
+                result?;
+                Ok(each(writes.iter().map(Write::finish).collect()).await?)
+            }
+        }
+    }
+
+    /// Checks a change against its document, and says whether that is staged.
+    async fn find<'a>(&self, kv: &Kv, change: &'a Change) -> Result<(Write<'a>, bool)> {
+        let id = keys::id(&change.key);
+        let stored = self.read_committed(kv, &id).await?;
+        let found = stored.as_ref().map(|stored| stored.cas);
+        change.check(found.map(|cas| Revision(cas.into())))?;
+        if found.is_none() && change.body.is_some() {
+            self.note_spelling(kv.place(), &id, &change.key).await?;
+        }
+        Ok((
+            Write { kv: kv.clone(), id, found, body: change.body.as_ref() },
+            stored.is_some_and(|stored| stored.is_staged),
+        ))
+    }
+
+    /// Applies writes together, if their documents are still as found and the fences still exist.
+    pub(crate) async fn transact(
+        &self,
+        records: &Place,
+        fences: &[String],
+        writes: &[Write<'_>],
+    ) -> Result<(), Setback> {
+        let transaction = Transaction::begin(&self.rest, records).await?;
+        match self.prepare(&transaction, records, fences, writes).await {
+            Ok(()) => transaction.commit().await,
+            Err(setback) => {
+                transaction.roll_back().await;
+                Err(setback)
+            }
+        }
+    }
+
+    async fn prepare(
+        &self,
+        transaction: &Transaction<'_>,
+        records: &Place,
+        fences: &[String],
+        writes: &[Write<'_>],
+    ) -> Result<(), Setback> {
+        for statement in statements(writes)? {
+            transaction.run(statement).await?;
+        }
+        // The statements read each document afresh, and `COMMIT` requires what they saw. A CAS never
+        // recurs, so if it is still the one that was checked, that is the one they saw.
+        let now =
+            each(writes.iter().map(|write| self.read_committed(&write.kv, &write.id)).collect())
+                .await?;
+        if writes.iter().zip(now).any(|(write, now)| write.found != now.map(|stored| stored.cas)) {
+            return Err(lost_race());
+        }
+        if !fences.is_empty() {
+            // Only a change conflicts with the record's deletion; a read would not.
+            let update = Statement::new(format!(
+                "UPDATE {records} AS d USE KEYS $keys SET d.`used` = $used"
+            ));
+            let update = update.with("$keys", fences).with("$used", rand::random::<u32>());
+            if transaction.run(update).await?.metrics["mutationCount"] != fences.len() {
+                return Err(Commit::fence_refused().into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The fewest statements of modest size that make the writes.
+fn statements(writes: &[Write<'_>]) -> Result<Vec<Statement>> {
+    let mut by_place = BTreeMap::<_, Vec<_>>::new();
+    writes.iter().for_each(|write| by_place.entry(write.kv.place()).or_default().push(write));
+    let mut statements = Vec::new();
+    for (place, writes) in by_place {
+        let doomed = writes.iter().filter(|write| write.body.is_none() && write.found.is_some());
+        let doomed: Vec<_> = doomed.map(|write| write.id.as_str()).collect();
+        if !doomed.is_empty() {
+            statements.push(
+                Statement::new(format!("DELETE FROM {place} USE KEYS $keys")).with("$keys", doomed),
+            );
+        }
+        let mut puts = writes.iter().filter_map(|write| Some((&write.id, write.body?))).peekable();
+        while puts.peek().is_some() {
+            let (mut statement, mut rows, mut bytes) = (Statement::default(), Vec::new(), 0);
+            while let Some((id, body)) = puts.next_if(|_| bytes < STATEMENT_BYTES) {
+                bytes += body.as_str().len();
+                rows.push(format!(
+                    "VALUES ({}, {})",
+                    statement.bind(id.as_str()),
+                    statement.bind(body.json()?.clone())
+                ));
+            }
+            statement.text = format!("UPSERT INTO {place} (KEY, VALUE) {}", rows.join(", "));
+            statements.push(statement);
+        }
+    }
+    Ok(statements)
+}
+
+impl Write<'_> {
+    async fn plainly(&self) -> Result<Vec<Option<Revision>>, Setback> {
+        let revision = match (self.body, self.found) {
+            (Some(body), found) => {
+                Some(self.kv.put(&self.id, found, body.as_str()).await?.ok_or_else(lost_race)?)
+            }
+            (None, Some(cas)) if !self.kv.remove(&self.id, cas).await? => return Err(lost_race()),
+            (None, _) => None,
+        };
+        Ok(vec![revision.map(|cas| Revision(cas.into()))])
+    }
+
+    /// Learns the revision of a committed write, which a transaction does not report.
+    ///
+    /// The query service sorts fields and writes `1.0` as `1`, so the text is then put back as it
+    /// was given. That need not be durable: losing it leaves an equal document.
+    pub(crate) async fn finish(&self) -> Result<Option<Revision>> {
+        let Some(body) = self.body else { return Ok(None) };
+        let Ok(Some(Stored { cas, bytes, is_staged: false })) = self.kv.read(&self.id).await else {
+            return Ok(Some(SUPERSEDED));
+        };
+        if bytes == body.as_str().as_bytes() {
+            return Ok(Some(Revision(cas.into())));
+        }
+        let mut stored: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        if value::normalize(&mut stored).is_err() || value::compare(&stored, body.json()?).is_ne() {
+            return Ok(Some(SUPERSEDED));
+        }
+        let options = ReplaceOptions::new().cas(cas).preserve_expiry(true);
+        let replace =
+            self.kv.sdk().replace_raw(&self.id, body.as_str().as_bytes(), JSON_FLAGS, options);
+        let written = self.kv.run(true, Box::pin(replace)).await;
+        Ok(Some(written.map_or(SUPERSEDED, |written| Revision(written.cas().into()))))
+    }
+}

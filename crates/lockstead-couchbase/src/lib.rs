@@ -1,0 +1,59 @@
+//! Lockstead's Couchbase back end, for Server 7.0 or later. It is tested against a simulator, and
+//! has not yet met a real server.
+//!
+//! Documents and records go through the official SDK. Management calls and SQL++ go through a small
+//! REST client, because the SDK can neither keep a transaction on one query node nor report a
+//! query's error code or an index's progress.
+
+mod admin;
+mod commit;
+mod connect;
+mod documents;
+mod keys;
+mod kv;
+mod notices;
+mod place;
+mod query;
+mod register;
+mod rest;
+mod scan;
+mod transaction;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use lockstead_core::{Result, seam::Backend};
+
+/// A Couchbase cluster. Clones share its connections.
+#[derive(Clone)]
+pub struct CouchbaseBackend {
+    rest: Arc<rest::Rest>,
+    sdk: Arc<kv::Sdk>,
+    fence_turns: Arc<commit::FenceTurns>,
+    /// Keeps the first locks of a process from all creating their namespace at once.
+    provisioning: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl CouchbaseBackend {
+    /// Connects to a `couchbase://` or `couchbases://` URL, and checks within seconds that the
+    /// cluster is there and accepts the credentials.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let address = connect::Address::parse(url)?;
+        let authorities = address.authorities().await?;
+        let rest = Arc::new(rest::Rest::connect(&address, &authorities).await?);
+        let sdk = Arc::new(kv::Sdk::new(address, authorities));
+        Ok(Self { rest, sdk, fence_turns: Arc::default(), provisioning: Arc::default() })
+    }
+}
+
+#[async_trait::async_trait]
+impl Backend for CouchbaseBackend {
+    async fn close(&self) {
+        self.rest.close();
+        self.sdk.close().await;
+    }
+}
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

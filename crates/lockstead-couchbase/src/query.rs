@@ -1,0 +1,186 @@
+//! Sending SQL++. Names are quoted, and values travel as parameters.
+
+use std::time::Duration;
+
+use lockstead_core::{Error, ErrorKind, Result};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::rest::{self, CALL_TIMEOUT, Rest, Silence};
+
+const TIMEOUT: u32 = 1080;
+const SYNTAX: u32 = 3000;
+const PLANNING: u32 = 4000;
+const KEYSPACE_NOT_FOUND: u32 = 12003;
+const SCOPE_NOT_FOUND: u32 = 12021;
+const NOT_PERMITTED: u32 = 13014;
+
+/// How long a query node may take to learn of a new collection or index.
+const LAG: Duration = Duration::from_secs(5);
+
+/// A name as SQL++ takes it, whatever it holds.
+pub(crate) fn quoted(name: &str) -> String {
+    format!("`{}`", name.replace('\\', "\\\\").replace('`', "``"))
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Statement {
+    pub text: String,
+    /// The parameters, and the request's other options.
+    pub fields: Map<String, Value>,
+}
+
+impl Statement {
+    pub(crate) fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), fields: Map::new() }
+    }
+
+    /// Sets an option or, if the name starts with `$`, a parameter.
+    pub(crate) fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.fields.insert(name.to_owned(), value.into());
+        self
+    }
+
+    /// Adds a parameter, and returns what stands for it in the text.
+    pub(crate) fn bind(&mut self, value: impl Into<Value>) -> String {
+        let name = format!("$p{}", self.fields.len() + 1);
+        self.fields.insert(name.clone(), value.into());
+        name
+    }
+
+    /// Makes indexes catch up with every write acknowledged so far.
+    pub(crate) fn consistent(self) -> Self {
+        self.with("scan_consistency", "request_plus")
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Answer {
+    pub results: Vec<Value>,
+    pub metrics: Value,
+    status: String,
+    errors: Vec<Refusal>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Refusal {
+    pub code: u32,
+    msg: String,
+    pub cause: Value,
+}
+
+#[derive(Debug)]
+pub(crate) enum Failure {
+    Refused(Refusal),
+    /// It never reached a server that would run it.
+    Unsent(Error),
+    Unanswered(Error),
+}
+
+impl Failure {
+    pub(crate) fn code(&self) -> Option<u32> {
+        if let Self::Refused(refusal) = self { Some(refusal.code) } else { None }
+    }
+
+    /// Whether the server's words include a phrase. Index errors have no codes of their own.
+    pub(crate) fn says(&self, phrase: &str) -> bool {
+        matches!(self, Self::Refused(Refusal { msg, cause, .. }) if format!("{msg} {cause}").to_ascii_lowercase().contains(phrase))
+    }
+
+    pub(crate) fn lacks_keyspace(&self) -> bool {
+        matches!(self.code(), Some(KEYSPACE_NOT_FOUND | SCOPE_NOT_FOUND))
+    }
+
+    pub(crate) fn lacks_index(&self) -> bool {
+        self.code() == Some(PLANNING) && self.says("no index available")
+    }
+}
+
+/// The error for a statement that changes nothing if it fails, or can be repeated.
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let Refusal { code, msg, .. } = match failure {
+            Failure::Unsent(error) | Failure::Unanswered(error) => return error,
+            Failure::Refused(refusal) => refusal,
+        };
+        let kind = match code {
+            NOT_PERMITTED => return rest::denied(&msg),
+            TIMEOUT => ErrorKind::Unavailable,
+            1000..TIMEOUT | SYNTAX..=PLANNING => ErrorKind::Invalid,
+            _ => ErrorKind::Unavailable,
+        };
+        Self::new(kind, format!("Couchbase: {msg:.300} (code {code})"))
+    }
+}
+
+impl Rest {
+    /// Runs a statement on one node, once.
+    pub(crate) async fn query_at(
+        &self,
+        node: &str,
+        statement: &Statement,
+    ) -> Result<Answer, Failure> {
+        let mut body = statement.fields.clone();
+        body.insert("statement".into(), statement.text.as_str().into());
+        body.insert("timeout".into(), format!("{}s", CALL_TIMEOUT.as_secs() - 1).into());
+        let request =
+            self.request(Method::POST, node, "/query/service").map_err(Failure::Unsent)?;
+        let reply =
+            rest::send(request.json(&body)).await.map_err(|Silence { was_sent, error }| {
+                if was_sent { Failure::Unanswered(error) } else { Failure::Unsent(error) }
+            })?;
+        let mut answer: Answer = reply.parsed().unwrap_or_default();
+        match answer.errors.drain(..).next() {
+            Some(refusal) if refusal.code == NOT_PERMITTED || reply.status != 401 => {
+                return Err(Failure::Refused(refusal));
+            }
+            _ if reply.status == 401 => return Err(Failure::Unsent(rest::login_refused())),
+            _ => {}
+        }
+        // A result that was cut short must not pass for a whole one.
+        if answer.status == "success" {
+            return Ok(answer);
+        }
+        let fault =
+            format!("Couchbase: the query service gave no whole answer (status {})", reply.status);
+        Err(Failure::Unanswered(Error::unavailable(fault)))
+    }
+
+    /// Runs a statement on any node that takes the connection, and says which did.
+    pub(crate) async fn query_anywhere(
+        &self,
+        statement: &Statement,
+    ) -> Result<(String, Answer), Failure> {
+        let mut is_retry = false;
+        loop {
+            let node = self.query_node().await.map_err(Failure::Unsent)?;
+            match self.query_at(&node, statement).await {
+                Err(Failure::Unsent(error)) if error.is_transient() && !is_retry => {
+                    self.find_nodes().await.map_err(Failure::Unsent)?;
+                    is_retry = true;
+                }
+                answer => return Ok((node, answer?)),
+            }
+        }
+    }
+
+    /// Runs a statement about a collection that is known to exist, and waits for a query node that
+    /// has not heard of it, or of its index, yet.
+    pub(crate) async fn query(&self, statement: &Statement) -> Result<Vec<Value>, Failure> {
+        let (mut pause, mut waited) = (Duration::from_millis(20), Duration::ZERO);
+        loop {
+            match self.query_anywhere(statement).await {
+                Err(failure)
+                    if waited < LAG && (failure.lacks_keyspace() || failure.lacks_index()) =>
+                {
+                    tokio::time::sleep(pause).await;
+                    (waited, pause) = (waited + pause, pause * 2);
+                }
+                answer => return Ok(answer?.1.results),
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! SQL++ transactions. One lives in the memory of the query node that began it, and touches no
+//! document until `COMMIT`, so a client that pauses in the middle holds nothing up.
+
+use std::time::Duration;
+
+use lockstead_core::{Error, Result};
+use serde_json::Value;
+
+use crate::{
+    CouchbaseBackend,
+    kv::{Kv, Stored},
+    place::{Place, RECORDS},
+    query::{Answer, Failure, Statement},
+    rest::Rest,
+};
+
+const CONTEXT_LOST: u32 = 17004;
+const COMMIT_FAILED: u32 = 17007;
+const EXPIRED: u32 = 17010;
+const NOT_IN_THIS_EDITION: u32 = 17097;
+
+/// Why a transaction did not commit, or may not have.
+pub(crate) enum Setback {
+    /// Nothing was written, and starting again may succeed.
+    Retry(Error),
+    /// The cluster has no transactions.
+    Unsupported,
+    Final(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+/// For a statement before `COMMIT`, whose failure leaves nothing behind.
+impl From<Failure> for Setback {
+    fn from(failure: Failure) -> Self {
+        match failure.code() {
+            Some(NOT_IN_THIS_EDITION) => Self::Unsupported,
+            Some(CONTEXT_LOST | EXPIRED) => Self::Retry(failure.into()),
+            _ if failure.lacks_keyspace() => Self::Retry(failure.into()),
+            _ => Self::Final(failure.into()),
+        }
+    }
+}
+
+impl From<Setback> for Error {
+    fn from(setback: Setback) -> Self {
+        match setback {
+            Setback::Retry(error) | Setback::Final(error) => error,
+            Setback::Unsupported => Self::invalid(
+                "this edition of Couchbase has no transactions, which batches and fenced writes need; use Enterprise Edition",
+            ),
+        }
+    }
+}
+
+pub(crate) struct Transaction<'a> {
+    rest: &'a Rest,
+    node: String,
+    id: Value,
+}
+
+impl<'a> Transaction<'a> {
+    /// Begins a transaction on the collections of one scope.
+    pub(crate) async fn begin(rest: &'a Rest, scope: &Place) -> Result<Self, Setback> {
+        // By default the server's own records go to the default scope, out of a confined user's reach.
+        let begin = Statement::new("BEGIN WORK")
+            .with("atrcollection", scope.beside(RECORDS).keyspace())
+            .with("durability_level", "majorityAndPersistActive")
+            .with("txtimeout", "15s");
+        let (node, answer) = rest.query_anywhere(&begin).await?;
+        let id = answer.results.first().and_then(|row| row.get("txid")).cloned();
+        Ok(Self {
+            rest,
+            node,
+            id: id.ok_or_else(|| Error::incompatible("Couchbase: BEGIN WORK returned no txid"))?,
+        })
+    }
+
+    pub(crate) async fn run(&self, statement: Statement) -> Result<Answer, Failure> {
+        self.rest.query_at(&self.node, &statement.with("txid", self.id.clone())).await
+    }
+
+    pub(crate) async fn commit(self) -> Result<(), Setback> {
+        let Err(failure) = self.run(Statement::new("COMMIT")).await else { return Ok(()) };
+        Err(match failure.code() {
+            Some(COMMIT_FAILED) if failure.says("durability") && failure.says("impossible") => {
+                Setback::Final(Error::invalid(
+                    "Couchbase: the bucket has too few nodes for its replicas, so no write is durable",
+                ))
+            }
+            // The server has other codes for a commit that is ambiguous or failed part of the way.
+            Some(COMMIT_FAILED | CONTEXT_LOST) if !failure.says("ambiguous") => {
+                Setback::Retry(failure.into())
+            }
+            _ if matches!(failure, Failure::Unsent(_)) => Setback::Final(failure.into()),
+            _ => Setback::Final(match Error::from(failure) {
+                error if error.is_transient() => Error::outcome_unknown(error),
+                error => error,
+            }),
+        })
+    }
+
+    /// If this fails too, the transaction runs out of time.
+    pub(crate) async fn roll_back(self) {
+        let _ = self.run(Statement::new("ROLLBACK")).await;
+    }
+}
+
+impl CouchbaseBackend {
+    /// A document's committed state.
+    ///
+    /// While it is staged, the data service shows the old state even if the transaction has
+    /// committed. That usually passes in a moment. If not, only a transaction can tell.
+    pub(crate) async fn read_committed(&self, kv: &Kv, id: &str) -> Result<Option<Stored>> {
+        for pause in [2, 8, 30, 100].map(Duration::from_millis) {
+            match kv.read(id).await? {
+                Some(Stored { is_staged: true, .. }) => tokio::time::sleep(pause).await,
+                settled => return Ok(settled),
+            }
+        }
+        let transaction = Transaction::begin(&self.rest, kv.place()).await?;
+        let select =
+            format!("SELECT META(d).cas, d AS body FROM {} AS d USE KEYS $keys", kv.place());
+        let answer = transaction.run(Statement::new(select).with("$keys", vec![id])).await;
+        transaction.roll_back().await;
+        Ok(answer?.results.first().map(|row| Stored {
+            cas: row["cas"].as_u64().unwrap_or_default(),
+            bytes: row["body"].to_string().into_bytes(),
+            is_staged: true,
+        }))
+    }
+}
