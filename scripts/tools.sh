@@ -26,3 +26,27 @@ provide() {
     missing+=("$program")
   fi
 }
+
+# pip_install REQUIREMENT: installs a package from PyPI into the virtual environment .tools/python.
+pip_install() {
+  local venv="$PWD/.tools/python"
+  [ -x "$venv/bin/pip" ] || python3 -m venv "$venv" || return
+  echo "Installing $1 into .tools/ with pip" >&2
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --only-binary :all: "$1" >&2
+}
+
+# Puts `couchbase-python`, a Python that has Couchbase's SDK, on PATH, or else adds it to `missing`.
+provide_couchbase_python() {
+  local venv="$PWD/.tools/python"
+  command -v couchbase-python >/dev/null && return
+
+  if "$venv/bin/python" -c 'import couchbase' 2>/dev/null || pip_install 'couchbase~=4.7.0'; then
+    # A link would lose the virtual environment.
+    mkdir -p "$venv/wrapper"
+    printf '#!/bin/sh\nexec "%s" "$@"\n' "$venv/bin/python" >"$venv/wrapper/couchbase-python"
+    chmod +x "$venv/wrapper/couchbase-python"
+    export PATH="$PATH:$venv/wrapper"
+  else
+    missing+=(couchbase-python)
+  fi
+}

@@ -27,9 +27,8 @@ impl Suite {
             }));
         };
         let group = name.split("::").next().unwrap_or(&name);
-        let reason = format!(
-            "{group} needs `{missing}` on PATH; scripts/test installs it if it finds micromamba, mamba or conda"
-        );
+        let reason =
+            format!("{group} needs `{missing}` on PATH; scripts/test installs it if it can");
         let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
         self.skipped.insert(reason.clone());
         self.trials.push(Trial::test(name, || Err(reason.into())).with_ignored_flag(!in_ci));

@@ -1,11 +1,13 @@
 //! What Lockstead is tested with: one [conformance] suite that every back end passes whole, a
-//! [fault wrapper](faults) at the seam, clocks that tests control, and real servers on loopback.
+//! [fault wrapper](faults) at the seam, clocks that tests control, real servers on loopback, and a
+//! [simulated Couchbase cluster](couchbase_sim).
 
 // Everything here is test code, where a panic is the report.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 pub mod clock;
 pub mod conformance;
+pub mod couchbase_sim;
 pub mod faults;
 pub mod harness;
 pub mod kube_apiserver;

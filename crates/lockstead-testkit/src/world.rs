@@ -21,8 +21,19 @@ pub const TICK: Duration = Duration::from_millis(500);
 /// Opens a new connection to the store under test, as another process would.
 pub type Connect = Box<dyn Fn() -> LocalBoxFuture<'static, Arc<dyn Backend>>>;
 
+/// The one way in which stores may differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UniqueIndexes {
+    /// The store has them.
+    Enforced,
+    /// The store has none, and refuses a declaration of one.
+    Refused,
+}
+
 /// One test's store.
 pub struct World {
+    /// What the store does about a unique index.
+    pub unique_indexes: UniqueIndexes,
     connect: Connect,
     environment: Environment,
     timeline: Timeline,
@@ -51,9 +62,10 @@ impl Client {
 
 impl World {
     /// A world in a fresh environment, so that tests can share a server.
-    pub fn new(connect: Connect) -> Self {
+    pub fn new(connect: Connect, unique_indexes: UniqueIndexes) -> Self {
         let environment = format!("test/{:x}", rand::random::<u64>()).parse().unwrap();
         Self {
+            unique_indexes,
             connect,
             environment,
             timeline: Timeline::default(),

@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod bad_input;
+mod couchbase;
 mod main_job;
 mod real_data;
 mod shell;
@@ -11,7 +12,7 @@ mod users;
 
 use std::process::ExitCode;
 
-use lockstead_testkit::{harness::Suite, mongod::SharedMongod};
+use lockstead_testkit::{couchbase_sim::TestCluster, harness::Suite, mongod::SharedMongod};
 
 use crate::shell::Shell;
 
@@ -32,6 +33,10 @@ fn main() -> ExitCode {
     }
     for (name, case) in on_each_store {
         suite.add(format!("embedded::{name}"), &[], move || case(&Shell::embedded()));
+        suite.add(format!("couchbase::{name}"), &[], move || {
+            let cluster = TestCluster::start();
+            case(&Shell::on(&cluster.url()));
+        });
         let mongod = mongod.clone();
         suite.add(format!("mongodb::{name}"), &["mongod"], move || {
             case(&Shell::on(&mongod.get().url()))
@@ -42,6 +47,9 @@ fn main() -> ExitCode {
     }
     for (name, case) in bad_input::MONGODB_CASES {
         suite.add(format!("mongodb::{name}"), &["mongod"], case);
+    }
+    for (name, case) in couchbase::CASES {
+        suite.add(format!("couchbase::{name}"), &[], case);
     }
     drop(mongod);
     suite.run()

@@ -30,6 +30,8 @@ pub const PORTERS: &str = r#"lockstead query pub 'SELECT abv, name FROM beers WH
 fn the_main_job(shell: &Shell) {
     shell.write("lockstead.toml", MANIFEST);
     shell.write("beers.json", BEERS);
+    // A lock needs no declaration. It also creates the namespace, which only some stores plan.
+    shell.run("lockstead lock run pub/menu -- true");
     let transcript = shell.run(&format!(
         r#"lockstead plan; lockstead apply; lockstead apply; lockstead plan; lockstead status
         lockstead import pub/beers beers.json; lockstead import pub/beers - < beers.json

@@ -89,7 +89,7 @@ impl CouchbaseBackend {
                         ("bucketType", "couchbase"),
                         // The other engine needs ten times the memory.
                         ("storageBackend", "couchstore"),
-                        ("ramQuota", &settings.ram_mb.unwrap_or(DEFAULT_RAM_MB).to_string()),
+                        ("ramQuotaMB", &settings.ram_mb.unwrap_or(DEFAULT_RAM_MB).to_string()),
                         ("replicaNumber", &replicas.to_string()),
                     ];
                     self.create(BUCKETS, &form).await?;

@@ -119,7 +119,7 @@ impl Compiler<'_> {
                 Span::Missing => arms.push(format!("{subject} IS MISSING")),
                 Span::Point(Value::Null) => arms.push(format!("{subject} IS NULL")),
                 Span::Point(point) => {
-                    keeps_objects |= !point.is_boolean() && !(is_tag && point.is_string());
+                    keeps_objects |= !(point.is_boolean() || is_tag && point.is_string());
                     match (plain(point, f64::next_down), plain(point, f64::next_up)) {
                         (Some(low), Some(high)) if low == high => points.push(low),
                         (None, None) if Kind::of(point) > Kind::String => {}

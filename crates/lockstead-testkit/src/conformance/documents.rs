@@ -10,7 +10,7 @@ use lockstead::{
     query::{Parameters, field},
 };
 
-use super::{Cases, assert_fails, body, export, rows};
+use super::{Cases, assert_fails, body, export, refuses_unique_index, rows};
 use crate::{
     faults::{Call, Fault},
     named_async,
@@ -23,6 +23,7 @@ pub(super) const CASES: Cases = named_async![
     a_commit_applies_whole_or_not_at_all,
     a_unique_index_refuses_repeats_and_ignores_missing_fields,
     any_text_is_a_key_or_a_field_name,
+    long_keys_stay_apart_and_in_order,
     large_integers_are_exact_or_refused,
     input_past_a_limit_is_refused,
     reading_creates_nothing,
@@ -98,6 +99,9 @@ async fn a_commit_applies_whole_or_not_at_all(world: &World) {
 async fn a_unique_index_refuses_repeats_and_ignores_missing_fields(world: &World) {
     let manifest = "services.shop.collections.items.indexes = [{ name = 'by_sku', fields = ['sku'], unique = true }]";
     let client = world.declaring(manifest).await;
+    if refuses_unique_index(world, &client.service).await {
+        return;
+    }
     let items = client.collection("items");
     for (key, document) in [
         ("a", json!({"sku": 7})),
@@ -144,6 +148,22 @@ async fn any_text_is_a_key_or_a_field_name(world: &World) {
     let operator = json!({"$ne": ""});
     assert_eq!(items.get(Key::new(operator.clone()).unwrap()).await.unwrap(), None);
     assert_eq!(items.find(field("v").eq(operator)).unwrap().count().await.unwrap(), 0);
+}
+
+async fn long_keys_stay_apart_and_in_order(world: &World) {
+    let client = world.client().await;
+    let items = client.collection("items");
+    let mut keys: Vec<_> =
+        (0..80).map(|n| format!("{}{n}{}", "é".repeat(110), "x".repeat(n * 10))).collect();
+    for key in &keys {
+        items.insert(key, json!({})).await.unwrap();
+    }
+    keys.sort();
+    let lines: Vec<_> = keys.iter().map(|key| json!({ "_id": key }).to_string()).collect();
+    assert_eq!(export(&items).await, lines);
+    let last =
+        rows(&client.service, "SELECT META().id FROM items ORDER BY META().id DESC LIMIT 1").await;
+    assert_eq!(last, json!([{"id": keys[79]}]));
 }
 
 async fn large_integers_are_exact_or_refused(world: &World) {

@@ -24,7 +24,7 @@ use lockstead::{
 
 use crate::{
     harness::{Suite, block_on},
-    world::{Connect, Started, World},
+    world::{Connect, Started, UniqueIndexes, World},
 };
 
 /// Named tests.
@@ -51,13 +51,14 @@ pub fn add(
     suite: &mut Suite,
     backend: &str,
     needs: &[&str],
+    unique_indexes: UniqueIndexes,
     empty_store: impl Fn() -> Connect + Clone + Send + 'static,
 ) {
     for (group, cases) in GROUPS {
         for (name, case) in *cases {
             let empty_store = empty_store.clone();
             suite.add(format!("{backend}::{group}::{name}"), needs, move || {
-                let world = World::new(empty_store());
+                let world = World::new(empty_store(), unique_indexes);
                 block_on(async {
                     case(&world).await;
                     world.close().await;
@@ -100,6 +101,21 @@ pub async fn import(
 /// The lines that a collection exports.
 pub async fn export(collection: &Collection) -> Vec<String> {
     collection.export().await.unwrap().try_collect().await.unwrap()
+}
+
+/// Whether the store has no unique indexes. If so, asserts that it refuses the one that `service`
+/// declares, names the way out, and creates nothing.
+async fn refuses_unique_index(world: &World, service: &Service) -> bool {
+    if world.unique_indexes == UniqueIndexes::Enforced {
+        return false;
+    }
+    let (backend, namespace) = (world.backend().await, world.namespace());
+    let before = backend.observe(&namespace, None).await.unwrap();
+    assert_fails(service.plan().await, ErrorKind::Invalid, "no unique indexes");
+    let applied = service.apply(std::time::Duration::from_secs(60), |_| {}).await;
+    assert_fails(applied, ErrorKind::Invalid, "the document's key");
+    assert_eq!(backend.observe(&namespace, None).await.unwrap(), before);
+    true
 }
 
 /// Starts waiting for a lock.

@@ -81,6 +81,11 @@ async fn records_are_listed_in_byte_order(world: &World) {
 async fn a_watch_hears_other_processes_on_its_topic(world: &World) {
     let (listener, writer, namespace) =
         (world.backend().await, world.backend().await, world.namespace());
+    // A watch on a namespace that does not exist yet may report a second miss once it does.
+    assert_ne!(
+        writer.put_record(&namespace, write("first", None, "", &[])).await.unwrap(),
+        Outcome::Conflict
+    );
     let mut notices = listener.watch(&namespace, "mine");
     assert!(matches!(notices.next().await, Some(Notice::Missed)));
     for (key, topics) in [("a", &["theirs"][..]), ("b", &[]), ("c", &["theirs", "mine"])] {

@@ -26,6 +26,7 @@ pub(super) const CASES: Cases = named_async![
     a_query_returns_what_its_signature_asks_for,
     an_argument_is_only_ever_a_value,
     every_kind_of_query_sees_the_write_before_it,
+    a_type_can_declare_a_unique_index,
     a_save_checks_the_revision,
     concurrent_updates_all_count,
     an_update_gives_up_and_never_repeats_an_unknown_outcome,
@@ -54,7 +55,7 @@ struct Brewery {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Document)]
-#[document(collection = "beers", index(style, in_stock), index(tags[]), unique(name))]
+#[document(collection = "beers", index(style, in_stock), index(tags[]), index(name))]
 #[document(public(brewery.city))]
 #[serde(rename_all = "camelCase")]
 struct Beer {
@@ -170,11 +171,6 @@ async fn a_type_declares_its_storage_and_keeps_its_key_out_of_the_body(world: &W
         json!({"name": "Pils_ner", "kind": "lager", "inStock": 7, "organic": false, "tags": [], "brewery": null})
     );
     assert_fails(beers.insert(&beer("a", "New", Style::Ale, 0)).await, Conflict, "already exists");
-    assert_fails(
-        beers.insert(&beer("e", "Pils_ner", Style::Ale, 0)).await,
-        Duplicate,
-        "unique_name",
-    );
 
     beers.collection().insert("bad", json!({"name": 1})).await.unwrap();
     assert_fails(beers.get("bad").await, Invalid, r#"document "bad" in `beers` does not fit"#);
@@ -183,6 +179,25 @@ async fn a_type_declares_its_storage_and_keeps_its_key_out_of_the_body(world: &W
 
     let disagreeing = world.declaring("services.shop.collections.beers.public = ['tags']").await;
     assert_fails(disagreeing.service.repository::<Beer>().await, Invalid, "disagree");
+}
+
+async fn a_type_can_declare_a_unique_index(world: &World) {
+    #[derive(Serialize, Deserialize, Document)]
+    #[document(collection = "labels", unique(name))]
+    struct Label {
+        #[document(key)]
+        id: String,
+        name: String,
+    }
+    let service = world.client().await.service;
+    let labels = service.repository::<Label>().await;
+    if super::refuses_unique_index(world, &service).await {
+        return assert_fails(labels, Invalid, "no unique indexes");
+    }
+    let (labels, label) =
+        (labels.unwrap(), |id: &str| Label { id: id.into(), name: "Pils".into() });
+    labels.insert(&label("a")).await.unwrap();
+    assert_fails(labels.insert(&label("b")).await, Duplicate, "unique_name");
 }
 
 async fn each_keyword_finds_what_it_says(world: &World) {

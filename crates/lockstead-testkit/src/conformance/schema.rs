@@ -8,13 +8,13 @@ use lockstead::{
     Result, Service, json,
     schema::{CollectionSpec, State},
 };
-use lockstead_core::seam::Step;
+use lockstead_core::seam::{NamespaceSettings, Step};
 
-use super::{Cases, assert_fails, body, import, rows};
+use super::{Cases, assert_fails, body, import, refuses_unique_index, rows};
 use crate::{
     faults::{Call, Fault},
     named_async,
-    world::World,
+    world::{Client, World},
 };
 
 pub(super) const CASES: Cases = named_async![
@@ -37,12 +37,19 @@ async fn apply(service: &Service) -> Result<Vec<String>> {
     Ok(created)
 }
 
+/// A client whose namespace is ready, since only some stores need a step for that.
+async fn declaring_in_namespace(world: &World, manifest: &str) -> Client {
+    let step = Step::CreateNamespace(NamespaceSettings::default());
+    world.backend().await.apply(&world.namespace(), &step).await.unwrap();
+    world.declaring(manifest).await
+}
+
 async fn states(service: &Service) -> Vec<State> {
     service.plan().await.unwrap().iter().map(|item| item.state).collect()
 }
 
 async fn apply_creates_what_plan_lists_and_then_nothing(world: &World) {
-    let client = world.declaring(BEERS).await;
+    let client = declaring_in_namespace(world, BEERS).await;
     assert_eq!(states(&client.service).await, [State::Missing; 2]);
     assert_eq!(
         apply(&client.service).await.unwrap(),
@@ -88,6 +95,9 @@ async fn an_index_that_cannot_be_built_names_the_value_and_blocks_no_other(world
     let manifest = "services.shop.collections.beers.indexes = [
         { name = 'by_sku', fields = ['sku'], unique = true }, { name = 'by_name', fields = ['name'] }]";
     let client = world.declaring(manifest).await;
+    if refuses_unique_index(world, &client.service).await {
+        return;
+    }
     assert_fails(apply(&client.service).await, Duplicate, r#"{ sku: "twin" }"#);
     assert_eq!(states(&client.service).await, [State::Ready, State::Missing, State::Ready]);
 
@@ -107,7 +117,7 @@ async fn old_and_new_declarations_do_not_undo_each_other(world: &World) {
 }
 
 async fn an_apply_that_times_out_says_what_is_left_and_the_next_carries_on(world: &World) {
-    let client = world.declaring(BEERS).await;
+    let client = declaring_in_namespace(world, BEERS).await;
     let (stuck, mut is_stuck) = tokio::sync::mpsc::channel(1);
     let mut steps = 0;
     client.faults.set(move |call| {
@@ -123,7 +133,11 @@ async fn an_apply_that_times_out_says_what_is_left_and_the_next_carries_on(world
     assert_fails(result, Unavailable, "not ready in time: shop/beers index by_style (style, abv);");
 
     client.faults.once(|call| *call == Call::Apply, Fault::Refuse);
-    assert_eq!(apply(&client.service).await.unwrap(), ["index by_style (style, abv)"]);
+    assert_eq!(
+        apply(&client.service).await.unwrap().last().unwrap(),
+        "index by_style (style, abv)"
+    );
+    assert_eq!(states(&client.service).await, [State::Ready; 2]);
 }
 
 async fn undeclared_names_and_contradictions_are_refused(world: &World) {

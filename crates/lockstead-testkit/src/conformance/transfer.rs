@@ -7,7 +7,7 @@ use lockstead::{
     transfer::{ImportFailure, ImportOptions, Imported, OnConflict},
 };
 
-use super::{Cases, body, export, import};
+use super::{Cases, body, export, import, refuses_unique_index};
 use crate::{
     faults::{Call, Fault},
     named_async,
@@ -142,7 +142,11 @@ async fn a_field_can_be_the_key(world: &World) {
 
 async fn a_unique_index_stops_an_import_at_the_offending_line(world: &World) {
     let manifest = "services.shop.collections.items.indexes = [{ name = 'sku', fields = ['sku'], unique = true }]";
-    let items = world.declaring(manifest).await.collection("items");
+    let client = world.declaring(manifest).await;
+    if refuses_unique_index(world, &client.service).await {
+        return;
+    }
+    let items = client.collection("items");
     for on_conflict in [OnConflict::Fail, OnConflict::Skip, OnConflict::Replace] {
         let failure = import_with(
             &items,

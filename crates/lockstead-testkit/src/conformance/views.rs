@@ -7,7 +7,7 @@ use lockstead::{
     query::Parameters,
 };
 
-use super::{Cases, assert_fails, body, export, import, rows};
+use super::{Cases, assert_fails, body, export, import, refuses_unique_index, rows};
 use crate::{named_async, world::World};
 
 pub(super) const CASES: Cases = named_async![
@@ -21,7 +21,7 @@ pub(super) const CASES: Cases = named_async![
 const TYPES: &str = "[services.shop.collections.beers]
 source = '_default'
 type = { field = '_class', value = 'com.example.Beer', aliases = ['beer'] }
-indexes = [{ name = 'beer_name', fields = ['name'], unique = true }]
+indexes = [{ name = 'beer_name', fields = ['name'] }]
 [services.shop.collections.legacy]
 source = '_default'
 type = { field = '_class', value = 'com.example.Legacy', untagged = true }";
@@ -81,7 +81,10 @@ async fn a_write_never_hits_another_types_document(world: &World) {
 
 async fn a_unique_index_covers_all_of_its_type_and_no_other(world: &World) {
     import(&world.client().await.collection("_default"), MIXED).await.unwrap();
-    let client = world.declaring(TYPES).await;
+    let client = world.declaring(&TYPES.replace("['name']", "['name'], unique = true")).await;
+    if refuses_unique_index(world, &client.service).await {
+        return;
+    }
     let (beers, legacy) = (client.collection("beers"), client.collection("legacy"));
     assert_fails(beers.insert("new", json!({"name": "b"})).await, Duplicate, r#"{ name: "b" }"#);
     beers.upsert("alias", json!({"name": "b"})).await.unwrap();

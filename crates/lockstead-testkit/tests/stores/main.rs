@@ -2,6 +2,7 @@
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod couchbase;
 mod embedded;
 mod kubernetes;
 mod mongo;
@@ -11,30 +12,46 @@ use std::{process::ExitCode, sync::Arc};
 
 use futures_util::FutureExt;
 use lockstead::Backend;
+use lockstead_couchbase::CouchbaseBackend;
 use lockstead_mongodb::MongoBackend;
 use lockstead_sqlite::SqliteBackend;
-use lockstead_testkit::{conformance, harness::Suite, model::Model, mongod::SharedMongod};
+use lockstead_testkit::{
+    conformance,
+    couchbase_sim::TestCluster,
+    harness::Suite,
+    model::Model,
+    mongod::SharedMongod,
+    world::UniqueIndexes::{Enforced, Refused},
+};
 
 fn main() -> ExitCode {
     let (mut suite, mongod) = (Suite::default(), SharedMongod::default());
-    conformance::add(&mut suite, "model", &[], || {
+    conformance::add(&mut suite, "model", &[], Enforced, || {
         let model: Arc<dyn Backend> = Arc::new(Model::default());
         Box::new(move || std::future::ready(Arc::clone(&model)).boxed_local())
     });
-    conformance::add(&mut suite, "embedded", &[], || {
+    conformance::add(&mut suite, "embedded", &[], Enforced, || {
         let folder = tempfile::tempdir().unwrap();
         Box::new(move || {
             SqliteBackend::open(folder.path().join("store.db")).map(shared).boxed_local()
         })
     });
     let server = mongod.clone();
-    conformance::add(&mut suite, "mongodb", &["mongod"], move || {
+    conformance::add(&mut suite, "mongodb", &["mongod"], Enforced, move || {
         let url = server.get().url();
         Box::new(move || {
             let url = url.clone();
             async move { shared(MongoBackend::connect(&url).await) }.boxed_local()
         })
     });
+    conformance::add(&mut suite, "couchbase", &[], Refused, || {
+        let cluster = TestCluster::start();
+        Box::new(move || {
+            let url = cluster.url();
+            async move { shared(CouchbaseBackend::connect(&url).await) }.boxed_local()
+        })
+    });
+    couchbase::add(&mut suite);
     embedded::add(&mut suite);
     mongo::add(&mut suite, &mongod);
     simulation::add(&mut suite);

@@ -1,0 +1,221 @@
+//! Indexes: their builds, how they are reported, and which queries may use them.
+
+use std::time::Instant;
+
+use lockstead_core::query::{Comparison, Expr, Function, Quantifier, Test};
+use serde_json::{Value, json};
+
+use super::{
+    Build,
+    state::{Cluster, DEFAULT},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    Deferred,
+    /// Its build was asked for during another of its collection's, and follows that.
+    Behind,
+    Building(Instant),
+    Online,
+    Offline,
+}
+
+pub(super) struct Index {
+    pub name: String,
+    /// None, for a primary index. An array key is an `ANY` whose condition is the indexed value.
+    pub keys: Vec<Expr>,
+    pub condition: Option<Expr>,
+    pub build: Build,
+    pub phase: Phase,
+}
+
+impl Index {
+    pub(super) fn is_building(&self) -> bool {
+        matches!(self.phase, Phase::Building(_)) && self.build != Build::Queued
+    }
+
+    /// Its state in `system:indexes`, its status in `/indexStatus`, its progress and its message.
+    fn standing(&self) -> (&str, &str, u8, Option<&str>) {
+        match (self.phase, &self.build) {
+            (Phase::Online, _) => ("online", "Ready", 100, None),
+            (Phase::Offline, Build::Fails(cause)) => ("offline", "Error", 0, Some(cause)),
+            (Phase::Offline, _) => ("offline", "Error", 0, None),
+            (_, Build::Queued) => ("scheduled for creation", "Scheduled for Creation", 0, None),
+            (Phase::Deferred, _) => ("deferred", "Created", 0, None),
+            (Phase::Behind, _) => ("deferred", "Error", 0, Some("it will retry in the background")),
+            (_, Build::Paused) => ("building", "Paused", 0, None),
+            (_, Build::Stuck(percent)) => ("building", "Building", *percent, None),
+            (Phase::Building(since), Build::Takes(time)) => (
+                "building",
+                "Building",
+                (since.elapsed().div_duration_f64(*time) * 100.0).min(99.0) as u8,
+                None,
+            ),
+            (_, Build::Fails(_)) => ("building", "Building", 0, None),
+        }
+    }
+
+    /// Whether a query with this condition may use the index.
+    pub(super) fn is_eligible(&self, filter: Option<&Expr>) -> bool {
+        self.phase == Phase::Online
+            && self.keys.first().is_none_or(|key| {
+                filter.is_some_and(|filter| holds(filter, &|leaf| constrains(leaf, key)))
+            })
+            && self.condition.as_ref().is_none_or(|own| {
+                filter.is_some_and(|filter| holds(filter, &|leaf| implies(leaf, own)))
+            })
+    }
+
+    /// How many of its keys the condition narrows.
+    pub(super) fn usefulness(&self, filter: Option<&Expr>) -> usize {
+        self.keys
+            .iter()
+            .filter(|key| filter.is_some_and(|filter| holds(filter, &|leaf| constrains(leaf, key))))
+            .count()
+    }
+}
+
+/// Whether every way of meeting a condition passes through a part that `test` accepts.
+fn holds(condition: &Expr, test: &dyn Fn(&Expr) -> bool) -> bool {
+    match condition {
+        Expr::And(parts) => parts.iter().any(|part| holds(part, test)),
+        Expr::Or(parts) => parts.iter().all(|part| holds(part, test)),
+        leaf => test(leaf),
+    }
+}
+
+/// Whether a test rules out the documents that lack a key, which its index leaves out.
+fn constrains(leaf: &Expr, key: &Expr) -> bool {
+    match (leaf, key) {
+        (
+            Expr::Quantified { quantifier: Quantifier::Any, variable, array, condition },
+            Expr::Quantified {
+                variable: own_variable, array: own_array, condition: element, ..
+            },
+        ) => {
+            (variable, array) == (own_variable, own_array)
+                && holds(condition, &|leaf| constrains(leaf, element))
+        }
+        (Expr::Compare(_, left, right), _) => **left == *key && matches!(**right, Expr::Literal(_)),
+        (Expr::Call(Function::In | Function::Between, arguments), _) => arguments[0] == *key,
+        (Expr::Is(Test::Null | Test::Valued, operand), _) => **operand == *key,
+        _ => false,
+    }
+}
+
+fn choices(test: &Expr) -> Option<(&Expr, &[Value])> {
+    match test {
+        Expr::Compare(Comparison::Equal, subject, value) => match &**value {
+            Expr::Literal(value) => Some((subject, std::slice::from_ref(value))),
+            _ => None,
+        },
+        Expr::Call(Function::In, arguments) => match arguments.as_slice() {
+            [subject, Expr::Literal(Value::Array(values))] => Some((subject, values)),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+fn implies(leaf: &Expr, condition: &Expr) -> bool {
+    match (choices(leaf), choices(condition)) {
+        (Some((a, some)), Some((b, all))) => a == b && some.iter().all(|value| all.contains(value)),
+        _ => leaf == condition,
+    }
+}
+
+/// The server reports definitions in a spelling of its own.
+fn respelt(expr: &Expr) -> String {
+    let quoted = |name: &str| format!("`{}`", name.replace('\\', "\\\\").replace('`', "``"));
+    match expr {
+        Expr::Variable(name) => quoted(name),
+        Expr::Field(parent, name) if **parent == Expr::Document => quoted(name),
+        Expr::Field(parent, name) => format!("({}.{})", respelt(parent), quoted(name)),
+        Expr::Quantified { variable, array, condition, .. } => {
+            format!(
+                "(distinct (array {} for {} in {} end))",
+                respelt(condition),
+                quoted(variable),
+                respelt(array)
+            )
+        }
+        Expr::Compare(Comparison::Equal, left, right) => {
+            format!("({} = {})", respelt(left), respelt(right))
+        }
+        Expr::Call(Function::In, arguments) => {
+            format!("({} in {})", respelt(&arguments[0]), respelt(&arguments[1]))
+        }
+        other => other.to_string(),
+    }
+}
+
+impl Cluster {
+    /// Brings every build up to the present.
+    pub(super) fn advance_builds(&mut self) {
+        let building = self
+            .collections
+            .values()
+            .flat_map(|collection| &collection.indexes)
+            .filter(|index| index.is_building());
+        self.calls.peak_builds = self.calls.peak_builds.max(building.count());
+        for indexes in self.collections.values_mut().map(|collection| &mut collection.indexes) {
+            for index in indexes.iter_mut() {
+                match (index.phase, &index.build) {
+                    (Phase::Building(since), Build::Takes(time)) if since.elapsed() >= *time => {
+                        index.phase = Phase::Online
+                    }
+                    (Phase::Building(_), Build::Fails(_)) => index.phase = Phase::Offline,
+                    _ => {}
+                }
+            }
+            if !indexes.iter().any(Index::is_building) {
+                let behind = indexes.iter_mut().filter(|index| index.phase == Phase::Behind);
+                behind.for_each(|index| index.phase = Phase::Building(Instant::now()));
+            }
+        }
+    }
+
+    fn visible_indexes<'a>(
+        &'a self,
+        user: &'a str,
+    ) -> impl Iterator<Item = (&'a [String; 3], &'a Index)> {
+        let visible = self
+            .collections
+            .iter()
+            .filter(|(path, _)| self.allows(user, "query_manage_index", *path));
+        visible.flat_map(|(path, collection)| {
+            collection.indexes.iter().map(move |index| (path, index))
+        })
+    }
+
+    pub(super) fn index_status(&mut self, user: &str) -> Value {
+        self.advance_builds();
+        let row = |([bucket, scope, collection], index): (&[String; 3], &Index)| {
+            let (_, status, progress, _) = index.standing();
+            json!({
+                "indexName": index.name, "bucket": bucket, "scope": scope, "collection": collection,
+                "status": status, "progress": progress, "replicaId": 0, "stale": false,
+            })
+        };
+        json!({"indexes": self.visible_indexes(user).map(row).collect::<Value>(), "warnings": []})
+    }
+
+    /// The rows of `system:indexes`.
+    pub(super) fn index_catalog(&self, user: &str) -> Vec<Value> {
+        let row = |([bucket, scope, collection], index): (&[String; 3], &Index)| {
+            let ((state, _, _, message), is_nested) =
+                (index.standing(), scope != DEFAULT || collection != DEFAULT);
+            let mut row = json!({
+                "name": index.name, "using": "gsi", "namespace_id": "default", "state": state, "message": message,
+                "bucket_id": is_nested.then_some(bucket), "scope_id": is_nested.then_some(scope),
+                "keyspace_id": if is_nested { collection } else { bucket },
+                "is_primary": index.keys.is_empty().then_some(true),
+                "index_key": index.keys.iter().map(respelt).collect::<Value>(),
+                "condition": index.condition.as_ref().map(respelt),
+            });
+            row.as_object_mut().unwrap().retain(|_, field| !field.is_null());
+            row
+        };
+        self.visible_indexes(user).map(row).collect()
+    }
+}

@@ -1,0 +1,138 @@
+//! Writes that meet a transaction halfway, or get no clear answer.
+
+use lockstead::{
+    ErrorKind::{Conflict, Invalid, LockLost, OutcomeUnknown},
+    json,
+};
+use lockstead_testkit::{
+    conformance::{assert_fails, body, export},
+    couchbase_sim::CommitFault,
+    named_async,
+};
+
+use super::{Cases, Site};
+
+pub const CASES: Cases = named_async![
+    a_plain_write_is_not_lost_under_a_commit,
+    an_insert_is_not_lost_under_a_commit,
+    a_commit_does_not_bring_back_the_fence_that_it_has_staged,
+    a_commit_whose_node_died_is_seen_whole_and_built_on,
+    an_ambiguous_write_says_so,
+    a_lock_settles_an_ambiguous_write_by_reading,
+    a_document_too_large_for_a_transaction_is_refused,
+];
+
+impl Site {
+    /// Runs `rival` while the commit of `first` is staged, and lets that go on once `rival` has
+    /// either finished or lost to it.
+    async fn meet<A, B>(
+        &self,
+        first: impl Future<Output = A>,
+        rival: impl Future<Output = B>,
+    ) -> (A, B) {
+        self.0.inject(|faults| faults.commits.push_back(CommitFault::Hold));
+        let second = async {
+            self.0.commit_is_held().await;
+            let (commits, mut rival) = (self.0.calls().count("COMMIT"), std::pin::pin!(rival));
+            let has_lost = async {
+                while self.0.calls().count("COMMIT") == commits {
+                    tokio::task::yield_now().await;
+                }
+            };
+            let early = tokio::select! {
+                result = &mut rival => Some(result),
+                () = has_lost => None,
+            };
+            self.0.release_commits();
+            match early {
+                Some(result) => result,
+                None => rival.await,
+            }
+        };
+        tokio::join!(first, second)
+    }
+}
+
+async fn a_plain_write_is_not_lost_under_a_commit(site: &Site) {
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
+    items.insert("a", json!({"by": "nobody"})).await.unwrap();
+    let batch =
+        service.batch().upsert(&items, "a", json!({"by": "batch"})).upsert(&items, "b", json!({}));
+    let (batch, plain) = site.meet(batch.commit(), items.upsert("a", json!({"by": "plain"}))).await;
+    batch.unwrap();
+    assert_eq!(items.get("a").await.unwrap().unwrap().revision, plain.unwrap());
+    assert_eq!(export(&items).await, [r#"{"_id":"a","by":"plain"}"#, r#"{"_id":"b"}"#]);
+}
+
+async fn an_insert_is_not_lost_under_a_commit(site: &Site) {
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
+    let batch =
+        service.batch().insert(&items, "a", json!({"by": "batch"})).insert(&items, "b", json!({}));
+    let (batch, plain) = site.meet(batch.commit(), items.insert("a", json!({"by": "plain"}))).await;
+    batch.unwrap();
+    assert_fails(plain, Conflict, "already exists");
+    assert_eq!(body(&items, "a").await, Some(json!({"by": "batch"})));
+}
+
+async fn a_commit_does_not_bring_back_the_fence_that_it_has_staged(site: &Site) {
+    let (holder, operator) = (site.service().await, site.service().await);
+    let guard = holder.lock("l").acquire().await.unwrap();
+    let (items, lock) = (holder.collection("items").unwrap().fenced(&guard), operator.lock("l"));
+    let (write, revoked) = site.meet(items.insert("early", json!({})), lock.revoke(None)).await;
+    write.unwrap();
+    revoked.unwrap();
+    assert_fails(items.insert("late", json!({})).await, LockLost, "refused the fence");
+    assert_eq!(export(&items).await, [r#"{"_id":"early"}"#]);
+}
+
+async fn a_commit_whose_node_died_is_seen_whole_and_built_on(site: &Site) {
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
+    let old = items.insert("a", json!({"n": 1})).await.unwrap();
+    items.insert("b", json!({})).await.unwrap();
+    site.0.inject(|faults| faults.commits.push_back(CommitFault::Abandon));
+    let batch = service.batch().upsert(&items, "a", json!({"n": 2})).delete(&items, "b");
+    assert_fails(batch.commit().await, OutcomeUnknown, "may or may not");
+    assert_eq!(export(&items).await, [r#"{"_id":"a","n":2}"#]);
+
+    assert_fails(items.replace("a", json!({}), old).await, Conflict, "has changed");
+    items
+        .replace("a", json!({"n": 3}), items.get("a").await.unwrap().unwrap().revision)
+        .await
+        .unwrap();
+    items.insert("b", json!({})).await.unwrap();
+    assert_eq!(export(&items).await, [r#"{"_id":"a","n":3}"#, r#"{"_id":"b"}"#]);
+}
+
+async fn an_ambiguous_write_says_so(site: &Site) {
+    let items = site.service().await.collection("items").unwrap();
+    site.0.inject(|faults| faults.commits.push_back(CommitFault::Ambiguous));
+    assert_fails(items.insert("k", json!({"n": 0})).await, OutcomeUnknown, "may or may not");
+    site.0.inject(|faults| faults.ambiguous_writes = [true, false].into());
+    for n in [1, 2] {
+        assert_fails(items.upsert("k", json!({ "n": n })).await, OutcomeUnknown, "may or may not");
+        assert_eq!(body(&items, "k").await, Some(json!({"n": 1})));
+    }
+    assert_fails(items.insert("k", json!({})).await, Conflict, "already exists");
+    assert_eq!(site.0.calls().count("durable write"), 2);
+}
+
+async fn a_lock_settles_an_ambiguous_write_by_reading(site: &Site) {
+    let service = site.service().await;
+    site.0.inject(|faults| faults.ambiguous_writes = [false, true, false, true].into());
+    let guard = service.lock("l").acquire().await.unwrap();
+    assert!(site.service().await.lock("l").try_acquire().await.is_err());
+    guard.release().await.unwrap();
+    assert!(service.locks().await.unwrap().is_empty());
+}
+
+async fn a_document_too_large_for_a_transaction_is_refused(site: &Site) {
+    let items = site.service().await.collection("items").unwrap();
+    assert_fails(
+        items.insert("k", json!({"text": "x".repeat(10_000_000)})).await,
+        Invalid,
+        "10 MB",
+    );
+}
