@@ -1,11 +1,15 @@
 //! The command line.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Area {
     Locks,
     Documents,
+    Schema,
+    // One of the processes that `Schema` starts.
+    #[value(hide = true)]
+    SchemaMember,
 }
 
 /// Measures Lockstead beside its baselines.
@@ -28,6 +32,9 @@ pub struct Options {
     /// How long each timed run lasts [default: 1 to 3, by case]
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..=3600))]
     seconds: Option<u64>,
+    /// Draw the schema area's calls per second over time into this file
+    #[arg(long, value_name = "FILE", conflicts_with = "ours")]
+    pub svg: Option<PathBuf>,
 }
 
 impl Options {

@@ -20,6 +20,8 @@ pub struct Row {
     pub unit: &'static str,
     pub better: Better,
     pub target: Option<f64>,
+    /// What no run of ours may exceed. A row with a limit has no ratio or target.
+    pub limit: Option<f64>,
     /// For each side, each client's percentage of the grants.
     pub shares: Vec<(&'static str, Vec<f64>)>,
 }
@@ -28,11 +30,23 @@ impl Row {
     /// A rate, from our samples and then the baseline's, if that ran.
     pub fn new(case: String, unit: &'static str, target: Option<f64>, sides: &[Vec<f64>]) -> Self {
         let (ours, baseline) = (Samples(sides[0].clone()), sides.get(1).cloned().map(Samples));
-        Self { case, ours, baseline, unit, better: Better::Higher, target, shares: Vec::new() }
+        let better = Better::Higher;
+        Self { case, ours, baseline, unit, better, target, limit: None, shares: Vec::new() }
+    }
+
+    /// Against a limit it is the worst run, since a median would hide a breach.
+    fn our_figure(&self) -> f64 {
+        match self.limit {
+            Some(_) => self.ours.0.iter().copied().fold(f64::MIN, f64::max),
+            None => self.ours.median(),
+        }
     }
 
     /// Higher is better, whatever the unit.
     fn ratio(&self) -> Option<f64> {
+        if self.limit.is_some() {
+            return None;
+        }
         let (ours, baseline) = (self.ours.median(), self.baseline.as_ref()?.median());
         Some(match self.better {
             Better::Higher => ours / baseline,
@@ -41,13 +55,16 @@ impl Row {
     }
 
     fn is_met(&self) -> Option<bool> {
-        Some(self.ratio()? >= self.target?)
+        match self.limit {
+            Some(limit) => Some(self.our_figure() <= limit),
+            None => Some(self.ratio()? >= self.target?),
+        }
     }
 
     fn json(&self) -> serde_json::Value {
         let mut line = json!({
             "case": self.case,
-            "ours": self.ours.median(),
+            "ours": self.our_figure(),
             "baseline": self.baseline.as_ref().map(Samples::median),
             "unit": self.unit,
             "ratio": self.ratio(),
@@ -55,6 +72,9 @@ impl Row {
             "met": self.is_met(),
             "runs": { "ours": self.ours, "baseline": self.baseline },
         });
+        if let Some(limit) = self.limit {
+            line["limit"] = json!(limit);
+        }
         if !self.shares.is_empty() {
             let sides = self.shares.iter().map(|(side, shares)| (side.to_string(), json!(shares)));
             line["shares"] = sides.collect::<Map<_, _>>().into();
@@ -64,13 +84,14 @@ impl Row {
 
     fn cells(&self) -> [String; 7] {
         let cell = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        let limit = self.limit.map(|limit| format!("<= {limit}"));
         [
             self.case.clone(),
-            figure(self.ours.median()),
+            figure(self.our_figure()),
             cell(self.baseline.as_ref().map(|baseline| figure(baseline.median()))),
             self.unit.into(),
             cell(self.ratio().map(|ratio| format!("{ratio:.2}"))),
-            cell(self.target.map(|target| format!("{target:.1}"))),
+            cell(self.target.map(|target| format!("{target:.1}")).or(limit)),
             cell(self.is_met().map(|is_met| if is_met { "met" } else { "short" }.into())),
         ]
     }
@@ -141,5 +162,15 @@ mod tests {
         let wait = Row { better: Better::Lower, ..row(&sides) };
         assert_eq!((wait.ratio(), wait.is_met()), (Some(4.0), Some(true)));
         assert_eq!(row(&sides[..1]).is_met(), None);
+    }
+
+    #[test]
+    fn a_limit_must_hold_in_every_run() {
+        let row = |runs: Vec<f64>| Row {
+            limit: Some(0.0),
+            ..Row::new("case".into(), "calls", None, &[runs])
+        };
+        assert_eq!(row(vec![0.0, 0.0, 0.0]).is_met(), Some(true));
+        assert_eq!(row(vec![0.0, 1.0, 0.0]).is_met(), Some(false));
     }
 }
