@@ -110,5 +110,7 @@ pub fn has_misplaced_url(arguments: impl Iterator<Item = OsString>) -> bool {
             .and_then(|(_, rest)| rest.rsplit_once('@'))
             .is_some_and(|(login, _)| login.contains(':'))
     };
-    words.windows(2).any(|pair| pair[0] != "--store" && has_password(&pair[1]))
+    words
+        .windows(2)
+        .any(|pair| !["--store", "--from"].contains(&&*pair[0]) && has_password(&pair[1]))
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lockstead::{Environment, ErrorKind, Store, schema::Manifest};
+use lockstead::{Environment, ErrorKind, Service, Store, schema::Manifest};
 
 use crate::failure::Outcome;
 
@@ -26,7 +26,7 @@ pub struct Options {
     manifest: Option<PathBuf>,
     /// Which copy of each service's data to use
     #[arg(long, global = true, env = "LOCKSTEAD_ENV", default_value = "main", value_name = "NAME")]
-    env: Environment,
+    pub env: Environment,
     /// Print results, and errors, as JSON
     #[arg(long, global = true)]
     pub json: bool,
@@ -38,11 +38,29 @@ pub struct Context {
     pub is_json: bool,
 }
 
+impl Context {
+    /// The services that the manifest declares, or without one, those that the store has.
+    pub async fn services(&self) -> lockstead::Result<Vec<Service>> {
+        match self.store.declared_services() {
+            Ok(declared) => Ok(declared),
+            Err(_no_manifest) => self.store.services().await,
+        }
+    }
+}
+
 impl Options {
+    pub fn manifest_path(&self) -> PathBuf {
+        self.manifest.clone().unwrap_or(DEFAULT_MANIFEST.into())
+    }
+
+    pub fn in_main(self) -> Self {
+        Self { env: Environment::default(), ..self }
+    }
+
     /// Opens the store, runs a command, and closes the store whatever happened.
     pub async fn with_store(self, command: impl AsyncFnOnce(&Context) -> Outcome) -> Outcome {
-        let mut builder = Store::builder().environment(self.env);
-        match Manifest::load(self.manifest.clone().unwrap_or(DEFAULT_MANIFEST.into())).await {
+        let mut builder = Store::builder().environment(self.env.clone());
+        match Manifest::load(self.manifest_path()).await {
             Ok(manifest) => builder = builder.manifest(manifest),
             Err(error) if error.kind() == ErrorKind::NotFound && self.manifest.is_none() => {}
             Err(error) => return Err(error.into()),

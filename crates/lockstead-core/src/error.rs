@@ -8,7 +8,7 @@ use crate::CollectionName;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, and so what to do about it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The input is wrong or past a limit. Fix it; a retry fails the same way.

@@ -95,6 +95,13 @@ name!(
     |text| (1..=255).contains(&text.len()) && !text.chars().any(char::is_control)
 );
 
+impl ServiceName {
+    /// The namespace through which processes share a budget, unless they are told another.
+    pub fn control() -> Self {
+        Self("lockstead".into())
+    }
+}
+
 impl Default for Environment {
     fn default() -> Self {
         Self("main".into())

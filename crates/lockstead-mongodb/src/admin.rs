@@ -3,10 +3,10 @@
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use lockstead_core::{
-    CollectionName, Environment, Namespace, Result, ServiceName,
+    CollectionName, Environment, IndexSpec, Namespace, Result, ServiceName,
     seam::{
         Admin, IndexState, Observed, ObservedCollection, ObservedIndex, Password, Progress, Step,
-        UserState,
+        Throttle, UserState,
     },
 };
 use mongodb::{Database, options::ReadConcern};
@@ -20,6 +20,7 @@ use crate::{
 #[async_trait::async_trait]
 impl Admin for MongoBackend {
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
+        self.throttle.admit().await;
         let names = self
             .client
             .list_database_names()
@@ -37,15 +38,21 @@ impl Admin for MongoBackend {
     ) -> Result<Observed> {
         let database = self.database(namespace);
         let names = match only {
-            Some(names) => names.to_vec(),
-            None => {
-                report_expiry_of_records(&database).await;
+            Some(few @ ([] | [_])) => few.to_vec(),
+            _ => {
+                self.throttle.admit().await;
                 let names = database.list_collection_names().await.map_err(error::of_read)?;
-                names.iter().filter_map(|name| name.parse().ok()).collect()
+                if only.is_none() && names.iter().any(|name| name == register::COLLECTION) {
+                    self.throttle.admit().await;
+                    report_expiry_of_records(&database).await;
+                }
+                let names = names.iter().filter_map(|name| name.parse().ok());
+                names.filter(|name| only.is_none_or(|only| only.contains(name))).collect()
             }
         };
         let mut observed = Observed::default();
         for name in names {
+            self.throttle.admit().await;
             let Some(mut indexes) = list_indexes(&database, name.as_str()).await? else { continue };
             for index in indexes.iter_mut().filter(|index| index.state != IndexState::Ready) {
                 index.state =
@@ -57,43 +64,44 @@ impl Admin for MongoBackend {
     }
 
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()> {
-        let (collection, mut command) = match step {
-            Step::CreateCollection(name) => (name, doc! { "create": name.as_str() }),
-            // No `maxTimeMS`: when that expires, the server aborts the build.
-            Step::CreateIndex(name, spec) => {
-                (name, doc! { "createIndexes": name.as_str(), "indexes": index::definitions(spec) })
-            }
+        let dropped = match step {
+            Step::CreateCollection(name) => return self.create(namespace, name, &[]).await,
+            Step::CreateIndex(name, spec) => return self.create(namespace, name, &[spec]).await,
             // A database comes with its first collection, and the server builds unaided.
             Step::CreateNamespace(_) | Step::BuildIndexes(..) => return Ok(()),
             Step::DropIndex(name, index) => return self.drop_index(namespace, name, index).await,
             Step::DropCollection(name) => {
-                return self
-                    .collection(namespace, name.as_str())
-                    .drop()
-                    .await
-                    .map_err(error::of_read);
+                self.throttle.admit().await;
+                self.collection(namespace, name.as_str()).drop().await
             }
             Step::DropNamespace => {
-                return self.database(namespace).drop().await.map_err(error::of_read);
+                self.throttle.admit().await;
+                self.database(namespace).drop().await
             }
         };
-        command.insert("writeConcern", doc! { "w": "majority", "j": true });
-        let Err(failure) = self.database(namespace).run_command(command).await else {
-            return Ok(());
-        };
-        match (error::code(&failure), error::duplicate(&failure, collection)) {
-            (
-                Some(
-                    error::NAMESPACE_EXISTS
-                    | error::INDEX_OPTIONS_CONFLICT
-                    | error::INDEX_KEY_SPECS_CONFLICT,
-                ),
-                _,
-            ) => Ok(()),
-            (_, Some(Duplicate::Indexed(duplicate))) => Err(duplicate),
-            // A step can be taken again, so an unknown outcome is only a reason to retry.
-            _ => Err(error::of_read(failure)),
+        dropped.map_err(error::of_read)
+    }
+
+    async fn apply_together(&self, namespace: &Namespace, steps: &[Step]) -> Result<()> {
+        let (mut created, mut specs) = (None, Vec::new());
+        for step in steps {
+            match step {
+                Step::CreateCollection(name) => created = Some(name),
+                Step::CreateIndex(name, spec) => {
+                    created = Some(name);
+                    specs.push(spec);
+                }
+                other => self.apply(namespace, other).await?,
+            }
         }
+        match created {
+            Some(collection) => self.create(namespace, collection, &specs).await,
+            None => Ok(()),
+        }
+    }
+
+    fn throttle(&self) -> Option<&Throttle> {
+        Some(&self.throttle)
     }
 
     async fn observe_user(&self, namespace: &Namespace) -> Result<UserState> {
@@ -113,9 +121,22 @@ impl MongoBackend {
         collection: &CollectionName,
         name: &str,
     ) -> Result<()> {
-        let listed = list_indexes(&self.database(namespace), collection.as_str()).await?;
+        self.throttle.admit().await;
+        let raw =
+            list_raw(&self.database(namespace), collection.as_str()).await?.unwrap_or_default();
+        let build = raw
+            .iter()
+            .find(|listed| name_of(listed) == Some(name))
+            .and_then(|listed| listed.get("buildUUID"));
+        if let Some(build) = build {
+            // The server aborts a build only when asked to drop all that it is building.
+            let together = raw.iter().filter(|listed| listed.get("buildUUID") == Some(build));
+            return self
+                .drop_indexes(namespace, collection, together.filter_map(name_of).collect())
+                .await;
+        }
         let (doomed, kept): (Vec<_>, Vec<_>) =
-            listed.into_iter().flatten().partition(|index| index.name == name);
+            raw.iter().filter_map(describe).partition(|index| index.name == name);
         let helpers = |indexes: &[ObservedIndex]| -> Vec<String> {
             indexes
                 .iter()
@@ -125,20 +146,70 @@ impl MongoBackend {
         };
         let needed = helpers(&kept);
         let unneeded = helpers(&doomed).into_iter().filter(|helper| !needed.contains(helper));
-        for name in doomed.into_iter().map(|index| index.name).chain(unneeded) {
-            match self.collection(namespace, collection.as_str()).drop_index(name).await {
-                Err(e)
-                    if !matches!(
-                        error::code(&e),
-                        Some(error::INDEX_NOT_FOUND | error::NAMESPACE_NOT_FOUND)
-                    ) =>
-                {
-                    return Err(error::of_read(e));
-                }
-                _ => {}
-            }
+        let names: Vec<_> = doomed.into_iter().map(|index| index.name).chain(unneeded).collect();
+        let present =
+            raw.iter().filter_map(name_of).filter(|name| names.iter().any(|own| own == name));
+        self.drop_indexes(namespace, collection, present.collect()).await
+    }
+
+    async fn drop_indexes(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        names: Vec<&str>,
+    ) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        self.throttle.admit().await;
+        let command = doc! { "dropIndexes": collection.as_str(), "index": names, "writeConcern": { "w": "majority" } };
+        match self.database(namespace).run_command(command).await {
+            Err(e)
+                if !matches!(
+                    error::code(&e),
+                    Some(error::INDEX_NOT_FOUND | error::NAMESPACE_NOT_FOUND)
+                ) =>
+            {
+                Err(error::of_read(e))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Creates a collection with some indexes, or adds them to it, in one request.
+    async fn create(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        specs: &[&IndexSpec],
+    ) -> Result<()> {
+        let mut indexes: Vec<Document> = Vec::new();
+        for definition in specs.iter().flat_map(|spec| index::definitions(spec)) {
+            // Two indexes on one field have one side index.
+            indexes.extend((!indexes.contains(&definition)).then_some(definition));
+        }
+        // No `maxTimeMS`: when that expires, the server aborts the build.
+        let mut command = match indexes.is_empty() {
+            true => doc! { "create": collection.as_str() },
+            false => doc! { "createIndexes": collection.as_str(), "indexes": indexes },
+        };
+        command.insert("writeConcern", doc! { "w": "majority", "j": true });
+        self.throttle.admit().await;
+        let Err(failure) = self.database(namespace).run_command(command).await else {
+            return Ok(());
+        };
+        match (error::code(&failure), error::duplicate(&failure, collection)) {
+            (Some(error::NAMESPACE_EXISTS), _) => Ok(()),
+            // One clash stops them all, so it is an error that makes the caller try each alone.
+            (Some(error::INDEX_OPTIONS_CONFLICT | error::INDEX_KEY_SPECS_CONFLICT), _)
+                if specs.len() == 1 =>
+            {
+                Ok(())
+            }
+            (_, Some(Duplicate::Indexed(duplicate))) => Err(duplicate),
+            // A step can be taken again, so an unknown outcome is only a reason to retry.
+            _ => Err(error::of_read(failure)),
+        }
     }
 
     /// How far a build has come, if this user may see it.
@@ -157,6 +228,7 @@ impl MongoBackend {
             } },
             doc! { "$project": { "done": { "$toLong": "$progress.done" }, "total": { "$toLong": "$progress.total" } } },
         ];
+        self.throttle.admit().await;
         let admin = self.client.database("admin");
         let build = admin
             .aggregate(pipeline)
@@ -195,30 +267,43 @@ pub(crate) async fn list_indexes(
     database: &Database,
     collection: &str,
 ) -> Result<Option<Vec<ObservedIndex>>> {
+    Ok(list_raw(database, collection)
+        .await?
+        .map(|listed| listed.iter().filter_map(describe).collect()))
+}
+
+async fn list_raw(database: &Database, collection: &str) -> Result<Option<Vec<Document>>> {
     // Without the build ids, an unfinished index looks ready.
     let command = doc! { "listIndexes": collection, "includeBuildUUIDs": true };
-    let listed: Vec<Document> = match database.run_cursor_command(command).await {
-        Err(e) if error::code(&e) == Some(error::NAMESPACE_NOT_FOUND) => return Ok(None),
-        Err(e) if error::code(&e) == Some(error::NOT_SUPPORTED_ON_VIEW) => Vec::new(),
-        cursor => cursor.map_err(error::of_read)?.try_collect().await.map_err(error::of_read)?,
+    match database.run_cursor_command(command).await {
+        Err(e) if error::code(&e) == Some(error::NAMESPACE_NOT_FOUND) => Ok(None),
+        Err(e) if error::code(&e) == Some(error::NOT_SUPPORTED_ON_VIEW) => Ok(Some(Vec::new())),
+        cursor => {
+            cursor.map_err(error::of_read)?.try_collect().await.map(Some).map_err(error::of_read)
+        }
+    }
+}
+
+fn spec_of(listed: &Document) -> &Document {
+    listed.get_document("spec").unwrap_or(listed)
+}
+
+fn name_of(listed: &Document) -> Option<&str> {
+    spec_of(listed).get_str("name").ok()
+}
+
+fn describe(listed: &Document) -> Option<ObservedIndex> {
+    let name =
+        name_of(listed).filter(|name| *name != "_id_" && !name.starts_with(side_index::PREFIX))?;
+    let state = if listed.contains_key("buildUUID") {
+        IndexState::Building(None)
+    } else {
+        IndexState::Ready
     };
-    let describe = |listed: &Document| {
-        let spec = listed.get_document("spec").unwrap_or(listed);
-        let name = spec
-            .get_str("name")
-            .ok()
-            .filter(|name| *name != "_id_" && !name.starts_with(side_index::PREFIX))?;
-        let state = if listed.contains_key("buildUUID") {
-            IndexState::Building(None)
-        } else {
-            IndexState::Ready
-        };
-        Some(ObservedIndex {
-            name: name.to_owned(),
-            shape: index::shape(spec),
-            descends_arrays: true,
-            state,
-        })
-    };
-    Ok(Some(listed.iter().filter_map(describe).collect()))
+    Some(ObservedIndex {
+        name: name.to_owned(),
+        shape: index::shape(spec_of(listed)),
+        descends_arrays: true,
+        state,
+    })
 }

@@ -16,10 +16,11 @@ const SNAPSHOT_TOO_OLD: i32 = 239;
 const DUPLICATE_KEY: i32 = 11000;
 pub(crate) const USER_EXISTS: i32 = 51003;
 
-/// Codes of a server that is stopping, stepping down, cut off, overloaded or out of time.
-const PASSING: [i32; 25] = [
+/// Codes of a server that is stopping, stepping down, cut off, overloaded or out of time, or whose
+/// index build was aborted or is in the way.
+const PASSING: [i32; 28] = [
     6, 7, 24, 43, 50, 64, 89, 91, 112, 133, 134, 175, 189, 237, 246, 251, 262, 462, 9001, 10107,
-    11600, 11601, 11602, 13435, 13436,
+    11600, 11601, 11602, 13435, 13436, 276, 12586, 12587,
 ];
 
 /// The server's code and message for a request that it turned down.

@@ -20,7 +20,10 @@ mod update;
 mod user;
 
 use bson::RawDocumentBuf;
-use lockstead_core::{Environment, Namespace, Result, seam::Backend};
+use lockstead_core::{
+    Environment, Namespace, Result,
+    seam::{Backend, Throttle},
+};
 use mongodb::{Client, Collection, Database, options::WriteConcern};
 
 /// A MongoDB replica set.
@@ -28,6 +31,7 @@ pub struct MongoBackend {
     client: Client,
     fence_turns: commit::FenceTurns,
     probes: side_index::Probes,
+    throttle: Throttle,
 }
 
 impl MongoBackend {
@@ -35,7 +39,12 @@ impl MongoBackend {
     /// server is there, accepts the credentials and is a replica set.
     pub async fn connect(url: &str) -> Result<Self> {
         let client = connect::connect(url).await?;
-        Ok(Self { client, fence_turns: Default::default(), probes: Default::default() })
+        Ok(Self {
+            client,
+            fence_turns: Default::default(),
+            probes: Default::default(),
+            throttle: Throttle::default(),
+        })
     }
 
     fn database(&self, namespace: &Namespace) -> Database {

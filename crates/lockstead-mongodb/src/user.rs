@@ -16,6 +16,7 @@ impl MongoBackend {
 
     pub(crate) async fn user_state(&self, namespace: &Namespace) -> Result<UserState> {
         let name = namespace.service.as_str();
+        self.throttle.admit().await;
         let reply = self.client.database(name).run_command(doc! { "usersInfo": name }).await;
         let reply = reply.map_err(error::of_read)?;
         let user = reply.get_array("users").ok().and_then(|users| users.first()?.as_document());
@@ -33,8 +34,10 @@ impl MongoBackend {
         let (name, role) = (namespace.service.as_str(), self.role(namespace));
         let (home, majority) = (self.client.database(name), doc! { "w": "majority" });
         let create = doc! { "createUser": name, "pwd": password.expose(), "roles": [&role], "writeConcern": &majority };
+        self.throttle.admit().await;
         let reply = match home.run_command(create).await {
             Err(e) if error::code(&e) == Some(error::USER_EXISTS) => {
+                self.throttle.admit().await;
                 home.run_command(
                     doc! { "grantRolesToUser": name, "roles": [role], "writeConcern": majority },
                 )

@@ -341,6 +341,18 @@ impl Admin for Faulty {
         pass!(self, Call::Apply, apply(namespace, step))
     }
 
+    async fn apply_together(&self, namespace: &Namespace, steps: &[Step]) -> Result<()> {
+        pass!(self, Call::Apply, apply_together(namespace, steps))
+    }
+
+    fn throttle(&self) -> Option<&lockstead_core::seam::Throttle> {
+        self.inner.throttle()
+    }
+
+    fn needs_namespaces(&self) -> bool {
+        self.inner.needs_namespaces()
+    }
+
     async fn check(&self, steps: &[(Namespace, Step)]) -> Result<()> {
         pass!(self, Call::Observe, check(steps))
     }

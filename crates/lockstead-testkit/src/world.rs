@@ -4,7 +4,10 @@
 use std::{cell::RefCell, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use lockstead::{Collection, Environment, Service, Store, StoreBuilder, schema::Manifest};
+use lockstead::{
+    Collection, Environment, Service, Store, StoreBuilder,
+    schema::{Budget, Manifest},
+};
 use lockstead_core::{Namespace, seam::Backend};
 
 use crate::{
@@ -110,7 +113,13 @@ impl World {
         let faults = Faulty::new(self.backend().await, self.activity.clone());
         let uptime = Duration::from_secs(1000 * self.connections.borrow().len() as u64);
         let clock = Arc::new(TestClock::new(self.timeline.clone(), uptime));
-        let builder = Store::builder().environment(self.environment.clone()).clock(clock.clone());
+        // Tests that share a server must not share a turn, since their clocks stand still.
+        let mut budget = Budget::default();
+        budget.control = format!("control-{}", self.environment.tag().unwrap()).parse().unwrap();
+        let builder = Store::builder()
+            .environment(self.environment.clone())
+            .clock(clock.clone())
+            .budget(budget);
         let store = configure(builder).on(faults.clone());
         Client { service: store.service(SERVICE).unwrap(), store, faults, clock }
     }

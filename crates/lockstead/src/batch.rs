@@ -136,14 +136,19 @@ impl Batch {
     /// Applies the writes, and returns each one's new revision (`None` for a deletion).
     pub async fn commit(self) -> Result<Vec<Option<Revision>>> {
         let Self { service, fences, writes } = self;
-        let writes = writes?;
+        let (writes, _dependent) = (writes?, service.dependent());
         check(&service, &writes)?;
         // Before anything is created, so that a dead fence leaves no trace.
         let mut armed = try_join_all(fences.iter().map(|fence| fence.arm(service.table()))).await?;
 
         let mut unlocked = Vec::new();
         for (collection, change) in &writes {
-            if collection.prepare().await? {
+            let prepared = if change.body.is_some() {
+                collection.prepare().await
+            } else {
+                collection.prepare_to_delete().await
+            };
+            if prepared? {
                 let lock = LockId::document(&change.collection, &change.key);
                 unlocked
                     .extend((!fences.iter().any(|fence| *fence.lock() == lock)).then_some(lock));

@@ -2,52 +2,137 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, stream, stream::BoxStream};
 use lockstead_core::{
-    Error, ErrorKind, Result,
-    seam::{Backend, Rows},
+    Error, ErrorKind, Namespace, Result,
+    seam::{Backend, Notice, Rows},
 };
+use tokio::sync::OnceCell;
+
+use crate::{lifecycle::Lifecycle, location};
 
 /// How often a read is tried. A failover breaks the connection once, and the driver then waits.
 const READ_ATTEMPTS: usize = 3;
 
+/// A look at many collections is many requests, which the budget spaces out.
+const MANAGEMENT_LIMIT: Duration = Duration::from_secs(300);
+
 #[derive(Clone)]
 pub(crate) struct Deadlines {
-    backend: Arc<dyn Backend>,
+    link: Arc<Link>,
     limit: Duration,
 }
 
+struct Link {
+    backend: OnceCell<Arc<dyn Backend>>,
+    /// The variable with the URL of a cluster, which is connected to when it is first used.
+    url_env: String,
+    calls_per_second: usize,
+    lifecycle: Lifecycle,
+}
+
 impl Deadlines {
-    pub(crate) fn new(backend: Arc<dyn Backend>, limit: Duration) -> Self {
-        Self { backend, limit }
+    pub(crate) fn new(
+        source: Source,
+        limit: Duration,
+        calls_per_second: usize,
+        lifecycle: Lifecycle,
+    ) -> Self {
+        let (backend, url_env) = match source {
+            Source::Open(backend) => (Some(throttled(backend, calls_per_second)), String::new()),
+            Source::UrlIn(variable) => (None, variable),
+        };
+        Self {
+            link: Arc::new(Link {
+                backend: OnceCell::new_with(backend),
+                url_env,
+                calls_per_second,
+                lifecycle,
+            }),
+            limit,
+        }
     }
 
     pub(crate) fn limit(&self) -> Duration {
         self.limit
     }
 
-    /// The same back end, with calls that take at most `limit`.
-    pub(crate) fn at_most(&self, limit: Duration) -> Self {
-        Self::new(Arc::clone(&self.backend), self.limit.min(limit))
+    pub(crate) fn lifecycle(&self) -> &Lifecycle {
+        &self.link.lifecycle
     }
 
-    /// For calls that the caller bounds itself.
-    pub(crate) fn unbounded(&self) -> &dyn Backend {
-        &*self.backend
+    /// The same back end, with calls that take at most `limit`.
+    pub(crate) fn at_most(&self, limit: Duration) -> Self {
+        Self { link: Arc::clone(&self.link), limit: self.limit.min(limit) }
+    }
+
+    /// The back end itself, for calls that the caller bounds.
+    pub(crate) async fn connected(&self) -> Result<&dyn Backend> {
+        let Link { backend, url_env, calls_per_second, .. } = &*self.link;
+        let connect = || {
+            Box::pin(async {
+                let url = std::env::var(url_env).map_err(|_| {
+                    Error::invalid(format!("set {url_env} to the URL of the service's cluster"))
+                })?;
+                Ok::<_, Error>(throttled(
+                    location::connect(&url).await.map_err(|e| e.context(url_env))?,
+                    *calls_per_second,
+                ))
+            })
+        };
+        Ok(&**backend.get_or_try_init(connect).await?)
+    }
+
+    pub(crate) async fn close(&self) {
+        if let Some(backend) = self.link.backend.get() {
+            let _ = tokio::time::timeout(self.limit, backend.close()).await;
+        }
+    }
+
+    /// A watch is only a hint, so on a cluster that has never answered there is none.
+    pub(crate) fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
+        self.link
+            .backend
+            .get()
+            .map_or_else(|| stream::pending().boxed(), |backend| backend.watch(namespace, topic))
+    }
+
+    /// A call to the management interface. It is not repeated here, since each try costs budget.
+    pub(crate) async fn manage<'a, T, F>(
+        &'a self,
+        call: impl FnOnce(&'a dyn Backend) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let backend = self.connected().await?;
+        let mut call = std::pin::pin!(call(backend));
+        for _ in 0..=MANAGEMENT_LIMIT.div_duration_f64(self.limit) as u64 {
+            match tokio::time::timeout(self.limit, &mut call).await {
+                Ok(result) => return result,
+                Err(_)
+                    if backend
+                        .throttle()
+                        .is_some_and(|throttle| throttle.was_active_within(self.limit)) => {}
+                Err(_) => break,
+            }
+        }
+        Err(unanswered_read(self.limit))
     }
 
     pub(crate) async fn read<'a, T, F>(&'a self, call: impl Fn(&'a dyn Backend) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
+        let backend = self.connected().await?;
         let attempts = async {
             for _ in 1..READ_ATTEMPTS {
-                match call(&*self.backend).await {
+                match call(backend).await {
                     Err(error) if error.kind() == ErrorKind::Unavailable => {}
                     result => return result,
                 }
             }
-            call(&*self.backend).await
+            call(backend).await
         };
         tokio::time::timeout(self.limit, attempts)
             .await
@@ -61,7 +146,8 @@ impl Deadlines {
     where
         F: Future<Output = Result<T>>,
     {
-        let result = tokio::time::timeout(self.limit, call(&*self.backend)).await;
+        let backend = self.connected().await?;
+        let result = tokio::time::timeout(self.limit, call(backend)).await;
         result.unwrap_or_else(|_| Err(Error::outcome_unknown(unanswered(self.limit))))
     }
 
@@ -80,6 +166,17 @@ impl Deadlines {
         }
         rows
     }
+}
+
+/// Where a back end comes from.
+pub(crate) enum Source {
+    Open(Arc<dyn Backend>),
+    UrlIn(String),
+}
+
+fn throttled(backend: Arc<dyn Backend>, calls_per_second: usize) -> Arc<dyn Backend> {
+    backend.throttle().inspect(|throttle| throttle.limit_to(calls_per_second));
+    backend
 }
 
 fn unanswered(limit: Duration) -> String {

@@ -174,17 +174,29 @@ impl Election {
     /// returns its output.
     pub async fn run<F: Future>(&self, mut work: impl FnMut(Term) -> F) -> Result<F::Output> {
         let output = self.run_until(std::future::pending(), &mut work).await?;
-        output.ok_or_else(|| Error::unavailable("the election stopped by itself"))
+        output.ok_or_else(|| Error::invalid("the store has been shut down"))
     }
 
-    /// Like [`run`](Self::run), but once `stop` resolves it drops the work, resigns, and returns
+    /// Like [`run`](Self::run), but once `stop` resolves or the store shuts down, it drops the work, resigns, and returns
     /// `None`. A follower that is stopped never starts the work.
     pub async fn run_until<F: Future>(
         &self,
         stop: impl Future<Output = ()>,
         mut work: impl FnMut(Term) -> F,
     ) -> Result<Option<F::Output>> {
-        let mut stop = std::pin::pin!(stop);
+        let dependent = match &self.venue {
+            Venue::Store { service, .. } => Some(service.dependent()),
+            Venue::Outside { fence, .. } => fence.as_ref().map(Lock::dependent),
+        };
+        let mut stop = std::pin::pin!(async {
+            match &dependent {
+                None => stop.await,
+                Some(dependent) => tokio::select! {
+                    () = stop => {}
+                    () = dependent.stopping() => {}
+                },
+            }
+        });
         loop {
             let leadership = tokio::select! {
                 biased;

@@ -26,9 +26,12 @@ mod batch;
 mod collection;
 mod deadlines;
 pub mod election;
+mod environment;
 mod json;
+mod lifecycle;
 mod location;
 pub mod lock;
+mod manager;
 pub mod query;
 pub mod repository;
 pub mod schema;
@@ -41,6 +44,8 @@ pub mod transfer;
 pub use batch::Batch;
 pub use bson::{self, DateTime, oid::ObjectId};
 pub use collection::Collection;
+pub use environment::EnvironmentStatus;
+pub use lifecycle::Dependent;
 pub use lockstead_core::{
     Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key, Result,
     Revision, ServiceName,

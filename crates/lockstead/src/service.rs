@@ -9,11 +9,13 @@ use lockstead_core::{CollectionName, Error, Namespace, Result, ServiceName, sugg
 use tokio::sync::OnceCell;
 
 use crate::{
-    Collection,
+    Collection, Dependent,
     deadlines::Deadlines,
-    lock::{LockSettings, LockTable},
+    environment::Presence,
+    lock::LockTable,
     locked,
-    schema::{CollectionSpec, Manifest, Provision},
+    manager::{Cluster, Keeper, Manager, Wanted},
+    schema::{CollectionSpec, Manifest},
     store::undeclared_service,
 };
 
@@ -23,12 +25,19 @@ pub struct Service(Arc<Shared>);
 
 struct Shared {
     name: ServiceName,
-    namespace: Namespace,
-    backend: Deadlines,
+    cluster: Arc<Cluster>,
     table: Arc<LockTable>,
+    keeper: Arc<Keeper>,
+    presence: Arc<Presence>,
     undeclared: Undeclared,
-    provision: Provision,
     collections: Mutex<BTreeMap<CollectionName, Arc<Known>>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.keeper.stop();
+        self.presence.stop();
+    }
 }
 
 /// What to do about a collection that nothing declares.
@@ -47,6 +56,10 @@ pub(crate) struct Known {
 }
 
 impl Known {
+    pub(crate) fn wanted(&self) -> Wanted {
+        Wanted { spec: self.spec.clone(), is_declared: self.is_declared }
+    }
+
     fn new(spec: CollectionSpec, is_declared: bool) -> Arc<Self> {
         Arc::new(Self { spec, is_declared, lockable: OnceCell::new() })
     }
@@ -56,8 +69,8 @@ impl Service {
     pub(crate) fn new(
         name: ServiceName,
         namespace: Namespace,
-        backend: Deadlines,
-        locks: LockSettings,
+        cluster: Arc<Cluster>,
+        manager: &Manager,
         manifest: Option<&Manifest>,
     ) -> Self {
         let spec = manifest.and_then(|manifest| manifest.services.get(&name));
@@ -71,17 +84,18 @@ impl Service {
         let declared = spec.iter().flat_map(|spec| &spec.collections);
         let collections = declared.map(|spec| (spec.name.clone(), Known::new(spec.clone(), true)));
         let collections = Mutex::new(collections.collect());
-        let table = LockTable::new(namespace.clone(), &backend, locks);
+        let table = LockTable::new(namespace.clone(), &cluster.backend, cluster.locks.clone());
+        let presence =
+            Presence::start(namespace, Arc::clone(&cluster), Arc::clone(&table), manager);
         let provision = spec.map(|spec| spec.provision.clone()).unwrap_or_default();
-        Self(Arc::new(Shared {
-            name,
-            namespace,
-            backend,
-            table,
-            undeclared,
+        let keeper = Keeper::new(
+            name.clone(),
             provision,
-            collections,
-        }))
+            Arc::clone(&cluster),
+            Arc::clone(&presence),
+            manager.clone(),
+        );
+        Self(Arc::new(Shared { name, cluster, table, keeper, presence, undeclared, collections }))
     }
 
     /// The service's name.
@@ -134,20 +148,38 @@ impl Service {
     }
 
     /// Every declared collection.
-    pub(crate) fn declared(&self) -> Vec<Arc<Known>> {
-        locked(&self.0.collections).values().filter(|known| known.is_declared).cloned().collect()
+    pub(crate) fn declared(&self) -> Vec<Wanted> {
+        locked(&self.0.collections)
+            .values()
+            .filter(|known| known.is_declared)
+            .map(|known| known.wanted())
+            .collect()
     }
 
-    pub(crate) fn provision(&self) -> &Provision {
-        &self.0.provision
+    /// Stops the service's background work, and releases its locks.
+    pub(crate) async fn close(&self) -> Result<()> {
+        self.0.keeper.stop();
+        tokio::join!(self.0.table.shutdown(), self.0.presence.leave()).0
+    }
+
+    pub(crate) fn dependent(&self) -> Dependent {
+        self.backend().lifecycle().dependent()
+    }
+
+    pub(crate) fn keeper(&self) -> &Arc<Keeper> {
+        &self.0.keeper
+    }
+
+    pub(crate) fn cluster(&self) -> &Arc<Cluster> {
+        &self.0.cluster
     }
 
     pub(crate) fn namespace(&self) -> &Namespace {
-        &self.0.namespace
+        self.0.presence.namespace()
     }
 
     pub(crate) fn backend(&self) -> &Deadlines {
-        &self.0.backend
+        &self.0.cluster.backend
     }
 
     pub(crate) fn table(&self) -> &Arc<LockTable> {

@@ -15,7 +15,14 @@ use lockstead_core::{
 };
 
 use crate::{
-    Service, deadlines::Deadlines, location, lock::LockSettings, locked, schema::Manifest,
+    Dependent, Service,
+    deadlines::{Deadlines, Source},
+    lifecycle::Lifecycle,
+    location,
+    lock::LockSettings,
+    locked,
+    manager::{Budget, Cluster, Manager},
+    schema::Manifest,
 };
 
 /// How to open a [`Store`].
@@ -26,6 +33,7 @@ pub struct StoreBuilder {
     environment: Environment,
     call_timeout: Duration,
     locks: LockSettings,
+    budget: Budget,
 }
 
 impl StoreBuilder {
@@ -38,6 +46,12 @@ impl StoreBuilder {
     /// Which copy of each service's data to use. The default is `main`.
     pub fn environment(mut self, environment: Environment) -> Self {
         self.environment = environment;
+        self
+    }
+
+    /// How gently storage is looked after. What a manifest's `[budget]` says takes precedence.
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.budget = budget;
         self
     }
 
@@ -68,8 +82,30 @@ impl StoreBuilder {
 
     /// Opens a store on a back end of your own.
     pub fn on(self, backend: Arc<dyn Backend>) -> Store {
-        let backend = Deadlines::new(backend, self.call_timeout);
-        Store(Arc::new(Shared { backend, settings: self, services: Mutex::default() }))
+        let manifest = self.manifest.clone().unwrap_or_default();
+        let (budget, lifecycle) = (manifest.budget.over(self.budget.clone()), Lifecycle::default());
+        let cluster = |source| {
+            let backend = Deadlines::new(
+                source,
+                self.call_timeout,
+                budget.calls_per_second,
+                lifecycle.clone(),
+            );
+            Cluster::new(backend, budget.clone(), self.locks.clone())
+        };
+        let home = cluster(Source::Open(backend));
+        let clusters = manifest
+            .clusters
+            .into_iter()
+            .map(|(name, url_env)| (name, cluster(Source::UrlIn(url_env))))
+            .collect();
+        Store(Arc::new(Shared {
+            home,
+            clusters,
+            manager: Manager::default(),
+            settings: self,
+            services: Mutex::default(),
+        }))
     }
 }
 
@@ -78,7 +114,10 @@ impl StoreBuilder {
 pub struct Store(Arc<Shared>);
 
 struct Shared {
-    backend: Deadlines,
+    /// Where a service lives unless the manifest names one of `clusters`.
+    home: Arc<Cluster>,
+    clusters: BTreeMap<String, Arc<Cluster>>,
+    manager: Manager,
     settings: StoreBuilder,
     services: Mutex<BTreeMap<ServiceName, Service>>,
 }
@@ -94,6 +133,7 @@ impl Store {
         StoreBuilder {
             manifest: None,
             environment: Environment::default(),
+            budget: Budget::default(),
             call_timeout: Duration::from_secs(30),
             locks: LockSettings { clock: Arc::new(SystemClock), poll: Duration::from_secs(1) },
         }
@@ -102,14 +142,17 @@ impl Store {
     /// One service's documents and locks.
     pub fn service(&self, name: &str) -> Result<Service> {
         let name: ServiceName = name.parse()?;
-        let StoreBuilder { manifest, environment, locks, .. } = &self.0.settings;
+        let StoreBuilder { manifest, environment, .. } = &self.0.settings;
         let mut services = locked(&self.0.services);
         let service = services.entry(name.clone()).or_insert_with(|| {
             let spec = manifest.as_ref().and_then(|manifest| manifest.services.get(&name));
             let database =
                 spec.and_then(|spec| spec.bucket.clone()).unwrap_or_else(|| name.clone());
             let namespace = Namespace { service: database, environment: environment.clone() };
-            Service::new(name, namespace, self.0.backend.clone(), locks.clone(), manifest.as_ref())
+            let cluster = spec
+                .and_then(|spec| self.0.clusters.get(spec.cluster.as_ref()?))
+                .unwrap_or(&self.0.home);
+            Service::new(name, namespace, Arc::clone(cluster), &self.0.manager, manifest.as_ref())
         });
         Ok(service.clone())
     }
@@ -125,20 +168,38 @@ impl Store {
     /// Refuses a manifest whose services the store cannot hold together, or that asks for what the
     /// store cannot do. It creates nothing.
     pub async fn check(&self) -> Result<()> {
-        let mut steps = Vec::new();
-        for service in self.declared_services()? {
-            steps.extend(service.steps(&service.survey().await?));
+        for cluster in self.clusters() {
+            let mut steps = Vec::new();
+            for service in self
+                .declared_services()?
+                .iter()
+                .filter(|service| Arc::ptr_eq(service.cluster(), cluster))
+            {
+                // Elsewhere there is no limit that several services could pass together.
+                if cluster.backend.connected().await?.needs_namespaces() {
+                    steps.extend(service.keeper().steps(service.status().await?.iter()));
+                }
+            }
+            if !steps.is_empty() {
+                cluster.backend.manage(|b| b.check(&steps)).await?;
+            }
         }
-        self.0.backend.read(|b| b.check(&steps)).await
+        Ok(())
+    }
+
+    fn clusters(&self) -> impl Iterator<Item = &Arc<Cluster>> {
+        [&self.0.home].into_iter().chain(self.0.clusters.values())
     }
 
     /// The services that are declared or have anything stored, by name.
     pub async fn services(&self) -> Result<Vec<Service>> {
         let mut services = self.declared_services().unwrap_or_default();
-        for name in self.0.backend.read(|b| b.services(&self.0.settings.environment)).await? {
-            if !services
-                .iter()
-                .any(|service| service.namespace().service == name || *service.name() == name)
+        for name in self.0.home.backend.manage(|b| b.services(&self.0.settings.environment)).await?
+        {
+            if name != self.0.home.budget.control
+                && !services
+                    .iter()
+                    .any(|service| service.namespace().service == name || *service.name() == name)
             {
                 services.push(self.service(name.as_str())?);
             }
@@ -147,13 +208,33 @@ impl Store {
         Ok(services)
     }
 
-    /// Releases every lock, withdraws every waiter, and closes the connections. A lock that cannot
-    /// be released is left to expire, and the error says so.
+    /// Something for a task to hold, so that a shutdown tells it and waits for it.
+    pub fn dependent(&self) -> Dependent {
+        self.0.home.backend.lifecycle().dependent()
+    }
+
+    /// [Shuts down](Self::shutdown_within), giving work one call timeout to finish.
     pub async fn shutdown(&self) -> Result<()> {
+        self.shutdown_within(self.0.settings.call_timeout).await
+    }
+
+    /// Tells every [`Dependent`] and waits up to `deadline` for them, pending storage and writes
+    /// among them. Then it releases every lock, withdraws every waiter, and closes the connections.
+    /// The error says if work was cut short, or a lock is left to expire.
+    pub async fn shutdown_within(&self, deadline: Duration) -> Result<()> {
+        let finished = tokio::time::timeout(deadline, self.0.home.backend.lifecycle().stop()).await;
         let services: Vec<_> = locked(&self.0.services).values().cloned().collect();
-        let released = join_all(services.iter().map(|service| service.table().shutdown())).await;
-        let backend = &self.0.backend;
-        let _ = tokio::time::timeout(backend.limit(), backend.unbounded().close()).await;
+        let mut released = join_all(services.iter().map(Service::close)).await;
+        let controls: Vec<_> =
+            self.clusters().flat_map(|cluster| cluster.control_tables()).collect();
+        released.extend(join_all(controls.iter().map(|table| table.shutdown())).await);
+        join_all(self.clusters().map(|cluster| cluster.backend.close())).await;
+        let shown = humantime::format_duration(deadline);
+        finished.map_err(|_| {
+            Error::unavailable(format!(
+                "work was still under way after {shown}, and the store was closed under it"
+            ))
+        })?;
         released.into_iter().collect()
     }
 }

@@ -1,8 +1,15 @@
 //! Lockstead's own records as JSON. Each carries a format number, so that an older version leaves
 //! a newer one's records alone.
 
-use lockstead_core::{Error, Result, seam::Record};
+use std::time::Duration;
+
+use lockstead_core::{
+    Error, Namespace, Result,
+    seam::{Durability, Outcome, Record, RecordWrite, Version},
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::deadlines::Deadlines;
 
 /// The `format` field of a record. Only the current format can be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,4 +46,36 @@ pub(crate) fn decode<T: DeserializeOwned>(record: &Record) -> Result<T> {
 /// Our records are plain structs with text keys, which always serialise.
 pub(crate) fn encode(value: &impl Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default()
+}
+
+/// A record as fresh as a peek, with its version, or the default if there is none.
+pub(crate) async fn read<T: DeserializeOwned + Default>(
+    backend: &Deadlines,
+    namespace: &Namespace,
+    key: &str,
+) -> Result<(Option<Version>, T)> {
+    match backend.read(|b| b.peek_record(namespace, key)).await? {
+        Some(record) => Ok((Some(record.version), decode(&record)?)),
+        None => Ok((None, T::default())),
+    }
+}
+
+/// Writes a record over the version that was read.
+pub(crate) async fn write(
+    backend: &Deadlines,
+    namespace: &Namespace,
+    (key, expect): (&str, Option<Version>),
+    value: &(impl Serialize + Sync),
+    durability: Durability,
+    notify: &[&str],
+) -> Result<Outcome<Version>> {
+    let notify = notify.iter().map(ToString::to_string).collect();
+    let write =
+        RecordWrite { key: key.to_owned(), expect, value: encode(value), durability, notify };
+    backend.write(|b| b.put_record(namespace, write)).await
+}
+
+/// A time as records hold it.
+pub(crate) fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }

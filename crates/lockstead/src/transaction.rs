@@ -138,6 +138,7 @@ impl Service {
             .into_iter()
             .map(|(collection, key)| (collection.clone(), key.into()))
             .collect();
+        let _dependent = self.dependent();
         let (mut transaction, guards) = self.begin(named).await?;
         let result = tokio::select! {
             biased;

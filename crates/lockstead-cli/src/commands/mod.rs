@@ -4,9 +4,11 @@ mod apply;
 mod delete;
 mod demo;
 mod elect;
+mod env;
 mod export;
 mod get;
 mod import;
+mod init;
 mod lock;
 mod plan;
 mod put;
@@ -19,8 +21,10 @@ use crate::{context::Options, failure::Outcome, supervise};
 pub enum Command {
     /// Show what Lockstead is for, on a scratch store
     Demo,
+    /// Write a manifest, from an existing store if one is given
+    Init(init::Args),
     /// Show what `apply` would create
-    Plan,
+    Plan(plan::Args),
     /// Create the storage that the manifest declares, and wait until it is ready
     Apply(apply::Args),
     /// Show what is ready, building, missing or undeclared
@@ -43,6 +47,9 @@ pub enum Command {
     /// Run a command only while leader; show who leads
     #[command(subcommand)]
     Elect(elect::Command),
+    /// List and remove branch environments
+    #[command(subcommand)]
+    Env(env::Command),
     #[command(name = supervise::WATCHDOG_COMMAND, hide = true)]
     Watchdog,
     #[command(name = demo::WORKER_COMMAND, hide = true)]
@@ -53,7 +60,12 @@ impl Command {
     pub async fn run(self, options: Options) -> Outcome {
         match self {
             Self::Demo => demo::run(options.json).await,
-            Self::Plan => options.with_store(plan::run).await,
+            Self::Init(args) => args.run(options).await,
+            Self::Plan(args) => options.with_store(async |context| args.run(context).await).await,
+            // Looking after environments is no use of one.
+            Self::Env(command) => {
+                options.in_main().with_store(async |context| command.run(context).await).await
+            }
             Self::Apply(args) => options.with_store(async |context| args.run(context).await).await,
             Self::Status => options.with_store(status::run).await,
             Self::Import(args) => options.with_store(async |context| args.run(context).await).await,

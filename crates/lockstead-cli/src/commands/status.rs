@@ -1,37 +1,33 @@
 //! `lockstead status`.
 
-use lockstead::schema::{Progress, State};
+use lockstead::{Service, json, schema::BudgetScope};
 
 use super::plan::Line;
 use crate::{context::Context, failure::Outcome, output};
 
 pub async fn run(context: &Context) -> Outcome {
-    let services = match context.store.declared_services() {
-        Ok(declared) => declared,
-        Err(_no_manifest) => context.store.services().await?,
-    };
-    let lines = Line::all(&services).await?;
-    let row = |line: &Line| {
-        let state = match line.item.state {
-            State::Ready => "ready".to_owned(),
-            State::Missing => "missing".to_owned(),
-            State::Building { progress: Some(Progress { done, total }) } => {
-                format!("building, {done} of {total}")
-            }
-            State::Building { progress: None } => "building".to_owned(),
-            State::Failed => output::printable(&format!(
-                "failed: {}",
-                line.item.cause.as_deref().unwrap_or_default()
-            )),
-            _ => "undeclared".to_owned(),
-        };
-        [line.place(), line.what(), state]
-    };
-    let rows: Vec<_> = lines.iter().map(row).collect();
-    let text = if rows.is_empty() {
+    let services = context.services().await?;
+    let lines = Line::all(&services, Service::status).await?;
+    let mut json: Vec<_> = lines.iter().map(|line| json!(line)).collect();
+    let rows: Vec<_> = lines.iter().map(|line| [line.place(), line.what(), line.state()]).collect();
+    let mut text = if rows.is_empty() {
         "Nothing is declared or stored.".to_owned()
     } else {
         output::table(&rows)
     };
-    output::either(context.is_json, &lines, text).await
+
+    for service in services.iter().filter(|service| lines.iter().any(|line| line.is_of(service))) {
+        let ((budget, scope), name) = (service.budget().await?, service.name());
+        let (calls, builds) = (budget.calls_per_second, budget.builds);
+        let sharers = match scope {
+            BudgetScope::Shared => "with other services",
+            BudgetScope::Service => "only by its own environments",
+            BudgetScope::Environment => "only within this environment",
+        };
+        text += &format!(
+            "\nBudget of {name}: {calls} calls a second and {builds} builds, shared {sharers}."
+        );
+        json.push(json!({ "service": name, "kind": "budget", "scope": scope, "calls_per_second": calls, "builds": builds }));
+    }
+    output::either(context.is_json, json, text).await
 }

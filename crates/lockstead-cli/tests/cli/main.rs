@@ -5,6 +5,7 @@
 mod bad_input;
 mod couchbase;
 mod main_job;
+mod managing;
 mod real_data;
 mod shell;
 mod supervision;
@@ -20,7 +21,7 @@ type Cases = &'static [(&'static str, fn(&Shell))];
 
 fn main() -> ExitCode {
     let (mut suite, mongod) = (Suite::default(), SharedMongod::default());
-    let mut on_each_store = [main_job::CASES, supervision::CASES].concat();
+    let mut on_each_store = [main_job::CASES, managing::CASES, supervision::CASES].concat();
     if real_data::folder().is_dir() {
         on_each_store.extend(real_data::CASES);
     } else {
@@ -42,7 +43,7 @@ fn main() -> ExitCode {
             case(&Shell::on(&mongod.get().url()))
         });
     }
-    for (name, case) in bad_input::CASES {
+    for (name, case) in [bad_input::CASES, managing::EMBEDDED_CASES].concat() {
         suite.add(format!("embedded::{name}"), &[], move || case(&Shell::embedded()));
     }
     for (name, case) in bad_input::MONGODB_CASES {

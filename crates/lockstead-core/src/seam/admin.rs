@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
+use super::Throttle;
 use crate::{
     CollectionName, Environment, IndexField, IndexShape, IndexSpec, Namespace, Result, ServiceName,
 };
@@ -190,6 +191,24 @@ pub trait Admin: Send + Sync {
     /// Takes one step. A step that somebody else has taken meanwhile is not an error, and neither
     /// is losing a race for an index's name: the next observation shows what is left to do.
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()>;
+
+    /// Takes steps on one collection, in order, in as few requests as the store allows.
+    async fn apply_together(&self, namespace: &Namespace, steps: &[Step]) -> Result<()> {
+        for step in steps {
+            self.apply(namespace, step).await?;
+        }
+        Ok(())
+    }
+
+    /// What every request to a server's management interface passes, if there is such an interface.
+    fn throttle(&self) -> Option<&Throttle> {
+        None
+    }
+
+    /// Whether a namespace takes management calls and memory, instead of coming with a first write.
+    fn needs_namespaces(&self) -> bool {
+        false
+    }
 
     /// Whether the service's confined user can use a namespace.
     async fn observe_user(&self, _namespace: &Namespace) -> Result<UserState> {

@@ -8,6 +8,7 @@ mod documents;
 mod register;
 mod scan;
 mod seat;
+mod throttle;
 
 pub use admin::{
     Admin, IndexState, NamespaceSettings, NamespaceState, Observed, ObservedCollection,
@@ -19,6 +20,7 @@ pub use scan::{
     Band, Explanation, Filter, Position, Rows, Run, Scan, SortField, Sorted, Span, Subject,
 };
 pub use seat::{Leader, Seat, Tenure};
+pub use throttle::Throttle;
 
 /// A whole back end.
 #[async_trait::async_trait]

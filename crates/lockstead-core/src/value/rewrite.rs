@@ -33,6 +33,18 @@ impl Output {
         serde_json::to_writer(&mut self.text, scalar).map_err(E::custom)
     }
 
+    fn write_text<E: Error>(&mut self, text: &str) -> Result<(), E> {
+        // Without an early exit this is vectorised, and most text needs no escape.
+        if text
+            .bytes()
+            .fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\'))
+        {
+            return self.write(text);
+        }
+        [b"\"", text.as_bytes(), b"\""].iter().for_each(|part| self.text.extend_from_slice(part));
+        Ok(())
+    }
+
     /// Ends a list in which every item is followed by a comma.
     fn close(&mut self, bracket: u8) {
         self.text.pop_if(|last| *last == b',');
@@ -93,7 +105,7 @@ impl<'de> Visitor<'de> for Rewrite<'_> {
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
-        self.output.write(text)
+        self.output.write_text(text)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
@@ -133,7 +145,7 @@ impl<'de> Visitor<'de> for Rewrite<'_> {
             }
             check_name(&name).and(check_depth(self.depth)).map_err(Error::custom)?;
             let name_start = self.output.text.len();
-            self.output.write(&name)?;
+            self.output.write_text(&name)?;
             self.output.names.push(name_start..self.output.text.len());
             self.output.text.push(b':');
             fields.next_value_seed(self.inner())?;

@@ -204,7 +204,11 @@ async fn sweeping_shrinks_the_store_and_tokens_still_rise(world: &World) {
 pub(super) async fn record_keys(world: &World) -> Vec<String> {
     let records =
         world.backend().await.list_records(&world.namespace(), "", "~", 1000).await.unwrap();
-    records.into_iter().map(|record| record.key).collect()
+    records
+        .into_iter()
+        .map(|record| record.key)
+        .filter(|key| !key.starts_with("schema/") && key != "use")
+        .collect()
 }
 
 async fn idle_records_are_swept_unasked(world: &World) {

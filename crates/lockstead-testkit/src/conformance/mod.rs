@@ -5,6 +5,7 @@ mod election;
 mod fences;
 mod lock_faults;
 mod locks;
+mod manager;
 mod queries;
 mod random_queries;
 mod register;
@@ -34,6 +35,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("register", register::CASES),
     ("documents", documents::CASES),
     ("schema", schema::CASES),
+    ("manager", manager::CASES),
     ("queries", queries::CASES),
     ("queries", random_queries::CASES),
     ("views", views::CASES),

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use lockstead::{
     ErrorKind::{Duplicate, Invalid, Unavailable},
     Result, Service, json,
-    schema::{CollectionSpec, State},
+    schema::{ApplyEvent, CollectionSpec, State},
 };
 use lockstead_core::seam::{NamespaceSettings, Step};
 
@@ -33,7 +33,13 @@ const BEERS: &str =
 
 async fn apply(service: &Service) -> Result<Vec<String>> {
     let mut created = Vec::new();
-    service.apply(Duration::from_secs(60), |item| created.push(item.resource.to_string())).await?;
+    service
+        .apply(Duration::from_secs(60), |event| {
+            if let ApplyEvent::Created(item) = event {
+                created.push(item.resource.to_string());
+            }
+        })
+        .await?;
     Ok(created)
 }
 
@@ -59,7 +65,7 @@ async fn apply_creates_what_plan_lists_and_then_nothing(world: &World) {
 
     client
         .faults
-        .set(|call| call.is_write().then(|| panic!("a converged store needs no {call:?}")));
+        .set(|call| (*call == Call::Apply).then(|| panic!("a converged store needs no {call:?}")));
     assert!(apply(&client.service).await.unwrap().is_empty());
 }
 
@@ -99,7 +105,7 @@ async fn an_index_that_cannot_be_built_names_the_value_and_blocks_no_other(world
         return;
     }
     assert_fails(apply(&client.service).await, Duplicate, r#"{ sku: "twin" }"#);
-    assert_eq!(states(&client.service).await, [State::Ready, State::Missing, State::Ready]);
+    assert_eq!(states(&client.service).await, [State::Ready, State::Failed, State::Ready]);
 
     beers.delete("b").await.unwrap();
     assert_eq!(apply(&client.service).await.unwrap(), ["index by_sku (sku) unique"]);
@@ -117,27 +123,29 @@ async fn old_and_new_declarations_do_not_undo_each_other(world: &World) {
 }
 
 async fn an_apply_that_times_out_says_what_is_left_and_the_next_carries_on(world: &World) {
-    let client = declaring_in_namespace(world, BEERS).await;
-    let (stuck, mut is_stuck) = tokio::sync::mpsc::channel(1);
-    let mut steps = 0;
-    client.faults.set(move |call| {
-        steps += usize::from(*call == Call::Apply);
-        (steps == 2 && stuck.try_send(()).is_ok()).then_some(Fault::Hang)
-    });
-    let skip_ahead = async {
-        is_stuck.recv().await;
-        tokio::time::pause();
-    };
-    let (result, ()) = tokio::join!(apply(&client.service), skip_ahead);
+    world.client().await.collection("beers").insert("k", json!({})).await.unwrap();
+    let client = world.declaring(BEERS).await;
+    client.faults.set(|call| (*call == Call::Apply).then_some(Fault::Refuse));
+    // The round is over when it reports, so tokio may skip ahead to the timeout.
+    let (waiting, mut is_waiting) = tokio::sync::watch::channel(false);
+    let mut applying =
+        Box::pin(client.service.apply(Duration::from_secs(60), |_| {
+            waiting.send_modify(|is_waiting| *is_waiting = true)
+        }));
+    tokio::select! {
+        ended = &mut applying => panic!("{ended:?}"),
+        _ = is_waiting.changed() => client.faults.set(|_| Some(Fault::Hang)),
+    }
+    world.settle().await;
+    tokio::time::pause();
+    let result = applying.await;
     tokio::time::resume();
-    assert_fails(result, Unavailable, "not ready in time: shop/beers index by_style (style, abv);");
+    assert_fails(result, Unavailable, "not ready in time: shop/beers index by_style (style, abv)");
 
-    client.faults.once(|call| *call == Call::Apply, Fault::Refuse);
     assert_eq!(
-        apply(&client.service).await.unwrap().last().unwrap(),
-        "index by_style (style, abv)"
+        apply(&world.declaring(BEERS).await.service).await.unwrap(),
+        ["index by_style (style, abv)"]
     );
-    assert_eq!(states(&client.service).await, [State::Ready; 2]);
 }
 
 async fn undeclared_names_and_contradictions_are_refused(world: &World) {

@@ -6,6 +6,7 @@ mod couchbase;
 mod embedded;
 mod kubernetes;
 mod mongo;
+mod mongo_builds;
 mod simulation;
 
 use std::{process::ExitCode, sync::Arc};
@@ -54,6 +55,7 @@ fn main() -> ExitCode {
     couchbase::add(&mut suite);
     embedded::add(&mut suite);
     mongo::add(&mut suite, &mongod);
+    mongo_builds::add(&mut suite);
     simulation::add(&mut suite);
     kubernetes::add(&mut suite);
     suite.run()

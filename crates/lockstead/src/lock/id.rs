@@ -19,6 +19,8 @@ pub(crate) enum LockId {
     Election(String),
     /// The fence of an election that is held outside the store.
     Seat(String),
+    /// The turn at a server's management interface.
+    Turn(String),
 }
 
 impl LockId {
@@ -36,6 +38,7 @@ impl LockId {
             Self::Document(name) => ("document", name),
             Self::Election(name) => ("election", name),
             Self::Seat(name) => ("seat", name),
+            Self::Turn(name) => ("turn", name),
         }
     }
 
@@ -50,7 +53,7 @@ impl LockId {
     }
 
     pub(super) fn from_parts(kind: &str, name: &str) -> Option<Self> {
-        let kinds = [Self::Named, Self::Document, Self::Election, Self::Seat];
+        let kinds = [Self::Named, Self::Document, Self::Election, Self::Seat, Self::Turn];
         kinds.into_iter().map(|kind| kind(name.to_owned())).find(|id| id.parts().0 == kind)
     }
 
@@ -70,6 +73,7 @@ impl fmt::Display for LockId {
         match self {
             Self::Named(name) => write!(f, "the lock {name:?}"),
             Self::Document(name) => write!(f, "the lock on document {name:?}"),
+            Self::Turn(_) => f.write_str("the turn to manage storage"),
             Self::Election(name) | Self::Seat(name) => write!(f, "the election {name:?}"),
         }
     }

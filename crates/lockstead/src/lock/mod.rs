@@ -77,11 +77,15 @@ impl Service {
     }
 
     pub(crate) fn lock_on(&self, id: LockId) -> Lock {
-        Lock { table: Arc::clone(self.table()), id, request: Request::default(), owner: None }
+        Lock::on(Arc::clone(self.table()), id)
     }
 }
 
 impl Lock {
+    pub(crate) fn on(table: Arc<LockTable>, id: LockId) -> Self {
+        Self { table, id, request: Request::default(), owner: None }
+    }
+
     /// How long others wait for this holder once it stops renewing; see [`DEFAULT_LEASE`].
     pub fn lease(mut self, lease: Duration) -> Self {
         self.request.lease = lease;
@@ -111,6 +115,10 @@ impl Lock {
     pub fn owner(mut self, owner: &Owner) -> Self {
         self.owner = Some(owner.clone());
         self
+    }
+
+    pub(crate) fn dependent(&self) -> crate::Dependent {
+        self.table.backend.lifecycle().dependent()
     }
 
     pub(crate) fn label(mut self, label: String) -> Self {
@@ -146,6 +154,7 @@ impl Lock {
     /// and the error is [`LockLost`](ErrorKind::LockLost).
     pub async fn run<F: Future>(&self, work: impl FnOnce(Fence) -> F) -> Result<F::Output> {
         let guard = self.acquire().await?;
+        let _dependent = self.dependent();
         let output = guard.protect(work(guard.fence().clone())).await?;
         // The work finished under the lock; if the release fails, the lease only has to run out.
         let _ = guard.release().await;

@@ -5,6 +5,7 @@ use std::{fmt, time::Duration};
 use lockstead_core::{Result, seam::Record};
 use serde::{Deserialize, Serialize};
 
+pub(super) use crate::stored::millis;
 use crate::stored::{self, Format};
 
 /// With whom a holder shares a lock.
@@ -86,10 +87,6 @@ pub(super) struct Entry {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
-}
-
-pub(super) fn millis(time: Duration) -> u64 {
-    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
 pub(super) fn micros(time: Duration) -> u64 {

@@ -167,7 +167,7 @@ impl LockTable {
     }
 
     pub(crate) fn watch(&self, topic: &str) -> BoxStream<'static, Notice> {
-        self.backend.unbounded().watch(&self.namespace, topic)
+        self.backend.watch(&self.namespace, topic)
     }
 
     /// Resolves after one poll interval.
@@ -230,6 +230,10 @@ impl LockTable {
         let _ = tokio::time::timeout(sweep::SHUTDOWN_SHARE, self.sweeping.lock()).await;
         self.stop_tasks();
         released
+    }
+
+    pub(crate) fn has_been_used(&self) -> bool {
+        self.sweeper.get().is_some()
     }
 
     pub(super) fn is_closed(&self) -> bool {

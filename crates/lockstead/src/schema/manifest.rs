@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{CollectionSpec, TypeTag};
-use crate::transfer::decoded;
+use crate::{manager::BudgetTable, transfer::decoded};
 
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -18,11 +18,15 @@ const MAX_BYTES: u64 = 16 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct Manifest {
     pub(crate) services: BTreeMap<ServiceName, ServiceSpec>,
+    pub(crate) budget: BudgetTable,
+    /// The variable that holds each cluster's URL.
+    pub(crate) clusters: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct ServiceSpec {
     pub bucket: Option<ServiceName>,
+    pub cluster: Option<String>,
     pub provision: Provision,
     pub collections: Vec<CollectionSpec>,
 }
@@ -64,12 +68,23 @@ impl Manifest {
 #[serde(deny_unknown_fields)]
 struct File {
     #[serde(default)]
+    budget: BudgetTable,
+    #[serde(default)]
+    clusters: BTreeMap<String, ClusterTable>,
+    #[serde(default)]
     services: BTreeMap<Spanned<ServiceName>, ServiceTable>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+struct ClusterTable {
+    url_env: Spanned<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct ServiceTable {
+    cluster: Option<Spanned<String>>,
     bucket: Option<ServiceName>,
     ram_mb: Option<u32>,
     replicas: Option<u8>,
@@ -114,14 +129,39 @@ impl FromStr for Manifest {
             at(e.span().map_or(0, |span| span.start), Error::invalid(reworded(e.message())))
         })?;
 
+        let mut clusters = BTreeMap::new();
+        for (name, ClusterTable { url_env }) in file.clusters {
+            if !is_variable(url_env.get_ref()) {
+                let fault = "`url_env` is the name of an environment variable, such as HOT_CLUSTER_URL, and not the URL";
+                return Err(at(url_env.span().start, Error::invalid(fault)));
+            }
+            clusters.insert(name, url_env.into_inner());
+        }
+
         let (mut services, mut databases) = (BTreeMap::new(), BTreeMap::new());
         for (service, table) in file.services {
-            let ServiceTable { bucket, ram_mb, replicas, password_env, collections: tables } =
-                table;
+            let ServiceTable {
+                cluster,
+                bucket,
+                ram_mb,
+                replicas,
+                password_env,
+                collections: tables,
+            } = table;
             if let Some(name) = password_env.as_ref().filter(|name| !is_variable(name.get_ref())) {
                 let fault = "`password_env` is the name of an environment variable, such as CATALOG_PASSWORD, and not the password";
                 return Err(at(name.span().start, Error::invalid(fault)));
             }
+            if let Some(name) =
+                cluster.as_ref().filter(|name| !clusters.contains_key(name.get_ref()))
+            {
+                let nearest = suggestion(name.get_ref(), clusters.keys().map(String::as_str));
+                return Err(at(
+                    name.span().start,
+                    Error::invalid(format!("no [clusters] table has this name{nearest}")),
+                ));
+            }
+            let cluster = cluster.map(Spanned::into_inner);
             let provision = Provision {
                 settings: NamespaceSettings { ram_mb, replicas },
                 password_env: password_env.map(Spanned::into_inner),
@@ -129,7 +169,9 @@ impl FromStr for Manifest {
             // MongoDB does not allow names that differ only in case.
             let database =
                 bucket.as_ref().unwrap_or(service.get_ref()).as_str().to_ascii_lowercase();
-            if let Some(other) = databases.insert(database, service.get_ref().clone()) {
+            if let Some(other) =
+                databases.insert((cluster.clone(), database), service.get_ref().clone())
+            {
                 let fault =
                     format!("`{}` and `{other}` would share one database", service.get_ref());
                 return Err(at(service.span().start, Error::invalid(fault)));
@@ -148,9 +190,12 @@ impl FromStr for Manifest {
                 spec.check().map_err(|e| at(start, e))?;
                 collections.push(spec);
             }
-            services.insert(service.into_inner(), ServiceSpec { bucket, provision, collections });
+            services.insert(
+                service.into_inner(),
+                ServiceSpec { bucket, cluster, provision, collections },
+            );
         }
-        Ok(Self { services })
+        Ok(Self { services, budget: file.budget, clusters })
     }
 }
 
@@ -164,7 +209,7 @@ fn is_variable(name: &str) -> bool {
 fn reworded(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown field")) {
-        Some(key @ ("budget" | "clusters" | "cluster" | "token_env")) => {
+        Some(key @ "token_env") => {
             format!("this version of Lockstead does not support `{key}`")
         }
         Some(key) => format!("unknown key `{key}`{}", suggestion(key, quoted)),

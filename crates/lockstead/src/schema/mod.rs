@@ -1,16 +1,19 @@
 //! Declared storage: say what a service needs, see what is missing, and create it.
 //!
-//! Declarations come from a [`Manifest`] or from [`Service::declare`](crate::Service::declare).
-//! Nothing here ever removes a collection or an index.
+//! Declarations come from a [`Manifest`], a repository or
+//! [`Service::declare`](crate::Service::declare). Only [`Service::prune`](crate::Service::prune) removes anything.
 
 mod apply;
+mod draft;
 mod manifest;
 mod plan;
 mod spec;
 
+pub use crate::manager::{Budget, BudgetScope, Readiness};
+pub use apply::ApplyEvent;
 pub use lockstead_core::{FieldPath, IndexField, IndexShape, IndexSpec, seam::Progress};
 pub use manifest::Manifest;
 pub(crate) use manifest::Provision;
+pub(crate) use plan::{Action, Actual, PublishedView, lockable_key, plan, view_key};
 pub use plan::{Item, Resource, State};
-pub(crate) use plan::{PublishedView, view_key};
 pub use spec::{CollectionSpec, TypeTag};

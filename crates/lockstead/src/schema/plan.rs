@@ -94,21 +94,27 @@ pub struct Item {
     /// How that stands.
     #[serde(flatten)]
     pub state: State,
-    /// Why it [failed](State::Failed).
+    /// Why it has [failed](State::Failed), or is held up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
     #[serde(skip)]
-    pub(super) action: Option<Action>,
+    pub(crate) action: Option<Action>,
+    /// The state of its index, if it is one that exists.
+    #[serde(skip)]
+    pub(crate) observed: Option<IndexState>,
+    /// Whether its index has a name that Lockstead gives, and so may be healed.
+    #[serde(skip)]
+    pub(crate) is_own: bool,
 }
 
 impl Item {
     fn new(resource: Resource, state: State, action: Option<Action>) -> Self {
-        Self { resource, state, cause: None, action }
+        Self { resource, state, cause: None, action, observed: None, is_own: false }
     }
 
     /// The item for an index that exists, or for a collection by its index of keys.
-    fn built(resource: Resource, state: &IndexState) -> Self {
-        let (state, cause) = match state {
+    fn built(resource: Resource, observed: &IndexState) -> Self {
+        let (state, cause) = match observed {
             IndexState::Ready => (State::Ready, None),
             IndexState::Building(progress) | IndexState::Unbuilt(progress) => {
                 (State::Building { progress: *progress }, None)
@@ -116,7 +122,23 @@ impl Item {
             IndexState::Waiting => (State::Building { progress: None }, None),
             IndexState::Failed(cause) => (State::Failed, Some(cause.clone())),
         };
-        Self { resource, state, cause, action: None }
+        Self { cause, observed: Some(observed.clone()), ..Self::new(resource, state, None) }
+    }
+
+    /// How far its build has come.
+    pub(crate) fn done(&self) -> Option<u64> {
+        if let State::Building { progress } = self.state {
+            progress.map(|progress| progress.done)
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn describe(&self, service: &str) -> String {
+        match self.resource.collection() {
+            Some(collection) => format!("{service}/{collection} {}", self.resource),
+            None => format!("{service} {}", self.resource),
+        }
     }
 
     /// Whether `apply` has anything to do or to wait for here.
@@ -126,7 +148,7 @@ impl Item {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Action {
+pub(crate) enum Action {
     Step(Step),
     /// Creates or extends the user, with the password in this environment variable.
     GrantUser(String),
@@ -140,7 +162,7 @@ pub(super) enum Action {
 
 /// What exists: storage, and the records through which declarations reach other processes.
 #[derive(Default)]
-pub(super) struct Actual {
+pub(crate) struct Actual {
     pub storage: Observed,
     /// `None` if the user is not to be planned.
     pub user: Option<UserState>,
@@ -160,12 +182,12 @@ pub(crate) fn view_key(collection: &CollectionName) -> String {
     format!("schema/view/{collection}")
 }
 
-pub(super) fn lockable_key(source: &CollectionName) -> String {
+pub(crate) fn lockable_key(source: &CollectionName) -> String {
     format!("schema/lockable/{source}")
 }
 
 /// Every declared and every observed piece of storage, each before what depends on it.
-pub(super) fn plan(
+pub(crate) fn plan(
     provision: &Provision,
     desired: &[&CollectionSpec],
     observed: &Actual,
@@ -307,16 +329,18 @@ fn plan_indexes(
             .iter()
             .filter(|index| index.serves(shape))
             .min_by_key(|index| index.state != IndexState::Ready);
+        let beside =
+            format!("{name:.100}_{:.8}", blake3::hash(shape.to_string().as_bytes()).to_hex());
+        let is_own =
+            adopted.is_some_and(|index| index.name == name.as_str() || index.name == beside);
         let name = match adopted {
             Some(index) => index.name.clone(),
             None if taken.insert(name.to_string()) => name.to_string(),
-            None => {
-                format!("{name:.100}_{:.8}", blake3::hash(shape.to_string().as_bytes()).to_hex())
-            }
+            None => beside,
         };
         let resource = resource(&name, shape.to_string());
         items.push(match adopted {
-            Some(index) => Item::built(resource, &index.state),
+            Some(index) => Item { is_own, ..Item::built(resource, &index.state) },
             None => {
                 let spec = IndexSpec { name: name.parse()?, shape: shape.clone() };
                 Item::new(

@@ -121,6 +121,7 @@ impl Collection {
             imported: Imported::default(),
             in_doubt: 0,
         };
+        let _dependent = self.service.dependent();
         let result = async {
             if !self.fences.is_empty() {
                 return Err(Error::invalid("an import cannot be fenced; write batches instead"));

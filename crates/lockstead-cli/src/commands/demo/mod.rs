@@ -11,7 +11,9 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-use lockstead::{Service, Store, json, query::Parameters, transfer::ImportOptions};
+use lockstead::{
+    Service, Store, json, query::Parameters, schema::ApplyEvent, transfer::ImportOptions,
+};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -79,7 +81,11 @@ impl Demo<'_> {
         self.say(MANIFEST).await?;
         let mut created = Vec::new();
         self.catalog
-            .apply(Duration::from_secs(60), |item| created.push(item.resource.to_string()))
+            .apply(Duration::from_secs(60), |event| {
+                if let ApplyEvent::Created(item) = event {
+                    created.push(item.resource.to_string());
+                }
+            })
             .await?;
         self.say(&format!("created: {}", created.join(", "))).await?;
 

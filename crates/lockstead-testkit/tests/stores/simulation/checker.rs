@@ -100,7 +100,7 @@ pub fn judge(history: &[Event], mut verdict: Verdict) -> Verdict {
             }
         }
     }
-    keys.remove("floor");
+    keys.retain(|key| key.starts_with("lock/named/") || key.starts_with("fence/"));
     verdict.violations.extend((!keys.is_empty()).then_some(Violation::LeftBehind { keys }));
     verdict
 }

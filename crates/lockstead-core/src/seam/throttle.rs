@@ -1,0 +1,104 @@
+//! Keeping calls to a server's management interface under a rate.
+
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+/// A little over a second, so that uneven delays on the way cannot bunch calls up at the server.
+const WINDOW: Duration = Duration::from_millis(1100);
+
+/// Admits so many calls in any second. Processes that take turns pass the recent calls on, so that
+/// the limit holds for all of them together.
+pub struct Throttle(Mutex<State>);
+
+struct State {
+    per_second: usize,
+    /// When each recent call was or will be admitted, in order, and whether it has been passed on.
+    calls: Vec<(Instant, bool)>,
+}
+
+impl Default for Throttle {
+    /// Without a limit.
+    fn default() -> Self {
+        Self(Mutex::new(State { per_second: usize::MAX, calls: Vec::new() }))
+    }
+}
+
+impl Throttle {
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        state.calls.retain(|(at, _)| at.elapsed() < WINDOW);
+        state
+    }
+
+    /// Sets the limit.
+    pub fn limit_to(&self, calls_per_second: usize) {
+        self.state().per_second = calls_per_second.max(1);
+    }
+
+    /// Waits until one more call may be made. A back end calls this before each request.
+    pub async fn admit(&self) {
+        let (now, at) = {
+            let (mut state, now) = (self.state(), Instant::now());
+            let oldest = state
+                .calls
+                .len()
+                .checked_sub(state.per_second)
+                .and_then(|place| state.calls.get(place));
+            let at = oldest.map_or(now, |(at, _)| *at + WINDOW);
+            let place = state.calls.partition_point(|(other, _)| *other <= at);
+            state.calls.insert(place, (at, false));
+            (now, at)
+        };
+        if at > now {
+            tokio::time::sleep_until(at).await;
+        }
+    }
+
+    /// Whether a call is waiting, or was admitted less than `period` ago.
+    pub fn was_active_within(&self, period: Duration) -> bool {
+        self.state().calls.last().is_some_and(|(at, _)| at.elapsed() < period)
+    }
+
+    /// The ages of the recent calls, for whoever has the next turn.
+    pub fn pass_on(&self) -> Vec<Duration> {
+        let passed = |(at, is_passed_on): &mut (Instant, bool)| {
+            *is_passed_on = true;
+            at.elapsed()
+        };
+        self.state().calls.iter_mut().map(passed).collect()
+    }
+
+    /// Takes over the recent calls of earlier turns, which include those passed on from here.
+    pub fn take_over(&self, ages: impl IntoIterator<Item = Duration>) {
+        let (mut state, now) = (self.state(), Instant::now());
+        state.calls.retain(|(_, is_passed_on)| !is_passed_on);
+        state.calls.extend(ages.into_iter().filter_map(|age| Some((now.checked_sub(age)?, true))));
+        state.calls.sort_unstable();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn processes_that_take_turns_share_one_rate() {
+        let (throttles, mut times, mut recent) =
+            ([(); 3].map(|()| Throttle::default()), Vec::new(), Vec::new());
+        for throttle in throttles.iter().cycle().take(20) {
+            throttle.limit_to(10);
+            throttle.take_over(recent);
+            for _ in 0..3 {
+                throttle.admit().await;
+                times.push(Instant::now());
+            }
+            recent = throttle.pass_on();
+        }
+        assert!(times.windows(11).all(|calls| calls[10] - calls[0] > Duration::from_secs(1)));
+        assert!(times[59] - times[0] < Duration::from_secs(6));
+    }
+}

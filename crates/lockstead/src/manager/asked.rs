@@ -1,0 +1,152 @@
+//! What somebody asks for outright: to apply, and to remove. Both look at the real store, and both
+//! take their turn like everything else.
+
+use std::time::Duration;
+
+use lockstead_core::{Error, Namespace, Result, seam::Step};
+
+use super::{
+    Keeper, Readiness, Wanted,
+    ledger::needs,
+    round::{Occasion, Outcome},
+    turn::Builds,
+};
+use crate::schema::{ApplyEvent, Item, Resource, State, lockable_key, view_key};
+
+const POLL: Duration = Duration::from_millis(250);
+
+impl Keeper {
+    async fn take_turn<T>(
+        &self,
+        wanted: &[Wanted],
+        work: impl AsyncFnOnce(&mut Builds) -> Result<T>,
+    ) -> Result<T> {
+        let control = self.cluster.control(&self.namespace).await?;
+        if control.is_unprepared {
+            self.prepare_control(&control, wanted, Occasion::Apply).await?;
+        }
+        let guard = self.cluster.turn_lock(&control).acquire().await?;
+        self.cluster.in_turn(&control, guard, work).await
+    }
+
+    pub(crate) async fn apply(
+        &self,
+        wanted: &[Wanted],
+        timeout: Duration,
+        mut report: impl FnMut(ApplyEvent<'_>) + Send,
+    ) -> Result<()> {
+        let (needs, mut unready, mut trouble) = (needs(wanted, false)?, Vec::<Item>::new(), None);
+        let rounds = async {
+            let (mut wanted, mut created, mut is_first) =
+                (wanted.to_vec(), Vec::<Resource>::new(), true);
+            loop {
+                let round = self.take_turn(&wanted, async |builds| {
+                    if is_first {
+                        self.forgive(&wanted).await?;
+                        is_first = false;
+                    }
+                    self.round(&wanted, Occasion::Apply, builds).await
+                });
+                match round.await {
+                    Err(error) if error.is_transient() => trouble = Some(error),
+                    outcome => {
+                        let Outcome { items, created: fresh, .. } = outcome?;
+                        for item in fresh {
+                            if !created.contains(&item.resource) {
+                                report(ApplyEvent::Created(&item));
+                                created.push(item.resource);
+                            }
+                        }
+                        let ledger = self.read_ledger().await?.1;
+                        let open: Vec<_> = ledger.open(&needs).map(|need| &need.source).collect();
+                        wanted.retain(|one| open.contains(&&one.spec.source));
+                        let is_open = |item: &Item| {
+                            item.is_pending()
+                                && item.resource.collection().is_none_or(|at| open.contains(&at))
+                        };
+                        (unready, trouble) = (items.into_iter().filter(is_open).collect(), None);
+                        if open.is_empty() && unready.is_empty() {
+                            return match ledger.readiness(&needs) {
+                                Readiness::Failed(error) => Err(error),
+                                _ => Ok(()),
+                            };
+                        }
+                        report(ApplyEvent::Waiting(&unready));
+                    }
+                }
+                tokio::time::sleep(POLL).await;
+            }
+        };
+        if let Ok(result) = tokio::time::timeout(timeout, rounds).await {
+            return result;
+        }
+        let unready: Vec<_> =
+            unready.iter().map(|item| item.describe(self.name.as_str())).collect();
+        let unready = if unready.is_empty() { self.name.to_string() } else { unready.join(", ") };
+        let trouble = trouble.map(|error| format!(" ({error})")).unwrap_or_default();
+        Err(Error::unavailable(format!(
+            "not ready in time: {unready}{trouble}; apply again to carry on"
+        )))
+    }
+
+    /// Lets what has failed be tried again.
+    async fn forgive(&self, wanted: &[Wanted]) -> Result<()> {
+        self.work.lock().await.forgive();
+        let (version, mut ledger) = self.read_ledger().await?;
+        let before = ledger.clone();
+        for need in needs(wanted, false)? {
+            if ledger.failed.remove(&need.id).is_some() {
+                ledger.heals.remove(&need.id);
+            }
+        }
+        if ledger == before { Ok(()) } else { self.write_ledger(version, ledger).await }
+    }
+
+    /// Removes those of `doomed` that are still there and still undeclared, and returns them.
+    pub(crate) async fn prune(&self, wanted: &[Wanted], doomed: &[Item]) -> Result<Vec<Item>> {
+        let (backend, namespace) = (&self.cluster.backend, &self.namespace);
+        let prune = async |_: &mut Builds| {
+            let mut items = self.survey(wanted, false, false).await?.0;
+            items.retain(|item| {
+                item.state == State::Undeclared
+                    && doomed.iter().any(|one| one.resource == item.resource)
+            });
+            // First, so that no process trusts the ledger about what is half gone.
+            let (version, mut ledger) = self.read_ledger().await?;
+            items
+                .iter()
+                .filter_map(|item| item.resource.collection())
+                .for_each(|collection| ledger.forget(collection));
+            self.write_ledger(version, ledger).await?;
+            let mut dropped = None;
+            for item in &items {
+                let step = match &item.resource {
+                    Resource::Collection { collection } => {
+                        for key in [view_key(collection), lockable_key(collection)] {
+                            let _ =
+                                backend.write(|b| b.delete_record(namespace, &key, None)).await?;
+                        }
+                        Step::DropCollection(dropped.insert(collection.clone()).clone())
+                    }
+                    Resource::Index { collection, name, .. }
+                        if dropped.as_ref() != Some(collection) =>
+                    {
+                        Step::DropIndex(collection.clone(), name.clone())
+                    }
+                    _ => continue,
+                };
+                backend.manage(|b| b.apply(namespace, &step)).await?;
+            }
+            Ok(items)
+        };
+        self.take_turn(wanted, prune).await
+    }
+
+    /// Removes one of this service's environments, whole.
+    pub(crate) async fn drop_namespace(&self, namespace: &Namespace) -> Result<()> {
+        self.take_turn(&[], async |_| {
+            self.cluster.backend.manage(|b| b.apply(namespace, &Step::DropNamespace)).await
+        })
+        .await
+    }
+}

@@ -1,0 +1,351 @@
+//! From one look at the store to the ledger's new state and the steps to take. Pure.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
+
+use lockstead_core::{
+    CollectionName, Error, ErrorKind,
+    seam::{IndexState, Step},
+};
+
+use super::{
+    Budget,
+    ledger::{Ledger, MAX_HEALS, Need, Pending, label},
+};
+use crate::{
+    schema::{Action, Item, Resource, State},
+    stored::millis,
+};
+
+/// A step can lose a race, or take a moment to show. One that keeps coming back is being ignored.
+const MAX_ATTEMPTS: u32 = 6;
+
+/// Steps on one collection that are sent together.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Task {
+    pub steps: Vec<Step>,
+    /// The items that it works on.
+    pub items: Vec<Item>,
+    /// The labels of the indexes that it builds.
+    pub builds: Vec<String>,
+}
+
+impl Task {
+    pub(super) fn collection(&self) -> Option<&CollectionName> {
+        self.items.first()?.resource.collection()
+    }
+
+    fn add(&mut self, step: Step, item: &Item) {
+        self.builds.extend(matches!(step, Step::CreateIndex(..)).then(|| label(item)));
+        self.steps.push(step);
+        self.items.push(item.clone());
+    }
+}
+
+/// What one process remembers from look to look, by label.
+#[derive(Default)]
+pub(super) struct Memory {
+    /// Each build's progress and count of heals, and since when this process has seen both so.
+    sightings: HashMap<String, ((u64, u32), Duration)>,
+    /// How often a step has succeeded while its item stayed missing.
+    pub attempts: HashMap<String, u32>,
+    /// Indexes whose shared build failed, which only a build each can pin on one of them.
+    pub apart: BTreeSet<String>,
+}
+
+/// One look at the store.
+pub(super) struct Look<'a> {
+    pub service: &'a str,
+    pub items: &'a [Item],
+    pub needs: &'a [Need],
+    pub budget: &'a Budget,
+    pub now: Duration,
+    pub wall: Duration,
+}
+
+impl Look<'_> {
+    fn ids<'a>(&'a self, label: &'a str) -> impl Iterator<Item = &'a String> {
+        self.needs.iter().filter(move |need| need.label == label).map(|need| &need.id)
+    }
+
+    pub(super) fn has_failed(&self, ledger: &Ledger, item: &Item) -> bool {
+        self.ids(&label(item)).any(|id| ledger.failed.contains_key(id))
+    }
+
+    /// Records a failure that trying again would not mend, and returns its message.
+    pub(super) fn fail(&self, ledger: &mut Ledger, item: &Item, error: &Error) -> String {
+        let message = format!("cannot create {}: {error}", item.describe(self.service));
+        for id in self.ids(&label(item)) {
+            ledger.pending.remove(id);
+            ledger.failed.insert(id.clone(), (error.kind(), message.clone()));
+        }
+        message
+    }
+
+    /// Brings the ledger up to date. A need with no item is one that nothing has to be done for.
+    pub(super) fn record(&self, ledger: &mut Ledger, client: u64) {
+        let pending: HashMap<_, _> = self
+            .items
+            .iter()
+            .filter(|item| item.is_pending())
+            .map(|item| (label(item), item))
+            .collect();
+        for Need { id, label, source } in self.needs {
+            ledger.looked.insert(source.clone(), (millis(self.wall), client));
+            let Some(item) = pending.get(label) else {
+                ledger.ready.insert(id.clone());
+                ledger.pending.remove(id);
+                ledger.failed.remove(id);
+                ledger.heals.remove(id);
+                continue;
+            };
+            ledger.ready.remove(id);
+            if !ledger.failed.contains_key(id)
+                && ledger.pending.get(id).is_none_or(|earlier| earlier.done != item.done())
+            {
+                ledger
+                    .pending
+                    .insert(id.clone(), Pending { done: item.done(), since: millis(self.wall) });
+            }
+        }
+    }
+
+    /// The labels of the builds that the server is working on or has queued.
+    pub(super) fn builds(&self) -> impl Iterator<Item = String> {
+        let is_building = |item: &&Item| {
+            matches!(item.observed, Some(IndexState::Building(_) | IndexState::Waiting))
+        };
+        self.items.iter().filter(is_building).map(label)
+    }
+
+    /// The tasks to take, in order, and the messages of what has been given up on just now.
+    pub(super) fn tasks(
+        &self,
+        ledger: &mut Ledger,
+        memory: &mut Memory,
+    ) -> (Vec<Task>, Vec<String>) {
+        let (mut tasks, mut given_up) = (Vec::<Task>::new(), Vec::new());
+        let mut open: BTreeMap<Option<&CollectionName>, usize> = BTreeMap::new();
+        for item in self.items {
+            let label = label(item);
+            if item.state != State::Missing {
+                memory.attempts.remove(&label);
+            }
+            if !item.is_pending() || self.has_failed(ledger, item) {
+                memory.sightings.remove(&label);
+                continue;
+            }
+            let step = match self.step(item, &label, ledger, memory) {
+                Ok(step) => step,
+                Err(error) => {
+                    given_up.push(self.fail(ledger, item, &error));
+                    continue;
+                }
+            };
+            let mut task = Task::default();
+            match step {
+                None => {}
+                Some(Step::BuildIndexes(collection, mut names)) => {
+                    names.truncate(self.budget.builds);
+                    let is_named = |other: &&Item| matches!(&other.resource, Resource::Index { collection: at, name, .. } if *at == collection && names.contains(name));
+                    task.builds =
+                        self.items.iter().filter(is_named).map(super::ledger::label).collect();
+                    task.builds.extend(task.builds.is_empty().then_some(label));
+                    task.add(Step::BuildIndexes(collection, names), item);
+                }
+                Some(step) => {
+                    // A unique index is the likeliest to fail, and must not take others with it.
+                    let shares = match &step {
+                        Step::CreateCollection(_) => true,
+                        Step::CreateIndex(_, spec) => {
+                            !spec.shape.unique && !memory.apart.contains(&label)
+                        }
+                        _ => false,
+                    };
+                    let place = open.get(&item.resource.collection()).filter(|_| shares);
+                    match place
+                        .and_then(|place| tasks.get_mut(*place))
+                        .filter(|task| task.builds.len() < self.budget.builds)
+                    {
+                        Some(shared) => shared.add(step, item),
+                        None => {
+                            open.extend(
+                                shares.then_some((item.resource.collection(), tasks.len())),
+                            );
+                            task.add(step, item);
+                        }
+                    }
+                }
+            }
+            tasks.extend((!task.steps.is_empty()).then_some(task));
+            // Nothing else can be made before what holds it.
+            if item.resource == Resource::Namespace {
+                break;
+            }
+        }
+        (tasks, given_up)
+    }
+
+    /// The step for one pending item, healing included, or why there will be none.
+    fn step(
+        &self,
+        item: &Item,
+        label: &str,
+        ledger: &mut Ledger,
+        memory: &mut Memory,
+    ) -> Result<Option<Step>, Error> {
+        let heals =
+            self.ids(label).filter_map(|id| ledger.heals.get(id)).max().copied().unwrap_or(0);
+        let ailment = match &item.observed {
+            Some(IndexState::Failed(cause)) => Some(format!("the store gave up on it: {cause}")),
+            // A build whose progress cannot be seen may be queued, or somebody else's.
+            Some(IndexState::Building(Some(progress))) => {
+                let state = (progress.done, heals);
+                let sighting =
+                    memory.sightings.entry(label.to_owned()).or_insert((state, self.now));
+                if sighting.0 != state {
+                    *sighting = (state, self.now);
+                }
+                (self.now >= sighting.1 + self.budget.stuck_after)
+                    .then(|| "its build stopped advancing".to_owned())
+            }
+            _ => {
+                memory.sightings.remove(label);
+                None
+            }
+        };
+        match (ailment, &item.resource, &item.action) {
+            (Some(ailment), Resource::Index { collection, name, .. }, _) if item.is_own => {
+                if heals >= MAX_HEALS {
+                    return Err(Error::invalid(format!(
+                        "{ailment}, and it has been started again {heals} times"
+                    )));
+                }
+                ledger.heals.extend(self.ids(label).map(|id| (id.clone(), heals + 1)));
+                Ok(Some(Step::DropIndex(collection.clone(), name.clone())))
+            }
+            (Some(ailment), ..) if item.state == State::Failed => Err(Error::invalid(format!(
+                "{ailment}; Lockstead did not name it, so drop it yourself"
+            ))),
+            _ if memory.attempts.get(label).is_some_and(|attempts| *attempts >= MAX_ATTEMPTS) => {
+                Err(Error::new(
+                    ErrorKind::Conflict,
+                    "the store has an index with the same keys and other options, such as a hidden one; change or drop that",
+                ))
+            }
+            (_, _, Some(Action::Step(step))) => Ok(Some(step.clone())),
+            _ => Ok(None),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstead_core::seam::{ObservedCollection, ObservedIndex, Progress};
+
+    use super::*;
+    use crate::{
+        manager::{Wanted, ledger::needs},
+        schema::{Actual, CollectionSpec, Provision, plan},
+    };
+
+    #[derive(Default)]
+    struct Process {
+        ledger: Ledger,
+        memory: Memory,
+    }
+
+    impl Process {
+        /// The steps for a declared index `a`, given one of that shape called `name`.
+        fn look(&mut self, seconds: u64, name: &str, state: IndexState) -> Vec<Step> {
+            let spec = CollectionSpec::new("c".parse().unwrap()).index("a", &["a"]).unwrap();
+            let index = ObservedIndex {
+                name: name.into(),
+                shape: Some(spec.indexes[0].shape.clone()),
+                descends_arrays: false,
+                state,
+            };
+            let mut actual = Actual::default();
+            actual
+                .storage
+                .collections
+                .insert(spec.name.clone(), ObservedCollection::keyed(vec![index]));
+            self.steps(seconds, spec, &actual).concat()
+        }
+
+        fn steps(&mut self, seconds: u64, spec: CollectionSpec, actual: &Actual) -> Vec<Vec<Step>> {
+            let items = plan(&Provision::default(), &[&spec], actual).unwrap();
+            let (needs, now) = (
+                needs(&[Wanted { spec, is_declared: false }], false).unwrap(),
+                Duration::from_secs(seconds),
+            );
+            let look = Look {
+                service: "s",
+                items: &items,
+                needs: &needs,
+                budget: &Budget::default(),
+                now,
+                wall: now,
+            };
+            look.record(&mut self.ledger, 0);
+            look.tasks(&mut self.ledger, &mut self.memory)
+                .0
+                .into_iter()
+                .map(|task| task.steps)
+                .collect()
+        }
+    }
+
+    fn building(done: u64) -> IndexState {
+        IndexState::Building(Some(Progress { done, total: 1000 }))
+    }
+
+    #[test]
+    fn a_stuck_build_is_started_again_a_bounded_number_of_times() {
+        let mut process = Process::default();
+        let drops: Vec<_> =
+            (0..600).filter(|second| !process.look(*second, "a", building(7)).is_empty()).collect();
+        assert_eq!(drops, [30, 61, 92]);
+        assert!(
+            process.ledger.failed["c (a)"]
+                .1
+                .contains("stopped advancing, and it has been started again 3 times")
+        );
+
+        process.look(600, "a", IndexState::Ready);
+        assert!(process.ledger.failed.is_empty() && process.ledger.ready.contains("c (a)"));
+    }
+
+    #[test]
+    fn a_build_that_advances_waits_or_is_not_ours_is_left_alone() {
+        type AtSecond = fn(u64) -> (&'static str, IndexState);
+        let states: [AtSecond; 5] = [
+            |second| ("a", building(second / 29)),
+            |_| ("a", IndexState::Waiting),
+            |_| ("a", IndexState::Building(None)),
+            |_| ("theirs", building(7)),
+            |_| ("theirs", IndexState::Failed("no".into())),
+        ];
+        for state in states {
+            let mut process = Process::default();
+            assert!(
+                (0..600).all(|second| process
+                    .look(second, state(second).0, state(second).1)
+                    .is_empty())
+            );
+        }
+    }
+
+    #[test]
+    fn indexes_share_a_step_up_to_the_cap_and_unique_ones_go_alone() {
+        let mut spec = CollectionSpec::new("c".parse().unwrap()).unique_index("u", &["u"]).unwrap();
+        for field in ["a", "b", "c", "d", "e", "f"] {
+            spec = spec.index(field, &[field]).unwrap();
+        }
+        let sizes: Vec<_> =
+            Process::default().steps(0, spec, &Actual::default()).iter().map(Vec::len).collect();
+        assert_eq!(sizes, [6, 1, 1]);
+    }
+}

@@ -1,0 +1,166 @@
+//! Taking turns at a server's management interface. One lock in the control namespace orders all
+//! processes, and one record beside it carries what outlives a turn.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use lockstead_core::{
+    Environment, ErrorKind, Namespace, Result,
+    seam::{Durability, Version},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Budget, BudgetScope};
+use crate::{
+    deadlines::Deadlines,
+    lock::{Guard, Lock, LockId, LockSettings, LockTable},
+    locked,
+    stored::{self, Format, millis},
+};
+
+const SPENDING_KEY: &str = "budget";
+
+/// Short, because everybody waits this long for a process that dies in its turn.
+const TURN_LEASE: Duration = Duration::from_secs(10);
+
+/// A build that nobody has vouched for in this time no longer counts.
+const BUILD_MEMORY: Duration = Duration::from_secs(30);
+
+/// One connection to one database server, and the budget that it is used under.
+pub(crate) struct Cluster {
+    pub backend: Deadlines,
+    pub budget: Budget,
+    pub locks: LockSettings,
+    controls: Mutex<BTreeMap<Namespace, Arc<LockTable>>>,
+}
+
+/// The namespace through which a service shares its budget.
+pub(super) struct Control {
+    pub scope: BudgetScope,
+    pub namespace: Namespace,
+    /// Whether it has yet to be created, in a store where that takes management calls.
+    pub is_unprepared: bool,
+}
+
+/// The budget that has been used. Times are by wall clock, which can only make a process gentler
+/// or less so.
+#[derive(Default, Serialize, Deserialize)]
+struct Spending {
+    format: Format,
+    calls: Vec<u64>,
+    builds: BTreeMap<String, u64>,
+}
+
+impl Cluster {
+    pub(crate) fn new(backend: Deadlines, budget: Budget, locks: LockSettings) -> Arc<Self> {
+        Arc::new(Self { backend, budget, locks, controls: Mutex::default() })
+    }
+
+    pub(crate) fn control_tables(&self) -> Vec<Arc<LockTable>> {
+        locked(&self.controls).values().cloned().collect()
+    }
+
+    /// The widest control namespace that these credentials reach.
+    pub(super) async fn control(&self, own: &Namespace) -> Result<Control> {
+        let main = |service| Namespace { service, environment: Environment::default() };
+        let is_costly = self.backend.connected().await?.needs_namespaces();
+        for (scope, namespace) in [
+            (BudgetScope::Shared, main(self.budget.control.clone())),
+            (BudgetScope::Service, main(own.service.clone())),
+            (BudgetScope::Environment, own.clone()),
+        ] {
+            match self.backend.read(|b| b.peek_record(&namespace, SPENDING_KEY)).await {
+                Err(error) if error.kind() == ErrorKind::Denied && namespace != *own => {}
+                Ok(None)
+                    if is_costly
+                        && scope == BudgetScope::Shared
+                        && !self.budget.creates_control => {}
+                found => {
+                    return Ok(Control {
+                        scope,
+                        is_unprepared: found?.is_none() && is_costly,
+                        namespace,
+                    });
+                }
+            }
+        }
+        Ok(Control {
+            scope: BudgetScope::Environment,
+            namespace: own.clone(),
+            is_unprepared: false,
+        })
+    }
+
+    pub(super) fn turn_lock(&self, control: &Control) -> Lock {
+        let new = || LockTable::new(control.namespace.clone(), &self.backend, self.locks.clone());
+        let table =
+            Arc::clone(locked(&self.controls).entry(control.namespace.clone()).or_insert_with(new));
+        Lock::on(table, LockId::Turn(SPENDING_KEY.into())).lease(TURN_LEASE)
+    }
+
+    /// Runs `work` in a turn that has been granted, and then passes the turn on.
+    pub(super) async fn in_turn<T>(
+        &self,
+        control: &Control,
+        guard: Guard,
+        work: impl AsyncFnOnce(&mut Builds) -> Result<T>,
+    ) -> Result<T> {
+        let (namespace, wall) = (&control.namespace, || millis(self.locks.clock.wall()));
+        let (version, spending): (Option<Version>, Spending) =
+            stored::read(&self.backend, namespace, SPENDING_KEY).await?;
+        let throttle = self.backend.connected().await?.throttle();
+        let ages =
+            spending.calls.iter().map(|at| Duration::from_millis(wall().saturating_sub(*at)));
+        throttle.inspect(|throttle| throttle.take_over(ages));
+        let mut builds = Builds { in_flight: spending.builds, wall: wall() };
+        builds.in_flight.retain(|_, seen| seen.abs_diff(wall()) < millis(BUILD_MEMORY));
+
+        let result = guard
+            .protect(work(&mut builds))
+            .await
+            .unwrap_or_else(|lost| Err(lockstead_core::Error::unavailable(lost.to_string())));
+
+        let calls = throttle
+            .iter()
+            .flat_map(|throttle| throttle.pass_on())
+            .map(|age| wall().saturating_sub(millis(age)));
+        let spending =
+            Spending { format: Format, calls: calls.collect(), builds: builds.in_flight };
+        // Losing either write costs the next turn a little accuracy or one lease, and no more.
+        let _ = stored::write(
+            &self.backend,
+            namespace,
+            (SPENDING_KEY, version),
+            &spending,
+            Durability::Relaxed,
+            &[],
+        )
+        .await;
+        let _ = guard.release().await;
+        result
+    }
+}
+
+/// The index builds of every service that shares the budget.
+pub(super) struct Builds {
+    in_flight: BTreeMap<String, u64>,
+    wall: u64,
+}
+
+impl Builds {
+    pub(super) fn count(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    pub(super) fn set(&mut self, namespace: &Namespace, label: &str, is_in_flight: bool) {
+        let key = format!("{namespace}: {label}");
+        if is_in_flight {
+            self.in_flight.insert(key, self.wall)
+        } else {
+            self.in_flight.remove(&key)
+        };
+    }
+}
