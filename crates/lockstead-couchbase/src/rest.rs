@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_util::future::select_ok;
-use lockstead_core::{Error, ErrorKind, Result, seam::Password};
+use lockstead_core::{Error, ErrorKind, Result, seam::{Password, Throttle}};
 use reqwest::{Certificate, Client, Method, RequestBuilder, redirect::Policy};
 use rustls_pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
@@ -34,6 +34,8 @@ pub(crate) struct Rest {
     /// Counts query requests, to spread them over the nodes.
     turn: AtomicUsize,
     is_closed: AtomicBool,
+    /// What management calls and statements about indexes pass.
+    pub throttle: Throttle,
 }
 
 /// Each as `host:port`.
@@ -137,6 +139,7 @@ impl Rest {
             nodes: Mutex::new(Nodes { management: management.collect(), query: Vec::new() }),
             turn: AtomicUsize::new(rand::random::<u16>().into()),
             is_closed: AtomicBool::new(false),
+            throttle: Throttle::default(),
         };
         rest.find_nodes().await.map(|()| rest)
     }
@@ -215,6 +218,7 @@ impl Rest {
         let mut failure = Error::unavailable("Couchbase: no node is known");
         let nodes = locked(&self.nodes).management.clone();
         for node in nodes {
+            self.throttle.admit().await;
             let request = self.request(method.clone(), &node, path)?;
             match send(if form.is_empty() { request } else { request.form(form) }).await {
                 Ok(reply) => return Ok(reply),

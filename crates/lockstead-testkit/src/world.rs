@@ -116,6 +116,8 @@ impl World {
         // Tests that share a server must not share a turn, since their clocks stand still.
         let mut budget = Budget::default();
         budget.control = format!("control-{}", self.environment.tag().unwrap()).parse().unwrap();
+        // The throttle waits in real time, and has tests of its own.
+        budget.calls_per_second = 1000;
         let builder = Store::builder()
             .environment(self.environment.clone())
             .clock(clock.clone())

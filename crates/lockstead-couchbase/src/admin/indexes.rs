@@ -116,6 +116,7 @@ impl CouchbaseBackend {
             "SELECT i.* FROM system:indexes AS i WHERE i.`using` = \"gsi\" AND (i.bucket_id = $bucket AND i.scope_id = $scope \
              OR i.bucket_id IS MISSING AND i.keyspace_id = $bucket AND $scope = \"_default\")",
         );
+        self.rest.throttle.admit().await;
         let rows = self
             .rest
             .query(&select.with("$bucket", &*place.bucket).with("$scope", &*place.scope))
@@ -163,6 +164,7 @@ impl CouchbaseBackend {
     }
 
     async fn alter(&self, statement: String) -> Result<()> {
+        self.rest.throttle.admit().await;
         outcome(self.rest.query(&Statement::new(statement)).await)
     }
 
@@ -212,6 +214,7 @@ impl CouchbaseBackend {
     }
 
     pub(super) async fn drop_index(&self, place: &Place, name: &str) -> Result<()> {
+        self.rest.throttle.admit().await;
         match self
             .select(place, &Statement::new(format!("DROP INDEX {} ON {place}", quoted(name))))
             .await

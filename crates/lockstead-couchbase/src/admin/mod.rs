@@ -9,7 +9,7 @@ mod user;
 use lockstead_core::{
     CollectionName, Environment, Namespace, Result, ServiceName,
     seam::{
-        Admin, IndexState, NamespaceState, Observed, ObservedCollection, Password, Step, UserState,
+        Admin, IndexState, NamespaceState, Observed, ObservedCollection, Password, Step, Throttle, UserState,
     },
 };
 
@@ -109,6 +109,14 @@ impl Admin for CouchbaseBackend {
             }
             Step::DropNamespace => self.drop_namespace(&Place::records(namespace)).await,
         }
+    }
+
+    fn throttle(&self) -> Option<&Throttle> {
+        Some(&self.rest.throttle)
+    }
+
+    fn needs_namespaces(&self) -> bool {
+        true
     }
 
     async fn observe_user(&self, namespace: &Namespace) -> Result<UserState> {

@@ -112,6 +112,11 @@ impl Simulator {
         self.shared.cluster().calls.clone()
     }
 
+    /// Starts counting afresh.
+    pub fn forget_calls(&self) {
+        self.shared.cluster().calls = Calls::default();
+    }
+
     /// Lets every slow, stuck, queued or paused build complete.
     pub fn finish_builds(&self) {
         let mut cluster = self.shared.cluster();

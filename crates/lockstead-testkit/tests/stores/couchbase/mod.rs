@@ -1,5 +1,6 @@
 //! What is particular to Couchbase, against the simulator.
 
+mod manager;
 mod peer;
 mod simulator;
 mod storage;
@@ -21,6 +22,7 @@ type Cases = &'static [(&'static str, for<'a> fn(&'a Site) -> LocalBoxFuture<'a,
 pub fn add(suite: &mut Suite) {
     for (group, needs, cases) in [
         ("couchbase::storage", &[][..], storage::CASES),
+        ("couchbase::manager", &[], manager::CASES),
         ("couchbase::writes", &[], writes::CASES),
         ("couchbase::simulator", &[], simulator::CASES),
         ("couchbase_python", &["couchbase-python"], peer::CASES),
