@@ -9,7 +9,10 @@ use std::{
 };
 
 use futures_util::future::select_ok;
-use lockstead_core::{Error, ErrorKind, Result, seam::{Password, Throttle}};
+use lockstead_core::{
+    Error, ErrorKind, Result,
+    seam::{Password, Throttle},
+};
 use reqwest::{Certificate, Client, Method, RequestBuilder, redirect::Policy};
 use rustls_pki_types::CertificateDer;
 use serde::de::DeserializeOwned;

@@ -219,8 +219,25 @@ impl MongoBackend {
         collection: &CollectionName,
         index: &str,
     ) -> Option<Progress> {
+        let operation = |all_users| self.build_operation(database, collection, index, all_users);
+        let build = match operation(true).await {
+            // A confined user may see only its own operations.
+            Err(_) => operation(false).await.ok()??,
+            Ok(build) => build?,
+        };
+        let count = |name| build.get_i64(name).ok().map(i64::unsigned_abs);
+        Some(Progress { done: count("done")?, total: count("total")? })
+    }
+
+    async fn build_operation(
+        &self,
+        database: &Database,
+        collection: &CollectionName,
+        index: &str,
+        all_users: bool,
+    ) -> mongodb::error::Result<Option<Document>> {
         let pipeline = [
-            doc! { "$currentOp": { "idleConnections": true } },
+            doc! { "$currentOp": { "idleConnections": true, "allUsers": all_users } },
             doc! { "$match": {
                 "ns": format!("{}.{collection}", database.name()),
                 "command.indexes.name": index,
@@ -230,16 +247,7 @@ impl MongoBackend {
         ];
         self.throttle.admit().await;
         let admin = self.client.database("admin");
-        let build = admin
-            .aggregate(pipeline)
-            .read_concern(ReadConcern::local())
-            .await
-            .ok()?
-            .try_next()
-            .await
-            .ok()??;
-        let count = |name| build.get_i64(name).ok().map(i64::unsigned_abs);
-        Some(Progress { done: count("done")?, total: count("total")? })
+        admin.aggregate(pipeline).read_concern(ReadConcern::local()).await?.try_next().await
     }
 }
 

@@ -219,25 +219,23 @@ impl Service {
         if *name == Environment::default() {
             return Err(Error::invalid("`main` is never dropped"));
         }
-        match self.environment(name.clone()).await? {
-            None => {
-                return Err(Error::new(
-                    ErrorKind::NotFound,
-                    format!("`{service}` has no environment {:?}", name.as_str()),
-                ));
-            }
+        let check = async || match self.environment(name.clone()).await? {
+            None => Err(Error::new(
+                ErrorKind::NotFound,
+                format!("`{service}` has no environment {:?}", name.as_str()),
+            )),
             Some(status) if status.is_in_use && !even_in_use => {
                 let fault = format!(
                     "a process has environment {:?} of `{service}` open; stop it, or drop with --force",
                     name.as_str()
                 );
-                return Err(Error::new(ErrorKind::Conflict, fault));
+                Err(Error::new(ErrorKind::Conflict, fault))
             }
-            Some(_) => {}
-        }
-        self.keeper()
-            .drop_namespace(&Namespace { environment: name.clone(), ..self.namespace().clone() })
-            .await?;
+            Some(_) => Ok(()),
+        };
+        check().await?;
+        let namespace = Namespace { environment: name.clone(), ..self.namespace().clone() };
+        self.keeper().drop_namespace(&namespace, check()).await?;
         let (main, key) = (main_of(self.namespace()), format!("{}{name}", LIST_KEYS[0]));
         self.backend().write(|b| b.delete_record(&main, &key, None)).await.map(drop)
     }

@@ -1,9 +1,11 @@
 //! `lockstead apply`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use futures_util::future::join_all;
+use indicatif::ProgressBar;
 use lockstead::{
-    Service,
+    Error, Service,
     schema::{ApplyEvent, State},
 };
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -39,29 +41,15 @@ impl Args {
             confirm(&doomed).await?;
         }
 
-        let (began, mut done, mut outcome) = (Instant::now(), Vec::new(), Ok(()));
         let spinner = output::progress(None, "{spinner} {elapsed} {wide_msg}");
-        for service in &services {
-            spinner.set_message(format!("{}: waiting for its turn", service.name()));
-            let applied =
-                service.apply(self.timeout.saturating_sub(began.elapsed()), |event| match event {
-                    ApplyEvent::Created(item) => {
-                        done.push(Line::new(service, item.clone()));
-                        spinner.set_message(format!("{}: created {}", service.name(), done.len()));
-                    }
-                    ApplyEvent::Waiting(items) => {
-                        let lines = items.iter().map(|item| Line::new(service, item.clone()));
-                        let lines: Vec<_> = lines
-                            .map(|line| {
-                                format!("{} {}: {}", line.place(), line.what(), line.state())
-                            })
-                            .collect();
-                        spinner.set_message(lines.join("; "));
-                    }
-                });
-            // One service's failure is no reason to leave the others without storage.
-            outcome = outcome.and(applied.await);
-        }
+        // Side by side, so that one service's trouble leaves no other without storage.
+        let applies = services.iter().map(|service| apply(service, self.timeout, &spinner));
+        let (created, results): (Vec<_>, Vec<_>) = join_all(applies).await.into_iter().unzip();
+        let mut done: Vec<_> = created.into_iter().flatten().collect();
+        let errors = results.into_iter().filter_map(Result::err);
+        let mut outcome = errors
+            .reduce(|all, next| Error::new(all.kind(), format!("{all}\n{next}")))
+            .map_or(Ok(()), Err);
         // Only now, so that an old index goes after the one that replaces it is ready.
         for service in &services {
             let own: Vec<_> = doomed
@@ -91,6 +79,31 @@ impl Args {
         }
         Ok(outcome?)
     }
+}
+
+/// What was created for one service, and how it ended.
+async fn apply(
+    service: &Service,
+    timeout: Duration,
+    spinner: &ProgressBar,
+) -> (Vec<Line>, lockstead::Result<()>) {
+    let mut created = Vec::new();
+    spinner.set_message(format!("{}: waiting for its turn", service.name()));
+    let report = |event: ApplyEvent<'_>| match event {
+        ApplyEvent::Created(item) => {
+            created.push(Line::new(service, item.clone()));
+            spinner.set_message(format!("{}: created {}", service.name(), created.len()));
+        }
+        ApplyEvent::Waiting(items) => {
+            let lines = items.iter().map(|item| Line::new(service, item.clone()));
+            let lines: Vec<_> = lines
+                .map(|line| format!("{} {}: {}", line.place(), line.what(), line.state()))
+                .collect();
+            spinner.set_message(lines.join("; "));
+        }
+    };
+    let result = service.apply(timeout, report).await;
+    (created, result)
 }
 
 async fn confirm(doomed: &[Line]) -> Outcome {

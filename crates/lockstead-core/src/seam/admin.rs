@@ -63,6 +63,9 @@ impl ObservedIndex {
     }
 }
 
+/// The name by which [`Step::DropIndex`] removes a collection's index of keys.
+pub const KEY_INDEX: &str = "#primary";
+
 /// A collection that exists.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ObservedCollection {

@@ -11,7 +11,7 @@ mod seat;
 mod throttle;
 
 pub use admin::{
-    Admin, IndexState, NamespaceSettings, NamespaceState, Observed, ObservedCollection,
+    Admin, IndexState, KEY_INDEX, NamespaceSettings, NamespaceState, Observed, ObservedCollection,
     ObservedIndex, Password, Progress, Step, UserState,
 };
 pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// What the server calls a primary index that was given no name.
-pub(crate) const PRIMARY: &str = "#primary";
+pub(crate) const PRIMARY: &str = lockstead_core::seam::KEY_INDEX;
 
 pub(super) const RECORDS_INDEX: &str = "by_key";
 

@@ -9,7 +9,8 @@ mod user;
 use lockstead_core::{
     CollectionName, Environment, Namespace, Result, ServiceName,
     seam::{
-        Admin, IndexState, NamespaceState, Observed, ObservedCollection, Password, Step, Throttle, UserState,
+        Admin, IndexState, NamespaceState, Observed, ObservedCollection, Password, Step, Throttle,
+        UserState,
     },
 };
 

@@ -30,7 +30,9 @@ pub(super) const CASES: Cases = named_async![
     a_busy_server_means_wait,
     what_somebody_deletes_comes_back_and_checks_back_off,
     old_and_new_versions_do_not_undo_each_others_view,
+    overlapping_declarations_all_become_ready,
     only_prune_removes_and_only_what_it_was_shown,
+    a_branch_that_is_opened_while_its_drop_waits_is_kept,
     shutdown_finishes_pending_storage_and_waits_for_dependents,
     branches_are_listed_as_typed_and_dropped_only_when_idle,
 ];
@@ -142,9 +144,12 @@ async fn what_somebody_deletes_comes_back_and_checks_back_off(world: &World) {
 
 async fn old_and_new_versions_do_not_undo_each_others_view(world: &World) {
     let version = |public: &str| format!("services.shop.collections.beers.public = [{public}]");
-    let old = world.declaring(&version("'name', 'cost'")).await;
+    let index = "services.shop.collections.beers.indexes = [{ name = 'a', fields = ['a'] }]";
+    let old = world.declaring(&format!("{}\n{index}", version("'name', 'cost'"))).await;
     old.collection("beers").insert("k", json!({"name": "A", "cost": 1})).await.unwrap();
-    world.declaring(&version("'name'")).await.service.ready().await.unwrap();
+    let new = world.declaring(&version("'name'")).await.service;
+    new.ready().await.unwrap();
+    assert_eq!(new.prune(&new.plan().await.unwrap()).await.unwrap().len(), 1);
 
     world.declaring(&version("'name', 'cost'")).await.service.ready().await.unwrap();
     world.pass(Duration::from_secs(130)).await;
@@ -152,6 +157,46 @@ async fn old_and_new_versions_do_not_undo_each_others_view(world: &World) {
         old.service.public_view().get("beers", "k").await.unwrap().unwrap().body.as_str(),
         r#"{"name":"A"}"#
     );
+}
+
+async fn overlapping_declarations_all_become_ready(world: &World) {
+    let client = world.client().await;
+    let narrow = CollectionSpec::new("beers".parse().unwrap());
+    let mut wide = narrow.clone().index("by_a", &["a"]).unwrap();
+    wide.public = vec!["a".parse().unwrap()];
+    let (older, newer) = tokio::join!(client.service.declare(narrow), client.service.declare(wide));
+    older.unwrap().insert("k", json!({})).await.unwrap();
+    assert!(newer.unwrap().readiness() == Readiness::Ready && is_all_ready(&client).await);
+}
+
+async fn a_branch_that_is_opened_while_its_drop_waits_is_kept(world: &World) {
+    let open = async |environment: &str| {
+        let client =
+            world.client_with(|builder| builder.environment(environment.parse().unwrap())).await;
+        let name = format!("late-{}", world.namespace().environment.tag().unwrap());
+        (client.store.service(&name).unwrap(), client)
+    };
+    let (branch, first) = open("b").await;
+    branch.collection("c").unwrap().insert("k", json!({})).await.unwrap();
+    first.store.shutdown().await.unwrap();
+
+    let (blocker, blocked) = open("main").await;
+    let (stalls, mut has_stalled) = tokio::sync::watch::channel(false);
+    blocked.faults.set(move |call| {
+        stalls.send_modify(|is_stalled| *is_stalled |= *call == Call::Observe);
+        stalls.borrow().then_some(Fault::Hang)
+    });
+    let _in_turn = world.start(async move { blocker.prune(&[]).await }).await;
+    has_stalled.wait_for(|is_stalled| *is_stalled).await.unwrap();
+    let operator = open("main").await.0;
+    let dropping = world
+        .start(async move { operator.drop_environment(&"b".parse().unwrap(), false).await })
+        .await;
+
+    let reopened = open("b").await.0.collection("c").unwrap();
+    reopened.insert("later", json!({})).await.unwrap();
+    assert_fails(world.until(dropping).await.0, Conflict, "open");
+    assert_eq!(export(&reopened).await.len(), 2);
 }
 
 async fn only_prune_removes_and_only_what_it_was_shown(world: &World) {

@@ -113,10 +113,7 @@ impl Keeper {
             });
             // First, so that no process trusts the ledger about what is half gone.
             let (version, mut ledger) = self.read_ledger().await?;
-            items
-                .iter()
-                .filter_map(|item| item.resource.collection())
-                .for_each(|collection| ledger.forget(collection));
+            items.iter().for_each(|item| ledger.forget(&item.resource));
             self.write_ledger(version, ledger).await?;
             let mut dropped = None;
             for item in &items {
@@ -142,9 +139,15 @@ impl Keeper {
         self.take_turn(wanted, prune).await
     }
 
-    /// Removes one of this service's environments, whole.
-    pub(crate) async fn drop_namespace(&self, namespace: &Namespace) -> Result<()> {
+    /// Removes one of this service's environments, whole, if `last_check` passes once the turn has
+    /// come, which can be long after it was asked for.
+    pub(crate) async fn drop_namespace(
+        &self,
+        namespace: &Namespace,
+        last_check: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         self.take_turn(&[], async |_| {
+            last_check.await?;
             self.cluster.backend.manage(|b| b.apply(namespace, &Step::DropNamespace)).await
         })
         .await

@@ -7,7 +7,7 @@ use std::{
 
 use lockstead_core::{
     CollectionName, Error, ErrorKind,
-    seam::{IndexState, Step},
+    seam::{IndexState, KEY_INDEX, Step},
 };
 
 use super::{
@@ -148,11 +148,13 @@ impl Look<'_> {
             match step {
                 None => {}
                 Some(Step::BuildIndexes(collection, mut names)) => {
-                    names.truncate(self.budget.builds);
+                    // The index of keys is built with the others, and is as much work as any.
+                    let builds_keys = matches!(item.resource, Resource::Collection { .. });
+                    names.truncate(self.budget.builds.saturating_sub(builds_keys.into()));
                     let is_named = |other: &&Item| matches!(&other.resource, Resource::Index { collection: at, name, .. } if *at == collection && names.contains(name));
                     task.builds =
                         self.items.iter().filter(is_named).map(super::ledger::label).collect();
-                    task.builds.extend(task.builds.is_empty().then_some(label));
+                    task.builds.extend(builds_keys.then_some(label));
                     task.add(Step::BuildIndexes(collection, names), item);
                 }
                 Some(step) => {
@@ -216,15 +218,27 @@ impl Look<'_> {
                 None
             }
         };
-        match (ailment, &item.resource, &item.action) {
-            (Some(ailment), Resource::Index { collection, name, .. }, _) if item.is_own => {
+        let cure = match (&item.resource, &item.action) {
+            (Resource::Index { collection, name, .. }, _) if item.is_own => {
+                Some(Step::DropIndex(collection.clone(), name.clone()))
+            }
+            (Resource::Collection { .. }, Some(Action::Step(step @ Step::CreateCollection(_)))) => {
+                Some(step.clone())
+            }
+            (Resource::Collection { collection }, _) => {
+                Some(Step::DropIndex(collection.clone(), KEY_INDEX.to_owned()))
+            }
+            _ => None,
+        };
+        match (ailment, cure, &item.action) {
+            (Some(ailment), Some(cure), _) => {
                 if heals >= MAX_HEALS {
                     return Err(Error::invalid(format!(
                         "{ailment}, and it has been started again {heals} times"
                     )));
                 }
                 ledger.heals.extend(self.ids(label).map(|id| (id.clone(), heals + 1)));
-                Ok(Some(Step::DropIndex(collection.clone(), name.clone())))
+                Ok(Some(cure))
             }
             (Some(ailment), ..) if item.state == State::Failed => Err(Error::invalid(format!(
                 "{ailment}; Lockstead did not name it, so drop it yourself"

@@ -43,6 +43,13 @@ pub(crate) struct Wanted {
     pub is_declared: bool,
 }
 
+impl Wanted {
+    fn with(&self, other: &Self) -> Option<Self> {
+        let spec = self.spec.merged(&other.spec).ok()?;
+        Some(Self { spec, is_declared: self.is_declared || other.is_declared })
+    }
+}
+
 /// What callers ask about: declared against present.
 #[derive(Default)]
 struct Status {
@@ -106,9 +113,12 @@ impl Keeper {
         let mut wanted = locked(&self.wanted);
         let (was_idle, mut is_new) = (wanted.is_empty(), false);
         for one in some {
-            if !wanted.contains(one) {
+            // An older handle must not narrow what has been declared since.
+            let earlier = wanted.iter().find(|earlier| earlier.spec.name == one.spec.name);
+            let one = earlier.and_then(|earlier| earlier.with(one)).unwrap_or_else(|| one.clone());
+            if !wanted.contains(&one) {
                 wanted.retain(|earlier| earlier.spec.name != one.spec.name);
-                wanted.push(one.clone());
+                wanted.push(one);
                 is_new = true;
             }
         }
@@ -139,6 +149,15 @@ impl Keeper {
         }
     }
 
+    /// What some collections need by now, since a later declaration may have added to them.
+    fn current_needs(&self, some: &[Wanted]) -> Result<Vec<Need>> {
+        let wanted = locked(&self.wanted);
+        let current = |one: &Wanted| {
+            wanted.iter().find(|kept| kept.spec.name == one.spec.name).unwrap_or(one).clone()
+        };
+        needs(&some.iter().map(current).collect::<Vec<_>>(), false)
+    }
+
     fn judge(status: &Status, needs: &[Need]) -> Readiness {
         let refusal = needs.iter().find_map(|need| status.refused.get(&need.source));
         match (
@@ -152,7 +171,7 @@ impl Keeper {
 
     pub(crate) fn readiness(self: &Arc<Self>, some: &[Wanted]) -> Readiness {
         self.want(some);
-        needs(some, false)
+        self.current_needs(some)
             .map_or_else(Readiness::Failed, |needs| Self::judge(&self.status.borrow(), &needs))
     }
 
@@ -160,11 +179,12 @@ impl Keeper {
     /// not answer ends the wait too.
     pub(crate) async fn ready(self: &Arc<Self>, some: &[Wanted], is_patient: bool) -> Result<()> {
         self.want(some);
-        let (needs, mut status, mut stopped) =
-            (needs(some, false)?, self.status.subscribe(), self.stopped.subscribe());
+        let (mut status, mut stopped) = (self.status.subscribe(), self.stopped.subscribe());
         loop {
+            status.mark_unchanged();
+            let needs = self.current_needs(some)?;
             let verdict = {
-                let status = status.borrow_and_update();
+                let status = status.borrow();
                 match Self::judge(&status, &needs) {
                     Readiness::Ready => Some(Ok(())),
                     Readiness::Failed(error) => Some(Err(error)),

@@ -134,8 +134,14 @@ impl Ledger {
     }
 
     /// Forgets everything about storage that has been removed, so that whoever needs it looks again.
-    pub(super) fn forget(&mut self, collection: &CollectionName) {
-        let is_other = |id: &String| id.split(' ').next() != Some(collection.as_str());
+    pub(super) fn forget(&mut self, removed: &Resource) {
+        let Some(collection) = removed.collection() else { return };
+        // The views that were published are what keeps an old version from publishing its own again.
+        let keeps_views = !matches!(removed, Resource::Collection { .. });
+        let is_other = |id: &String| {
+            let mut words = id.split(' ');
+            words.next() != Some(collection.as_str()) || keeps_views && words.next() == Some("view")
+        };
         self.ready.retain(is_other);
         self.pending.retain(|id, _| is_other(id));
         self.failed.retain(|id, _| is_other(id));

@@ -72,12 +72,12 @@ impl Cluster {
             (BudgetScope::Service, main(own.service.clone())),
             (BudgetScope::Environment, own.clone()),
         ] {
+            // There, even looking for a control namespace is a management call.
+            if is_costly && scope == BudgetScope::Shared && !self.budget.creates_control {
+                continue;
+            }
             match self.backend.read(|b| b.peek_record(&namespace, SPENDING_KEY)).await {
                 Err(error) if error.kind() == ErrorKind::Denied && namespace != *own => {}
-                Ok(None)
-                    if is_costly
-                        && scope == BudgetScope::Shared
-                        && !self.budget.creates_control => {}
                 found => {
                     return Ok(Control {
                         scope,

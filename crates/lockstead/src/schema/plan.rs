@@ -214,11 +214,13 @@ pub(crate) fn plan(
         let resource = Resource::Collection { collection: source.clone() };
         items.push(match existing.and_then(|existing| existing.key_index.as_ref()) {
             _ if specs.is_empty() => Item::new(resource, State::Undeclared, None),
-            None | Some(IndexState::Failed(_)) => Item::new(
-                resource,
-                State::Missing,
-                Some(Action::Step(Step::CreateCollection(source.clone()))),
-            ),
+            state @ (None | Some(IndexState::Failed(_))) => {
+                let create = Action::Step(Step::CreateCollection(source.clone()));
+                Item {
+                    observed: state.cloned(),
+                    ..Item::new(resource, State::Missing, Some(create))
+                }
+            }
             Some(state) => Item::built(resource, state),
         });
 

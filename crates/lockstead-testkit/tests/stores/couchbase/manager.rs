@@ -20,6 +20,7 @@ pub(super) const CASES: Cases = named_async![
     a_fleet_keeps_to_one_budget_and_a_restart_changes_nothing,
     a_stuck_or_failed_index_is_made_again,
     an_index_that_always_sticks_is_given_up_and_blocks_nothing_else,
+    a_stuck_primary_index_is_healthy_within_45_seconds_by_default,
     a_queued_or_paused_index_is_left_alone,
     a_busy_and_lagging_cluster_answers_the_first_query_after_ready,
 ];
@@ -74,15 +75,17 @@ async fn a_fleet_keeps_to_one_budget_and_a_restart_changes_nothing(site: &Site) 
 
     site.0.forget_calls();
     assert!(join_all(fleet.iter().map(Service::ready)).await.iter().all(Result::is_ok));
+    // Each collection has a primary index too.
     let calls = site.0.calls();
     assert!(calls.peak_management_rate <= 100 && calls.peak_builds <= 8, "{calls:?}");
-    assert_eq!(calls.count("CREATE INDEX"), 20, "{calls:?}");
+    assert_eq!(calls.count("CREATE INDEX"), 2 * 20, "{calls:?}");
 
     let restarted = open(site, &time, &manifest).await;
     site.0.forget_calls();
     restarted.ready().await.unwrap();
     let calls = site.0.calls();
-    let management: Vec<_> = calls.by_kind.iter().filter(|call| !call.0.starts_with("kv")).collect();
+    let management: Vec<_> =
+        calls.by_kind.iter().filter(|call| !call.0.starts_with("kv")).collect();
     assert_eq!(management, [(&"GET /pools/default/buckets/shop/scopes".to_owned(), &1)]);
 }
 
@@ -98,6 +101,18 @@ async fn an_index_that_always_sticks_is_given_up_and_blocks_nothing_else(site: &
     assert!((3..=4).contains(&site.0.calls().count("DROP INDEX")), "{:?}", site.0.calls());
     assert!(service.status().await.unwrap().iter().any(|item| item.state == State::Failed));
     service.collection("pubs").unwrap().insert("k", json!({})).await.unwrap();
+}
+
+async fn a_stuck_primary_index_is_healthy_within_45_seconds_by_default(site: &Site) {
+    site.0.inject(|faults| faults.builds = [("#primary".into(), [Build::Stuck(40)].into())].into());
+    let time = Timeline::default();
+    let service = open(site, &time, "services.shop.collections.beers = {}").await;
+    assert_eq!(service.readiness(), Readiness::Reconciling);
+    tokio::select! {
+        outcome = service.ready() => outcome.unwrap(),
+        () = pass_looks(site, &time, 45 / 4 + 1) => panic!("still stuck"),
+    }
+    assert_eq!(site.0.calls().count("DROP INDEX"), 1);
 }
 
 async fn a_queued_or_paused_index_is_left_alone(site: &Site) {
