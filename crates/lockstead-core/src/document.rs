@@ -295,9 +295,31 @@ pub struct Document {
 
 impl Document {
     /// The document as files hold it: one line of Extended JSON, with the key first as `_id`.
-    pub fn to_line(&self) -> String {
-        let fields = self.body.as_str().strip_prefix('{').unwrap_or("}");
+    ///
+    /// Fails if another program gave the document an `_id` field that is not its key.
+    pub fn to_line(&self) -> Result<String> {
+        let rest = self.without_own_id()?;
+        let fields = rest.as_deref().unwrap_or(self.body.as_str()).strip_prefix('{').unwrap_or("}");
         let comma = if fields == "}" { "" } else { "," };
-        format!("{{\"{KEY_FIELD}\":{}{comma}{fields}", self.key)
+        Ok(format!("{{\"{KEY_FIELD}\":{}{comma}{fields}", self.key))
+    }
+
+    /// The body's other fields, if it has an `_id`, which a reader would take for the key.
+    fn without_own_id(&self) -> Result<Option<String>> {
+        // Most bodies need no parse.
+        if !self.body.as_str().contains("\"_id\"") {
+            return Ok(None);
+        }
+        let json = self.body.json()?;
+        let Some(own) = json.get(KEY_FIELD) else { return Ok(None) };
+        if !Key::new(own.clone()).is_ok_and(|own| own == self.key) {
+            return Err(Error::incompatible(format!(
+                "document {} has an `_id` field that is not its key, and a line has room for only one `_id`; rename or remove the field",
+                self.key
+            )));
+        }
+        let mut fields = json.as_object().cloned().unwrap_or_default();
+        fields.shift_remove(KEY_FIELD);
+        Ok(Some(Value::Object(fields).to_string()))
     }
 }

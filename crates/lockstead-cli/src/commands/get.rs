@@ -24,7 +24,7 @@ impl Args {
                 false => path.open(&context.store)?.get(key).await?,
             };
             if let Some(document) = found {
-                return output::line(document.to_line()).await;
+                return output::line(document.to_line()?).await;
             }
         }
         if !is_outsider {

@@ -46,7 +46,7 @@ async fn compare(world: &World, mut generator: Generator) {
     for name in ["plain", "indexed"] {
         import(
             &client.collection(name),
-            documents.iter().map(StoredDocument::to_line).collect::<String>(),
+            documents.iter().map(StoredDocument::to_line).collect::<Result<String, _>>().unwrap(),
         )
         .await
         .unwrap();

@@ -16,7 +16,7 @@ impl Collection {
     /// gives the same keys, values and BSON types.
     pub async fn export(&self) -> Result<BoxStream<'static, Result<String>>> {
         let documents = self.select(self.query())?.documents().await?;
-        Ok(documents.map(|document| Ok(document?.to_line())).boxed())
+        Ok(documents.map(|document| document?.to_line()).boxed())
     }
 }
 

@@ -1,8 +1,13 @@
 //! Writes that meet a transaction halfway, or get no clear answer.
 
+use futures_util::TryStreamExt;
 use lockstead::{
-    ErrorKind::{Conflict, Invalid, LockLost, OutcomeUnknown},
+    ErrorKind::{Conflict, Incompatible, Invalid, LockLost, OutcomeUnknown},
     json,
+};
+use lockstead_core::{
+    Body, Key,
+    seam::{Documents, OnExisting},
 };
 use lockstead_testkit::{
     conformance::{assert_fails, body, export},
@@ -10,7 +15,7 @@ use lockstead_testkit::{
     named_async,
 };
 
-use super::{Cases, Site};
+use super::{Cases, Site, shop};
 
 pub const CASES: Cases = named_async![
     a_plain_write_is_not_lost_under_a_commit,
@@ -20,6 +25,7 @@ pub const CASES: Cases = named_async![
     an_ambiguous_write_says_so,
     a_lock_settles_an_ambiguous_write_by_reading,
     a_document_too_large_for_a_transaction_is_refused,
+    a_foreign_id_field_is_never_exported_as_the_key,
 ];
 
 impl Site {
@@ -135,4 +141,25 @@ async fn a_document_too_large_for_a_transaction_is_refused(site: &Site) {
         Invalid,
         "10 MB",
     );
+}
+
+async fn a_foreign_id_field_is_never_exported_as_the_key(site: &Site) {
+    let items = site.service().await.collection("items").unwrap();
+    items.insert("a", json!({"of": {"_id": 1}})).await.unwrap();
+    let (backend, name) = (site.backend().await, "items".parse().unwrap());
+    let store = async |key: &str, text: &str| {
+        let documents = vec![(Key::from(key), Body::stored(text.into()))];
+        backend.load(&shop(), &name, documents, OnExisting::Stop).await.unwrap();
+    };
+    store("b", r#"{"n":1,"_id":"b"}"#).await;
+    store("c", r#"{"_id":"c"}"#).await;
+    assert_eq!(
+        export(&items).await,
+        [r#"{"_id":"a","of":{"_id":1}}"#, r#"{"_id":"b","n":1}"#, r#"{"_id":"c"}"#]
+    );
+
+    store("user::1", r#"{"_id":"1"}"#).await;
+    let lines = items.export().await.unwrap().try_collect::<Vec<_>>().await;
+    assert_fails(lines, Incompatible, r#"document "user::1" has an `_id` field"#);
+    assert_eq!(body(&items, "user::1").await, Some(json!({"_id": "1"})));
 }
