@@ -23,6 +23,10 @@ const LOAD_CHUNK: usize = 250;
 
 #[async_trait::async_trait]
 impl Documents for CouchbaseBackend {
+    fn has_bson_types(&self) -> bool {
+        false
+    }
+
     async fn get(
         &self,
         namespace: &Namespace,

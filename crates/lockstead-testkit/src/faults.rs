@@ -262,6 +262,10 @@ impl Register for Faulty {
 
 #[async_trait::async_trait]
 impl Documents for Faulty {
+    fn has_bson_types(&self) -> bool {
+        self.inner.has_bson_types()
+    }
+
     async fn get(
         &self,
         namespace: &Namespace,

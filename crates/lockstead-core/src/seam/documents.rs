@@ -113,6 +113,12 @@ pub struct Loaded {
 /// creates a collection before it writes there.
 #[async_trait::async_trait]
 pub trait Documents: Send + Sync {
+    /// Whether a plain integer past 32 bits stands for a BSON `Int64`, a type that its field should
+    /// keep. Not so where other programs read the documents as plain JSON.
+    fn has_bson_types(&self) -> bool {
+        true
+    }
+
     /// One document, reflecting every write acknowledged before the call.
     async fn get(
         &self,

@@ -2,6 +2,7 @@
 
 use futures_util::TryStreamExt;
 use lockstead::{
+    Document,
     ErrorKind::{Conflict, Incompatible, Invalid, LockLost, OutcomeUnknown},
     json,
 };
@@ -14,6 +15,7 @@ use lockstead_testkit::{
     couchbase_sim::CommitFault,
     named_async,
 };
+use serde::{Deserialize, Serialize};
 
 use super::{Cases, Site, shop};
 
@@ -26,6 +28,7 @@ pub const CASES: Cases = named_async![
     a_lock_settles_an_ambiguous_write_by_reading,
     a_document_too_large_for_a_transaction_is_refused,
     a_foreign_id_field_is_never_exported_as_the_key,
+    a_save_leaves_a_plain_number_plain,
 ];
 
 impl Site {
@@ -162,4 +165,28 @@ async fn a_foreign_id_field_is_never_exported_as_the_key(site: &Site) {
     let lines = items.export().await.unwrap().try_collect::<Vec<_>>().await;
     assert_fails(lines, Incompatible, r#"document "user::1" has an `_id` field"#);
     assert_eq!(body(&items, "user::1").await, Some(json!({"_id": "1"})));
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, Document)]
+#[document(collection = "quotas")]
+struct Quota {
+    #[document(key)]
+    id: String,
+    bytes: i64,
+    peaks: Vec<i64>,
+    spelt: i64,
+}
+
+async fn a_save_leaves_a_plain_number_plain(site: &Site) {
+    let quotas = site.service().await.repository::<Quota>().await.unwrap();
+    let large = 3_000_000_000_i64;
+    let stored = json!({"bytes": large, "peaks": [large], "spelt": {"$numberLong": "1"}});
+    quotas.collection().insert("q", stored).await.unwrap();
+    let empty = |quota: &mut Quota| {
+        (quota.bytes, quota.spelt) = (0, 0);
+        quota.peaks.push(0);
+    };
+    quotas.update("q", empty).await.unwrap();
+    let expected = json!({"bytes": 0, "peaks": [large, 0], "spelt": {"$numberLong": "0"}});
+    assert_eq!(body(quotas.collection(), "q").await, Some(expected));
 }

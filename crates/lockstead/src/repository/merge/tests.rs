@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::{super::shape::Field, Shape, merge};
 
 fn merged(stored: Value, base: Value, mine: Value) -> Value {
-    merge(&stored, &base, mine, None)
+    merge(&stored, &base, mine, None, true)
 }
 
 fn long(n: i64) -> Value {
@@ -59,7 +59,7 @@ fn a_field_that_was_read_from_an_alias_is_written_there() {
         fields: &[Field { name: "new", aliases: &["old"], shape: None }],
         flattened: &[],
     };
-    let save = |mine| merge(&json!({"old": 1}), &json!({"new": 1}), mine, Some(&SHAPE));
+    let save = |mine| merge(&json!({"old": 1}), &json!({"new": 1}), mine, Some(&SHAPE), true);
     assert_eq!(save(json!({"new": 2})), json!({"old": 2}));
     assert_eq!(save(json!({})), json!({}));
 }
