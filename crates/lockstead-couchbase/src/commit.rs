@@ -48,7 +48,7 @@ pub(crate) struct FenceTurns([tokio::sync::Mutex<()>; 32]);
 pub(crate) struct Write<'a> {
     pub kv: Kv,
     pub id: String,
-    pub found: Option<u64>,
+    pub found: Option<Revision>,
     pub body: Option<&'a Body>,
 }
 
@@ -168,8 +168,8 @@ impl CouchbaseBackend {
     async fn find<'a>(&self, kv: &Kv, change: &'a Change) -> Result<(Write<'a>, bool)> {
         let id = keys::id(&change.key);
         let stored = self.read_committed(kv, &id).await?;
-        let found = stored.as_ref().map(|stored| stored.cas);
-        change.check(found.map(|cas| Revision(cas.into())))?;
+        let found = stored.as_ref().map(Stored::revision);
+        change.check(found)?;
         if found.is_none() && change.body.is_some() {
             self.note_spelling(kv.place(), &id, &change.key).await?;
         }
@@ -206,12 +206,16 @@ impl CouchbaseBackend {
         for statement in statements(writes)? {
             transaction.run(statement).await?;
         }
-        // The statements read each document afresh, and `COMMIT` requires what they saw. A CAS never
-        // recurs, so if it is still the one that was checked, that is the one they saw.
+        // The statements read each document afresh, and `COMMIT` requires what they saw. A revision
+        // never recurs, so if it is still the one that was checked, that is the one they saw.
         let now =
             each(writes.iter().map(|write| self.read_committed(&write.kv, &write.id)).collect())
                 .await?;
-        if writes.iter().zip(now).any(|(write, now)| write.found != now.map(|stored| stored.cas)) {
+        if writes
+            .iter()
+            .zip(now)
+            .any(|(write, now)| write.found != now.as_ref().map(Stored::revision))
+        {
             return Err(lost_race());
         }
         if !fences.is_empty() {
@@ -261,7 +265,10 @@ fn statements(writes: &[Write<'_>]) -> Result<Vec<Statement>> {
 
 impl Write<'_> {
     async fn plainly(&self) -> Result<Vec<Option<Revision>>, Setback> {
-        let revision = match (self.body, self.found) {
+        // Only the revision of a document that is not staged is a bare CAS.
+        let found =
+            self.found.map(|found| u64::try_from(found.0)).transpose().map_err(|_| lost_race())?;
+        let revision = match (self.body, found) {
             (Some(body), found) => {
                 Some(self.kv.put(&self.id, found, body.as_str()).await?.ok_or_else(lost_race)?)
             }

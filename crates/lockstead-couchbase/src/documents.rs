@@ -122,11 +122,7 @@ pub(crate) fn document(key: Key, stored: &Stored) -> Option<Document> {
             json = normal;
         }
     }
-    Some(Document {
-        key,
-        revision: Revision(stored.cas.into()),
-        body: Body::stored(json.to_string()),
-    })
+    Some(Document { key, revision: stored.revision(), body: Body::stored(json.to_string()) })
 }
 
 /// The id of the record that spells a key which its own id cannot.
@@ -141,11 +137,8 @@ impl CouchbaseBackend {
         let found = each(ids.iter().map(|id| self.read_committed(kv, id)).collect()).await?;
         let (mut writes, mut refusal) = (Vec::new(), None);
         for ((change, id), stored) in changes.iter().zip(ids).zip(found) {
-            let (found, body) = (stored.map(|stored| stored.cas), change.body.as_ref());
-            refusal = change
-                .check(found.map(|cas| Revision(cas.into())))
-                .and(body.map_or(Ok(()), check_size))
-                .err();
+            let (found, body) = (stored.as_ref().map(Stored::revision), change.body.as_ref());
+            refusal = change.check(found).and(body.map_or(Ok(()), check_size)).err();
             if refusal.is_some() {
                 break;
             }

@@ -20,7 +20,7 @@ use couchbase::{
     },
     subdoc::lookup_in_specs::{ExistsSpecOptions, LookupInSpec},
 };
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Result, Revision};
 use rustls_pki_types::CertificateDer;
 use tokio::time::timeout;
 
@@ -143,6 +143,18 @@ pub(crate) struct Stored {
     pub bytes: Vec<u8>,
     /// Whether a transaction is about to overwrite it, whatever is written meanwhile.
     pub is_staged: bool,
+}
+
+impl Stored {
+    /// A staged document has one CAS before and after its transaction's commit point, so its
+    /// revision has a hash of the body as well.
+    pub(crate) fn revision(&self) -> Revision {
+        let mut upper = [0; 8];
+        if self.is_staged {
+            upper.copy_from_slice(&blake3::hash(&self.bytes).as_bytes()[..8]);
+        }
+        Revision((u128::from(u64::from_le_bytes(upper)) << 64) | u128::from(self.cas))
+    }
 }
 
 /// One collection.

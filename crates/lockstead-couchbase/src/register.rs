@@ -84,9 +84,10 @@ impl Register for CouchbaseBackend {
         let Some(kv) = self.open(&place).await? else { return Ok(absent) };
         let mut attempts = Attempts::new();
         loop {
-            let Some(Stored { cas, is_staged, .. }) = self.read_committed(&kv, &id).await? else {
+            let Some(stored) = self.read_committed(&kv, &id).await? else {
                 return Ok(absent);
             };
+            let (&Stored { cas, is_staged, .. }, found) = (&stored, Some(stored.revision()));
             if expect.is_some_and(|version| version.0 != cas) {
                 return Ok(Outcome::Conflict);
             }
@@ -95,7 +96,7 @@ impl Register for CouchbaseBackend {
                 self.transact(
                     &place,
                     &[],
-                    &[Write { kv: kv.clone(), id: id.clone(), found: Some(cas), body: None }],
+                    &[Write { kv: kv.clone(), id: id.clone(), found, body: None }],
                 )
                 .await
             } else if kv.remove(&id, cas).await? {

@@ -130,6 +130,14 @@ impl Simulator {
         self.shared.held.subscribe().wait_for(|held| *held > 0).await.unwrap();
     }
 
+    /// Takes held commits past their commit point, with their documents still staged.
+    pub fn pass_commit_point(&self) {
+        let mut cluster = self.shared.cluster();
+        let staged =
+            cluster.collections.values_mut().flat_map(|collection| collection.staged.values_mut());
+        staged.for_each(|staged| staged.is_abandoned = true);
+    }
+
     /// Lets held commits go on.
     pub fn release_commits(&self) {
         self.shared.released.send_replace(());

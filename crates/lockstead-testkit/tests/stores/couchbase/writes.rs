@@ -29,6 +29,7 @@ pub const CASES: Cases = named_async![
     a_document_too_large_for_a_transaction_is_refused,
     a_foreign_id_field_is_never_exported_as_the_key,
     a_save_leaves_a_plain_number_plain,
+    a_revision_from_before_the_commit_point_is_stale_after_it,
 ];
 
 impl Site {
@@ -189,4 +190,23 @@ async fn a_save_leaves_a_plain_number_plain(site: &Site) {
     quotas.update("q", empty).await.unwrap();
     let expected = json!({"bytes": 0, "peaks": [large, 0], "spelt": {"$numberLong": "0"}});
     assert_eq!(body(quotas.collection(), "q").await, Some(expected));
+}
+
+async fn a_revision_from_before_the_commit_point_is_stale_after_it(site: &Site) {
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
+    items.insert("a", json!({"n": 1})).await.unwrap();
+    site.0.inject(|faults| faults.commits.push_back(CommitFault::Hold));
+    let batch = service.batch().upsert(&items, "a", json!({"n": 2})).upsert(&items, "b", json!({}));
+    let rival = async {
+        site.0.commit_is_held().await;
+        let before = items.get("a").await.unwrap().unwrap();
+        assert_eq!(before.body.as_str(), r#"{"n":1}"#);
+        site.0.pass_commit_point();
+        assert_eq!(body(&items, "a").await, Some(json!({"n": 2})));
+        assert_fails(items.replace("a", json!({}), before.revision).await, Conflict, "has changed");
+        site.0.release_commits();
+    };
+    tokio::join!(batch.commit(), rival).0.unwrap();
+    assert_eq!(body(&items, "a").await, Some(json!({"n": 2})));
 }
