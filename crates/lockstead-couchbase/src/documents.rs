@@ -1,13 +1,14 @@
 //! Users' documents: reading them, and bulk loads.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use lockstead_core::{
-    Body, CollectionName, Document, Error, Key, Namespace, Result, Revision,
+    Body, CollectionName, Document, Error, ErrorKind, Key, Namespace, Result, Revision,
     seam::{Change, Commit, Documents, Explanation, Filter, Loaded, OnExisting, Rows, Scan},
     value,
 };
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::{
     CouchbaseBackend,
@@ -20,6 +21,9 @@ use crate::{
 
 /// The most documents that a load puts in one transaction.
 const LOAD_CHUNK: usize = 250;
+
+/// A load begins no transaction after this long, since its caller has one deadline for them all.
+const LOAD_TIME: Duration = Duration::from_secs(5);
 
 #[async_trait::async_trait]
 impl Documents for CouchbaseBackend {
@@ -57,16 +61,16 @@ impl Documents for CouchbaseBackend {
         let place = Place::of(namespace, collection);
         let kv = self.open(&place).await?.ok_or_else(|| place.missing())?;
         let changes: Vec<_> = on_existing.changes(collection, documents).collect();
-        let (mut stored, mut attempts) = (0, Attempts::new());
-        while stored < changes.len() {
-            let loaded = match self.load_some(&kv, chunk(&changes[stored..])).await {
-                Err(Setback::Unsupported) => {
-                    self.load_singly(namespace, &changes[stored..]).await?
-                }
-                Err(setback) => {
-                    attempts.after(setback).await?;
-                    continue;
-                }
+        let (mut stored, mut attempts, began) = (0, Attempts::new(), Instant::now());
+        while stored < changes.len() && (stored == 0 || began.elapsed() < LOAD_TIME) {
+            let chunk = chunk(&changes[stored..]);
+            let loaded = match self.load_some(&kv, chunk).await {
+                Err(Setback::Unsupported) => self.load_singly(namespace, chunk).await?,
+                Err(setback) => match attempts.after(setback).await {
+                    Ok(()) => continue,
+                    Err(error) if stored == 0 => return Err(error),
+                    Err(error) => return cut_short(stored, error),
+                },
                 Ok(loaded) => loaded,
             };
             (stored, attempts) = (stored + loaded.stored, Attempts::new());
@@ -110,6 +114,17 @@ fn chunk(changes: &[Change]) -> &[Change] {
         has_room && seen.insert(change.key.as_bytes().to_vec())
     };
     &changes[..changes.iter().take(LOAD_CHUNK).take_while(fits).count()]
+}
+
+/// How a load ends on an error that speaks only of its last write.
+fn cut_short(stored: usize, error: Error) -> Result<Loaded> {
+    match error.kind() {
+        ErrorKind::Unavailable => {
+            Err(Error::outcome_unknown(error.to_string().replace("; nothing was written", "")))
+        }
+        ErrorKind::OutcomeUnknown => Err(error),
+        _ => Ok(Loaded { stored, refusal: Some(error) }),
+    }
 }
 
 /// A stored value as a document, unless it is something else, such as a counter.
@@ -162,8 +177,7 @@ impl CouchbaseBackend {
             let commit = Commit { fences: Vec::new(), changes: vec![change.clone()] };
             match self.commit_changes(namespace, &commit).await {
                 Ok(_) => {}
-                Err(error) if error.is_transient() => return Err(Error::outcome_unknown(error)),
-                Err(error) => return Ok(Loaded { stored, refusal: Some(error) }),
+                Err(error) => return cut_short(stored, error),
             }
         }
         Ok(Loaded { stored: changes.len(), refusal: None })
@@ -205,5 +219,20 @@ impl CouchbaseBackend {
                 error
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_load_that_fails_midway_does_not_say_that_nothing_was_written() {
+        let unknown = Error::outcome_unknown("no answer");
+        for error in [Error::unavailable("no answer; nothing was written"), unknown.clone()] {
+            assert_eq!(cut_short(250, error).unwrap_err(), unknown);
+        }
+        let Loaded { stored, refusal } = cut_short(250, Error::invalid("no")).unwrap();
+        assert_eq!((stored, refusal), (250, Some(Error::invalid("no"))));
     }
 }

@@ -103,7 +103,7 @@ impl OnExisting {
 pub struct Loaded {
     /// How many documents, from the first on, are durably stored. The rest were not written.
     pub stored: usize,
-    /// Why the next document was refused, if the load stopped early.
+    /// Why the next document was refused, if one was.
     pub refusal: Option<Error>,
 }
 
@@ -132,6 +132,8 @@ pub trait Documents: Send + Sync {
 
     /// Stores documents in order until one is refused. Not atomic, and faster than commits. After an
     /// error, any number of them may have been stored.
+    ///
+    /// To end in good time, it may stop without a refusal once it has stored at least one.
     async fn load(
         &self,
         namespace: &Namespace,

@@ -239,6 +239,8 @@ impl Run<'_> {
                     return Err(error.context(format!("line {line}")));
                 }
                 _ if batch.is_empty() => {}
+                // The store only paused, so the remaining fates stand.
+                None if done < fates.len() => drop(fates.drain(..done)),
                 _ => fates = self.fates(batch).await?,
             }
         }

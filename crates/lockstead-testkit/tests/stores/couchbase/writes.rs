@@ -1,17 +1,20 @@
 //! Writes that meet a transaction halfway, or get no clear answer.
 
+use std::{io::Cursor, time::Duration};
+
 use futures_util::TryStreamExt;
 use lockstead::{
     Document,
     ErrorKind::{Conflict, Incompatible, Invalid, LockLost, OutcomeUnknown},
     json,
+    transfer::{ImportOptions, OnConflict},
 };
 use lockstead_core::{
     Body, Key,
     seam::{Documents, OnExisting},
 };
 use lockstead_testkit::{
-    conformance::{assert_fails, body, export},
+    conformance::{assert_fails, body, export, import},
     couchbase_sim::CommitFault,
     named_async,
 };
@@ -30,6 +33,7 @@ pub const CASES: Cases = named_async![
     a_foreign_id_field_is_never_exported_as_the_key,
     a_save_leaves_a_plain_number_plain,
     a_revision_from_before_the_commit_point_is_stale_after_it,
+    a_slow_load_returns_early_and_an_import_carries_on,
 ];
 
 impl Site {
@@ -209,4 +213,34 @@ async fn a_revision_from_before_the_commit_point_is_stale_after_it(site: &Site) 
     };
     tokio::join!(batch.commit(), rival).0.unwrap();
     assert_eq!(body(&items, "a").await, Some(json!({"n": 2})));
+}
+
+async fn a_slow_load_returns_early_and_an_import_carries_on(site: &Site) {
+    let service = site.service().await;
+    let [items, others] = ["items", "others"].map(|name| service.collection(name).unwrap());
+    let lines =
+        |n: u32| (0..300).map(|id| format!(r#"{{"_id":"{id:03}","n":{n}}}"#)).collect::<Vec<_>>();
+    import(&items, lines(1).concat()).await.unwrap();
+    others.insert("first", json!({})).await.unwrap();
+
+    site.0.inject(|faults| faults.commits = [CommitFault::Hold; 2].into());
+    let (backend, namespace, name) = (site.backend().await, shop(), "others".parse().unwrap());
+    let documents = (0..300).map(|id| (format!("k{id}").into(), Body::stored("{}".into())));
+    let load = backend.load(&namespace, &name, documents.collect(), OnExisting::Stop);
+    let options = ImportOptions { on_conflict: OnConflict::Replace, ..ImportOptions::default() };
+    let replace = items.import(Cursor::new(lines(2).concat()), options, |_| {});
+    let delay = async {
+        let mut are_held = false;
+        while !are_held {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            site.0.inject(|faults| are_held = faults.commits.is_empty());
+        }
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        site.0.release_commits();
+    };
+    let (loaded, imported, ()) = tokio::join!(load, replace, delay);
+    let loaded = loaded.unwrap();
+    assert_eq!((loaded.stored, loaded.refusal), (250, None));
+    assert_eq!(imported.unwrap().stored, 300);
+    assert_eq!(export(&items).await, lines(2));
 }
