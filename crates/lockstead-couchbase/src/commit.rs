@@ -290,8 +290,8 @@ impl Write<'_> {
         if bytes == body.as_str().as_bytes() {
             return Ok(Some(Revision(cas.into())));
         }
-        let mut stored: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        if value::normalize(&mut stored).is_err() || value::compare(&stored, body.json()?).is_ne() {
+        let stored: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        if !is_rewriting_of(&stored, body.json()?) {
             return Ok(Some(SUPERSEDED));
         }
         let options = ReplaceOptions::new().cas(cas).preserve_expiry(true);
@@ -299,5 +299,48 @@ impl Write<'_> {
             self.kv.sdk().replace_raw(&self.id, body.as_str().as_bytes(), JSON_FLAGS, options);
         let written = self.kv.run(true, Box::pin(replace)).await;
         Ok(Some(written.map_or(SUPERSEDED, |written| Revision(written.cas().into()))))
+    }
+}
+
+/// Whether `stored` differs from `ours` only as the query service rewrites JSON. A value that merely
+/// compares equal, such as a decimal, is a rival's.
+fn is_rewriting_of(stored: &Value, ours: &Value) -> bool {
+    match (stored, ours) {
+        (Value::Object(stored), Value::Object(ours)) => {
+            stored.len() == ours.len()
+                && ours.iter().all(|(name, ours)| {
+                    stored.get(name).is_some_and(|stored| is_rewriting_of(stored, ours))
+                })
+        }
+        (Value::Array(stored), Value::Array(ours)) => {
+            stored.len() == ours.len()
+                && stored.iter().zip(ours).all(|(stored, ours)| is_rewriting_of(stored, ours))
+        }
+        (Value::Number(_), _) if ours.is_f64() => value::compare(stored, ours).is_eq(),
+        _ => stored == ours,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_field_order_and_whole_doubles_may_differ_in_our_own_write() {
+        let ours = json!({"z": [1.0, -0.0, {"b": 0.5, "a": null}], "n": 1});
+        assert!(is_rewriting_of(&json!({"n": 1, "z": [1, 0, {"a": null, "b": 0.5}]}), &ours));
+        for (rival, ours) in [
+            (json!({"$numberDecimal": "1.00"}), json!(1)),
+            (json!({"$numberLong": "1"}), json!(1.0)),
+            (json!(1), json!({"$numberLong": "1"})),
+            (json!(1.0), json!(1)),
+            (json!(9_007_199_254_740_993_i64), json!(9_007_199_254_740_992.0)),
+            (json!([1, 2]), json!([1])),
+            (json!({"a": 1, "b": 2}), json!({"a": 1})),
+        ] {
+            assert!(!is_rewriting_of(&json!({ "n": rival }), &json!({ "n": ours })), "{rival}");
+        }
     }
 }
