@@ -83,6 +83,11 @@ impl Deadlines {
         Ok(&**backend.get_or_try_init(connect).await?)
     }
 
+    /// Asked about a document that was read, so the connection has been made.
+    pub(crate) fn has_bson_types(&self) -> bool {
+        self.link.backend.get().is_none_or(|backend| backend.has_bson_types())
+    }
+
     pub(crate) async fn close(&self) {
         if let Some(backend) = self.link.backend.get() {
             let _ = tokio::time::timeout(self.limit, backend.close()).await;

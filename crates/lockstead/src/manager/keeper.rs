@@ -18,6 +18,7 @@ use super::{
     BudgetScope, Cluster, Ledger, Manager, Readiness,
     ledger::{LEDGER_KEY, Need, needs},
     round::{Occasion, Outcome, Work},
+    turn::Builds,
 };
 use crate::{
     environment::Presence,
@@ -329,10 +330,11 @@ impl Keeper {
             }
         };
         let Some(occasion) = occasion().await?.1 else { return Ok(None) };
-        self.cluster
-            .in_turn(&control, guard, async |builds| self.round(wanted, occasion, builds).await)
-            .await
-            .map(Some)
+        let round = async |builds: &mut Builds| self.round(wanted, occasion, builds).await;
+        let outcome = self.cluster.in_turn(&control, guard, round).await;
+        // Callers wake only now, so that one that exits at once does not take the turn with it.
+        self.read_ledger().await?;
+        outcome.map(Some)
     }
 
     pub(super) async fn read_ledger(&self) -> Result<(Option<Version>, Ledger)> {
@@ -345,17 +347,9 @@ impl Keeper {
     /// A conflict means that another budget's turn got in between; the next pass makes up for it.
     pub(super) async fn write_ledger(&self, over: Option<Version>, ledger: Ledger) -> Result<()> {
         let (backend, place) = (&self.cluster.backend, (LEDGER_KEY, over));
-        let _ = stored::write(
-            backend,
-            &self.namespace,
-            place,
-            &ledger,
-            Durability::Durable,
-            &[LEDGER_KEY],
-        )
-        .await?;
-        self.status.send_modify(|status| status.ledger = ledger);
-        Ok(())
+        stored::write(backend, &self.namespace, place, &ledger, Durability::Durable, &[LEDGER_KEY])
+            .await
+            .map(drop)
     }
 
     /// A fresh look at the store: at everything, or `only` at what is wanted.

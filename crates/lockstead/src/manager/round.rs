@@ -26,8 +26,9 @@ const STEP_PATIENCE: Duration = Duration::from_millis(500);
 /// Enough for a namespace, a collection, its indexes and their build, with a look after each.
 const MAX_LOOKS: usize = 6;
 
-/// Spreads out processes that find no control namespace at the same moment.
-const MAX_JITTER: Duration = Duration::from_millis(500);
+/// Processes that find no control namespace at the same moment spread out over the time that the
+/// budget allows for this many calls.
+const JITTER_CALLS: f64 = 5.0;
 
 /// A keeper's work between turns.
 #[derive(Default)]
@@ -123,7 +124,8 @@ impl Keeper {
         wanted: &[Wanted],
         occasion: Occasion,
     ) -> Result<BTreeMap<CollectionName, Error>> {
-        tokio::time::sleep(MAX_JITTER.mul_f64(rand::random())).await;
+        let spread = JITTER_CALLS / self.cluster.budget.calls_per_second.max(1) as f64;
+        tokio::time::sleep(Duration::from_secs_f64(spread * rand::random::<f64>())).await;
         if !self.cluster.control(&self.namespace).await?.is_unprepared {
             return Ok(BTreeMap::new());
         }

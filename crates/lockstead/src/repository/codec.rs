@@ -76,7 +76,7 @@ pub(super) fn merged<T: Document>(
     }
     // If the document does not fit the type, all that the value has counts as changed.
     let base = decode::<T>(key, stored).and_then(|read| normal_fields(&read)).unwrap_or(json!({}));
-    let is_bson = collection.service.backend().unbounded().has_bson_types();
+    let is_bson = collection.service.backend().has_bson_types();
     let json = merge(stored.json()?, &base, normal_fields(value)?, Some(T::SHAPE), is_bson);
     let body = collection.body_of_json(key, json)?;
     // Kept fields can clash with new ones, as under an alias that the merge was not told of.

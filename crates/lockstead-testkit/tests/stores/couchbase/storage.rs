@@ -54,20 +54,20 @@ async fn tls_works_only_with_the_right_authority(site: &Site) {
 }
 
 async fn a_collection_that_is_dropped_under_a_client_is_named(site: &Site) {
-    for path in [
-        "/pools/default/buckets/shop/scopes/_default/collections/items",
-        "/pools/default/buckets/shop",
+    for (name, path) in [
+        ("items", "/pools/default/buckets/shop/scopes/_default/collections/items"),
+        ("others", "/pools/default/buckets/shop"),
     ] {
         let service = site.service().await;
-        let items = service.collection("items").unwrap();
+        let items = service.collection(name).unwrap();
         items.upsert("k", json!({})).await.unwrap();
         assert_eq!(site.manage("DELETE", path, "").await.0, 200);
         assert_eq!(body(&items, "k").await, None);
-        assert_eq!(rows(&service, "SELECT a FROM items").await, json!([]));
+        assert_eq!(rows(&service, &format!("SELECT a FROM {name}")).await, json!([]));
         assert_fails(
             items.upsert("k", json!({})).await,
             NotFound,
-            "no collection `shop`.`_default`.`items`",
+            &format!("no collection `shop`.`_default`.`{name}`"),
         );
     }
 }

@@ -124,6 +124,7 @@ async fn an_ambiguous_write_says_so(site: &Site) {
     let items = site.service().await.collection("items").unwrap();
     site.0.inject(|faults| faults.commits.push_back(CommitFault::Ambiguous));
     assert_fails(items.insert("k", json!({"n": 0})).await, OutcomeUnknown, "may or may not");
+    site.0.forget_calls();
     site.0.inject(|faults| faults.ambiguous_writes = [true, false].into());
     for n in [1, 2] {
         assert_fails(items.upsert("k", json!({ "n": n })).await, OutcomeUnknown, "may or may not");
