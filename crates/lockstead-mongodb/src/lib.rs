@@ -32,6 +32,7 @@ pub struct MongoBackend {
     fence_turns: commit::FenceTurns,
     probes: side_index::Probes,
     throttle: Throttle,
+    is_closed: tokio::sync::watch::Sender<bool>,
 }
 
 impl MongoBackend {
@@ -44,6 +45,7 @@ impl MongoBackend {
             fence_turns: Default::default(),
             probes: Default::default(),
             throttle: Throttle::default(),
+            is_closed: Default::default(),
         })
     }
 
@@ -59,6 +61,8 @@ impl MongoBackend {
 #[async_trait::async_trait]
 impl Backend for MongoBackend {
     async fn close(&self) {
+        // The driver waits until no request is in flight, which two change streams never allow.
+        self.is_closed.send_replace(true);
         // Without `immediate`, the driver would wait for every stream that a caller still holds.
         self.client.clone().shutdown().immediate(true).await;
     }

@@ -169,7 +169,13 @@ impl Register for MongoBackend {
                 })
             }
         });
-        attempts.flatten().boxed()
+        let mut is_closed = self.is_closed.subscribe();
+        let closed = async move { drop(is_closed.wait_for(|is_closed| *is_closed).await) };
+        let notices = attempts.flatten().take_until(closed).boxed();
+        // Unfolded, so that the change stream is dropped as it ends.
+        stream::unfold(notices, async |mut notices| Some((notices.next().await?, notices)))
+            .fuse()
+            .boxed()
     }
 }
 

@@ -11,6 +11,7 @@ pub(super) const CASES: Cases = named_async![
     one_of_many_racing_writers_wins,
     records_are_listed_in_byte_order,
     a_watch_hears_other_processes_on_its_topic,
+    watches_do_not_hold_up_a_close,
 ];
 
 fn write(key: &str, expect: Option<Version>, value: &str, notify: &[&str]) -> RecordWrite {
@@ -76,6 +77,16 @@ async fn records_are_listed_in_byte_order(world: &World) {
         listed.iter().map(|record| &record.key).collect::<Vec<_>>(),
         ["a/B", "a/b", "a/b\0", "a/é"]
     );
+}
+
+async fn watches_do_not_hold_up_a_close(world: &World) {
+    let (backend, mut listeners) = (world.backend().await, Vec::new());
+    for topic in ["a", "b", "c"] {
+        let mut notices = backend.watch(&world.namespace(), topic);
+        assert!(matches!(notices.next().await, Some(Notice::Missed)));
+        listeners.push(world.start(notices.count()).await);
+    }
+    tokio::time::timeout(std::time::Duration::from_secs(60), backend.close()).await.unwrap();
 }
 
 async fn a_watch_hears_other_processes_on_its_topic(world: &World) {
