@@ -28,6 +28,7 @@ created pub        namespace
 created pub/beers  collection
 Ready.
 pub/beers  collection  ready
+Budget of pub: 10 calls a second and 5 builds, shared only by its own environments.
 ";
     assert_eq!(shell.run("lockstead plan; lockstead apply; lockstead status"), expected);
 }
@@ -57,7 +58,9 @@ fn a_failed_index_is_shown_with_its_cause() {
         "services.s.collections.c.indexes = [{ name = 'i', fields = ['a'] }]",
     );
     shell.fails("lockstead apply", 1, "disk full");
-    assert!(shell.run("lockstead status").contains("failed: disk full"));
+    let status = shell.run("lockstead status");
+    assert!(status.contains("failed: "), "{status}");
+    assert!(status.contains("disk full, and it has been started again 3 times"), "{status}");
 }
 
 fn a_services_user_is_created_last_and_confined() {
