@@ -77,6 +77,11 @@ impl Model {
         self.state().history.clone()
     }
 
+    /// How many documents have been written.
+    pub fn document_writes(&self) -> usize {
+        self.state().history.iter().filter(|event| matches!(event, Event::Document(_))).count()
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }

@@ -22,6 +22,7 @@ pub(super) const CASES: Cases = named_async![
     a_fence_works_from_another_process_until_the_release,
     many_writes_can_share_a_fence_at_once,
     a_fence_guards_only_its_own_service,
+    a_lock_is_relayed_within_a_process_only_if_its_fence_is_unknown,
     breaking_fences_at_once_and_grants_when_the_holder_has_stopped,
     breaking_an_unreachable_holder_waits_out_its_lease,
 ];
@@ -123,6 +124,37 @@ async fn a_fence_guards_only_its_own_service(world: &World) {
     for text in ["", "42", "fence1.", "fence1.e30"] {
         assert_fails(text.parse::<Fence>(), Invalid, "not a fence");
     }
+}
+
+async fn a_lock_is_relayed_within_a_process_only_if_its_fence_is_unknown(world: &World) {
+    let [crowd, other] = world.clients().await;
+    let first = crowd.service.lock("l").acquire().await.unwrap();
+    let second = queue(world, crowd.service.lock("l")).await;
+    let third = queue(world, crowd.service.lock("l")).await;
+    let fourth = queue(world, crowd.service.lock("l")).await;
+    let stranger = queue(world, other.service.lock("l")).await;
+    let last = queue(world, crowd.service.lock("l")).await;
+    first.release().await.unwrap();
+    let second = second.await;
+
+    crowd.faults.set(|call| call.writes_lock().then_some(Fault::Hang));
+    let token = second.token();
+    drop(second);
+    let third = third.await;
+    assert!(third.token() > token);
+    // The record still has its predecessor as the holder, and its fence works all the same.
+    let items = other.collection("items").fenced(&third);
+    items.upsert("k", json!({})).await.unwrap();
+    drop(third);
+    world.settle().await;
+    assert!(fourth.is_pending());
+
+    crowd.faults.heal();
+    let fourth = fourth.await;
+    assert_fails(items.upsert("k", json!({})).await, LockLost, "refused");
+    drop(fourth);
+    let _stranger = stranger.await;
+    assert!(last.is_pending());
 }
 
 async fn breaking_fences_at_once_and_grants_when_the_holder_has_stopped(world: &World) {

@@ -78,6 +78,7 @@ impl Guard {
 
     /// What makes the store refuse writes once the lock has passed on. It can go to another process.
     pub fn fence(&self) -> &Fence {
+        self.0.claim.show_fence();
         &self.0.fence
     }
 

@@ -123,9 +123,13 @@ impl Lock {
         loop {
             let stored = table.backend.read(|b| b.peek_record(&table.namespace, &key)).await?;
             let mut record = LockRecord::decode(stored.as_ref())?;
-            let is_meant = |entry: &&Entry| token.is_none() || entry.token == token;
-            let targets =
-                targets.get_or_insert_with(|| record.holders().filter(is_meant).cloned().collect());
+            // A waiter with a fence has been relayed the lock, and the record has yet to say so.
+            let is_meant = |entry: &&Entry| match token {
+                Some(_) => entry.token_or_reserved() == token,
+                None => entry.token.is_some() || entry.fence.is_some(),
+            };
+            let targets = targets
+                .get_or_insert_with(|| record.entries.iter().filter(is_meant).cloned().collect());
             if targets.is_empty() {
                 let holder = token.map_or_else(
                     || "holder".to_owned(),
@@ -137,11 +141,9 @@ impl Lock {
                 ));
             }
             let (mut fences, mut notify) = (Vec::new(), Vec::new());
-            for entry in record
-                .entries
-                .iter_mut()
-                .filter(|entry| targets.iter().any(|target| target.token == entry.token))
-            {
+            for entry in record.entries.iter_mut().filter(|entry| {
+                targets.iter().any(|target| target.token_or_reserved() == entry.token_or_reserved())
+            }) {
                 entry.revoked = true;
                 fences.extend(entry.fence);
                 notify.push(topic(entry.client));

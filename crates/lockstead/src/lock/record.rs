@@ -77,6 +77,9 @@ pub(super) struct Entry {
     pub since: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<u64>,
+    /// The token set aside for a waiter whose own process may [relay](LockRecord::reserve) the lock to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserved: Option<u64>,
     /// Its fence record, once it has made a fenced write. That must go before the entry does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fence: Option<u64>,
@@ -103,6 +106,11 @@ impl Entry {
         Duration::from_millis(self.lease_ms)
     }
 
+    /// The token that it has, or may have been relayed.
+    pub(super) fn token_or_reserved(&self) -> Option<u64> {
+        self.token.or(self.reserved)
+    }
+
     /// Whether wall clocks, for what they are worth, say that it is still renewing.
     pub(super) fn looks_fresh(&self, wall: Duration) -> bool {
         self.renewed.abs_diff(millis(wall)) < self.lease_ms
@@ -120,7 +128,8 @@ impl LockRecord {
 
     /// The holder with this token, unless it has been revoked.
     pub(super) fn valid_holder(&mut self, token: u64) -> Option<&mut Entry> {
-        self.entries.iter_mut().find(|entry| entry.token == Some(token) && !entry.revoked)
+        let is_it = |entry: &&mut Entry| entry.token_or_reserved() == Some(token) && !entry.revoked;
+        self.entries.iter_mut().find(is_it)
     }
 
     /// Grants the lock to the head of the queue for as long as it fits, and returns the places of
@@ -132,14 +141,31 @@ impl LockRecord {
             && let Some((holders, [head, ..])) = self.entries.split_at_mut_checked(next)
             && head.mode.fits_beside(&*holders)
         {
-            // Following the clock lets tokens rise even after a restore has lost the last one.
-            head.token = Some(last_token.saturating_add(1).max(micros(wall)));
+            head.token = head.reserved.take().or(Some(token_after(last_token, wall)));
             head.since = millis(wall);
-            self.last_token = head.token;
+            self.last_token = self.last_token.max(head.token);
             next += 1;
         }
         first..next
     }
+
+    /// Sets tokens aside for the waiters that directly follow the holder, while all are exclusive
+    /// and `is_own`. Nobody else can be granted before they have gone, so their process can pass
+    /// the lock down the line without a write for each.
+    pub(super) fn reserve(&mut self, is_own: impl Fn(&Entry) -> bool, wall: Duration) {
+        let is_in_line = |entry: &&mut Entry| entry.mode == Mode::Exclusive && is_own(entry);
+        for entry in self.entries.iter_mut().take_while(is_in_line) {
+            if entry.token_or_reserved().is_none() {
+                entry.reserved = self.last_token.map(|last| token_after(last, wall));
+                self.last_token = entry.reserved;
+            }
+        }
+    }
+}
+
+/// Following the clock lets tokens rise even after a restore has lost the last one.
+pub(crate) fn token_after(last: u64, wall: Duration) -> u64 {
+    last.saturating_add(1).max(micros(wall))
 }
 
 #[cfg(test)]
@@ -171,6 +197,21 @@ mod tests {
             assert_eq!(queue(modes, Some(0)).grant(Duration::ZERO), 0..granted, "{modes:?}");
         }
         assert_eq!(queue(&[Exclusive], None).grant(Duration::ZERO), 0..0);
+    }
+
+    #[test]
+    fn tokens_are_reserved_up_to_the_first_stranger_and_granted_as_reserved() {
+        let mut record = queue(&[Mode::Exclusive; 4], Some(0));
+        record.entries[2].client = 2;
+        record.grant(Duration::ZERO);
+        record.reserve(|entry| entry.client == 1, Duration::ZERO);
+        let reserved: Vec<_> = record.entries.iter().map(|entry| entry.reserved).collect();
+        assert_eq!(reserved, [None, Some(2), None, None]);
+        for token in [2, 900] {
+            record.entries.remove(0);
+            record.grant(Duration::from_micros(900));
+            assert_eq!(record.entries[0].token, Some(token));
+        }
     }
 
     #[test]

@@ -56,9 +56,9 @@ impl Slot {
         result
     }
 
-    fn withdraw(&self, ticket: u64) -> oneshot::Receiver<Error> {
+    fn withdraw(&self, ticket: u64, may_have_fence: bool) -> oneshot::Receiver<Error> {
         let (done, failure) = oneshot::channel();
-        self.update(|contender| contender.leave(ticket, Some(done)));
+        self.update(|contender| contender.leave(ticket, may_have_fence, Some(done)));
         failure
     }
 }
@@ -67,20 +67,35 @@ impl Slot {
 pub(super) struct Claim {
     slot: Arc<Slot>,
     ticket: u64,
+    has_shown_fence: AtomicBool,
 }
 
 impl Claim {
+    /// Notes that the grant's fence is out of Lockstead's hands, and may guard a write at any time.
+    pub(super) fn show_fence(&self) {
+        self.has_shown_fence.store(true, Ordering::SeqCst);
+    }
+
+    fn has_shown_fence(&self) -> bool {
+        self.has_shown_fence.load(Ordering::SeqCst)
+    }
+
     pub(super) fn is_behind_only_the_dead(&self) -> Option<bool> {
         locked(&self.slot.contender).is_behind_only_the_dead(self.ticket)
     }
 
     pub(super) fn abandon(&self) {
-        self.slot.update(|contender| contender.leave(self.ticket, None));
+        self.slot.update(|contender| contender.leave(self.ticket, self.has_shown_fence(), None));
     }
 
     /// Withdraws the ticket and waits until the store has it so.
     pub(super) async fn withdraw(&self, table: &LockTable) -> Result<()> {
-        table.await_withdrawal(self.slot.withdraw(self.ticket), table.patience).await
+        table
+            .await_withdrawal(
+                self.slot.withdraw(self.ticket, self.has_shown_fence()),
+                table.patience,
+            )
+            .await
     }
 }
 
@@ -147,7 +162,7 @@ impl LockTable {
         let ticket = slot.update(|contender| contender.join(request, reply))?;
         self.sweeper
             .get_or_init(|| tokio::spawn(sweep::keep_swept(Arc::downgrade(self))).abort_handle());
-        Ok((Claim { slot: Arc::clone(slot), ticket }, grant))
+        Ok((Claim { slot: Arc::clone(slot), ticket, has_shown_fence: false.into() }, grant))
     }
 
     /// Forgets a lock, unless somebody has just asked for it again.
@@ -219,11 +234,9 @@ impl LockTable {
         let mut withdrawals = Vec::new();
         for slot in &slots {
             let tickets = locked(&slot.contender).tickets();
-            withdrawals.extend(
-                tickets.into_iter().map(|ticket| {
-                    self.await_withdrawal(slot.withdraw(ticket), self.backend.limit())
-                }),
-            );
+            withdrawals.extend(tickets.into_iter().map(|ticket| {
+                self.await_withdrawal(slot.withdraw(ticket, true), self.backend.limit())
+            }));
         }
         let released = join_all(withdrawals).await.into_iter().collect();
         // Where every process is short-lived, this is the only time that sweeps get.

@@ -39,6 +39,8 @@ pub struct Verdict {
     pub grants: usize,
     pub writes: usize,
     pub refusals: usize,
+    /// Each exclusive guard's lock and token, and how many fenced writes had committed by then.
+    pub guards: Vec<(&'static str, u64, usize)>,
 }
 
 #[derive(Default, Deserialize)]
@@ -52,6 +54,7 @@ struct Entry {
     #[serde(default)]
     mode: Mode,
     token: Option<u64>,
+    reserved: Option<u64>,
 }
 
 #[derive(Default)]
@@ -59,6 +62,7 @@ struct Lock {
     /// The tickets that wait, by when each first appeared.
     queue: Vec<u64>,
     holders: BTreeSet<u64>,
+    reserved: BTreeSet<u64>,
     last_token: u64,
 }
 
@@ -79,8 +83,12 @@ pub fn judge(history: &[Event], mut verdict: Verdict) -> Verdict {
                     change.key.as_str().unwrap(),
                     change.body.as_ref().unwrap().json().unwrap()["token"].as_u64().unwrap(),
                 );
+                let Lock { holders, reserved, .. } = &locks[lock];
+                let has_successor = verdict.guards.iter().any(|(name, later, writes)| {
+                    *name == lock && *later > token && *writes <= verdict.writes
+                });
                 verdict.writes += 1;
-                if !locks[lock].holders.contains(&token) {
+                if has_successor || !holders.contains(&token) && !reserved.contains(&token) {
                     verdict.violations.push(Violation::LateWrite { lock: lock.into(), token });
                 }
             }
@@ -134,6 +142,7 @@ impl Lock {
         }
 
         self.holders = entries.iter().filter_map(|entry| entry.token).collect();
+        self.reserved = entries.iter().filter_map(|entry| entry.reserved).collect();
         let modes: Vec<_> =
             entries.iter().filter(|entry| entry.token.is_some()).map(|entry| entry.mode).collect();
         if !may_coexist(&modes) {

@@ -71,7 +71,15 @@ struct Witness {
 
 impl Witness {
     /// Checks a new guard against those that still believe in their lock.
-    fn admit(&mut self, lock: &'static str, mode: Mode, guard: &Arc<Guard>) {
+    fn admit(&mut self, lock: &'static str, mode: Mode, guard: &Arc<Guard>, model: &Model) {
+        if mode == Mode::Exclusive {
+            let (token, earlier) = (guard.token(), &mut self.verdict.guards);
+            if earlier.iter().any(|(name, other, _)| *name == lock && *other >= token) {
+                let violation = Violation::TokenDidNotRise { lock: lock.into(), token };
+                self.verdict.violations.push(violation);
+            }
+            earlier.push((lock, token, model.document_writes()));
+        }
         self.guards.retain(|(.., guard)| guard.upgrade().is_some_and(|guard| guard.is_held()));
         self.guards.push((lock, mode, Arc::downgrade(guard)));
         let modes: Vec<_> = self
@@ -95,7 +103,8 @@ fn simulate(seed: u64, enforces_fences: bool) -> Verdict {
     runtime.block_on(async {
         let (mut rng, model, witness) = (StdRng::seed_from_u64(seed), Arc::new(Model::default()), Mutex::default());
         let processes: Vec<_> = (0..PROCESSES).map(|_| Process::start(&model, rng.fork(), enforces_fences)).collect();
-        let workers = processes.iter().chain(&processes).map(|process| work(process, rng.fork(), &witness));
+        // The first has a crowd, so that it relays locks.
+        let workers = processes.iter().chain(&processes).chain([&processes[0]; 3]).map(|process| work(process, rng.fork(), &witness, &model));
         let workers = timeout(Duration::from_secs(3600), join_all(workers.collect::<Vec<_>>()));
         tokio::select! {
             biased;
@@ -116,7 +125,7 @@ fn up_to(rng: &mut StdRng, most: Duration) -> Duration {
     most.mul_f64(rng.random())
 }
 
-async fn work(process: &Process, mut rng: StdRng, witness: &Mutex<Witness>) {
+async fn work(process: &Process, mut rng: StdRng, witness: &Mutex<Witness>, model: &Model) {
     let choices = [
         ("mutex", Mode::Exclusive),
         ("mutex", Mode::Exclusive),
@@ -140,7 +149,7 @@ async fn work(process: &Process, mut rng: StdRng, witness: &Mutex<Witness>) {
             _ => lock.acquire().await.ok(),
         };
         let Some(guard) = acquired.map(Arc::new) else { continue };
-        witness.lock().unwrap().admit(name, mode, &guard);
+        witness.lock().unwrap().admit(name, mode, &guard, model);
 
         // A worker that has been frozen does not know it, and writes without looking.
         for _ in 0..rng.random_range(0..3) {

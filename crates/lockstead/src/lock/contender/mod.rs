@@ -126,9 +126,18 @@ impl Contender {
 
     /// Withdraws a ticket, waiting or holding. `done` is dropped or answered once the record no
     /// longer has it.
-    pub(super) fn leave(&mut self, ticket: u64, done: Option<oneshot::Sender<Error>>) {
-        if let Some(ticket) = self.tickets.iter_mut().find(|own| own.id == ticket) {
-            ticket.leave(self.client.clock.now(), done);
+    pub(super) fn leave(
+        &mut self,
+        ticket: u64,
+        may_have_fence: bool,
+        done: Option<oneshot::Sender<Error>>,
+    ) {
+        if let Some(ticket) = self.tickets.iter_mut().find(|own| own.id == ticket)
+            && ticket.leave(self.client.clock.now(), done).is_some()
+            && !may_have_fence
+        {
+            ticket.left_no_fence = true;
+            self.relay();
         }
     }
 
@@ -165,7 +174,7 @@ impl Contender {
         self.steps += 1;
         self.expire_tickets(now);
         self.adopt_notice(now);
-        let needs_proof = self.settle(now);
+        let needs_proof = self.settle();
         if self.is_idle() {
             let until = *self.idle_since.get_or_insert(now) + LINGER;
             return if now < until { Step::Sleep(until) } else { Step::Exit };

@@ -206,6 +206,7 @@ impl Contender {
             renewed: millis(draft.wall),
             since: millis(draft.wall),
             token: None,
+            reserved: None,
             fence: None,
             revoked: false,
         }
@@ -225,6 +226,10 @@ impl Contender {
             return Step::Peek;
         }
 
+        // Other kinds of lock always hand out their fence, and so are never relayed.
+        if is_durable && matches!(self.id, LockId::Named(_)) {
+            draft.record.reserve(|entry| entry.client == self.client.id, draft.wall);
+        }
         let mut tickets: HashMap<u64, &mut Ticket> =
             self.tickets.iter_mut().map(|ticket| (ticket.id, ticket)).collect();
         for entry in &mut draft.record.entries {

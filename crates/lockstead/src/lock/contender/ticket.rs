@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use lockstead_core::{Error, Result, time::Deadline};
+use lockstead_core::{
+    Error, Result,
+    time::{Clock, Deadline},
+};
 use tokio::sync::oneshot;
 
 use crate::lock::{DEFAULT_LEASE, MAX_LEASE, MAX_QUEUE, MIN_LEASE, Mode};
@@ -100,6 +103,8 @@ pub(super) struct Ticket {
     pub was_sent: bool,
     /// When its last renewal was sent: for a holder, the last that is known to be durable.
     pub beat: Option<Duration>,
+    /// Whether it has left without anybody having seen its fence, so that no write can bear it.
+    pub left_no_fence: bool,
 }
 
 impl Ticket {
@@ -114,6 +119,7 @@ impl Ticket {
             after_step,
             was_sent: false,
             beat: None,
+            left_no_fence: false,
         }
     }
 
@@ -141,6 +147,29 @@ impl Ticket {
             Phase::Waiting(_) => None,
             Phase::Holding { deadline, .. } => Some(deadline.at() + grace(self.request.lease)),
             Phase::Leaving { since, .. } => Some(*since + self.request.lease),
+        }
+    }
+
+    /// Until when a renewal that was sent at `beat` can be relied on.
+    pub(super) fn relied_on_until(&self, beat: Duration) -> Duration {
+        beat + self.request.lease - grace(self.request.lease)
+    }
+
+    /// Gives a waiter the lock, unless its grant has so little time left that it is renewed first.
+    pub(super) fn hand_over(&mut self, token: u64, beat: Duration, clock: &Arc<dyn Clock>) {
+        let now = clock.now();
+        if !self.is_waiting() || now >= beat + self.request.lease / 2 {
+            return;
+        }
+        let hold_ends =
+            self.request.max_hold.map_or(Duration::MAX, |limit| now.saturating_add(limit));
+        let until = self.relied_on_until(beat).min(hold_ends);
+        let deadline = Arc::new(Deadline::new(Arc::clone(clock), until));
+        let holding = Phase::Holding { deadline: Arc::clone(&deadline), hold_ends };
+        self.beat = Some(beat);
+        if let Phase::Waiting(reply) = std::mem::replace(&mut self.phase, holding) {
+            // A caller that has gone withdraws its ticket by itself.
+            let _ = reply.send(Ok(Grant { token, deadline }));
         }
     }
 
