@@ -19,3 +19,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use index::{IndexField, IndexShape, IndexSpec};
 pub use names::{CollectionName, Environment, IndexName, Namespace, ServiceName, suggestion};
 pub use path::FieldPath;
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

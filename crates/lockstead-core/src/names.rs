@@ -130,6 +130,13 @@ pub struct Namespace {
     pub environment: Environment,
 }
 
+impl Namespace {
+    /// The `main` environment of a service.
+    pub fn main_of(service: &ServiceName) -> Self {
+        Self { service: service.clone(), environment: Environment::default() }
+    }
+}
+
 impl fmt::Display for Namespace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.environment == Environment::default() {

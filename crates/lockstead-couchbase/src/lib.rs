@@ -19,9 +19,9 @@ mod rest;
 mod scan;
 mod transaction;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use lockstead_core::{Result, seam::Backend};
+use lockstead_core::{Result, locked, seam::Backend};
 
 /// A Couchbase cluster. Clones share its connections.
 #[derive(Clone)]
@@ -51,9 +51,4 @@ impl Backend for CouchbaseBackend {
         self.rest.close();
         self.sdk.close().await;
     }
-}
-
-/// Locks a mutex whose data stays consistent even if a holder panicked.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,12 +1,12 @@
 //! From a URL to a client that is known to work. No message here repeats the URL.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use bson::doc;
-use lockstead_core::{Error, Result};
+use lockstead_core::{Error, Result, locked};
 use mongodb::{
     Client,
     error::ErrorKind,
@@ -48,7 +48,7 @@ pub(crate) async fn connect(url: &str) -> Result<Client> {
     options.sdam_event_handler = Some(EventHandler::callback(move |event| {
         if let SdamEvent::ServerHeartbeatFailed(event) = event {
             let cause = format!("{}: {}", event.server_address, event.failure.kind);
-            *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
+            *locked(&failure) = Some(cause);
         }
     }));
     let hosts: Vec<_> = options.hosts.iter().map(ToString::to_string).collect();
@@ -63,7 +63,7 @@ pub(crate) async fn connect(url: &str) -> Result<Client> {
             return Err(error::of_read(e));
         }
         _ => {
-            let cause = last_failure.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let cause = locked(&last_failure).take();
             return Err(Error::unavailable(format!(
                 "no MongoDB primary answered at {} ({}); check the address, and that the replica set is initiated and has the name that the URL gives",
                 hosts.join(", "),

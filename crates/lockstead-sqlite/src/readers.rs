@@ -1,9 +1,9 @@
 //! Reading off the async runtime: short reads on a few threads that keep their connections, and
 //! long scans each on a thread of its own.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use lockstead_core::{Error, Result};
+use lockstead_core::{Error, Result, locked};
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot, watch};
 
@@ -107,7 +107,7 @@ impl Readers {
         let permit = Arc::clone(&self.scans).acquire_owned().await.map_err(|_| closed())?;
         let readers = Arc::clone(self);
         tokio::task::spawn_blocking(move || {
-            let idle = || readers.idle_scanners.lock().unwrap_or_else(PoisonError::into_inner);
+            let idle = || locked(&readers.idle_scanners);
             let kept = idle().pop();
             let mut reader = kept
                 .unwrap_or_else(|| Reader { connection: None, file: Arc::clone(&readers.file) });
@@ -123,8 +123,7 @@ impl Readers {
     pub(crate) async fn close(&self) {
         self.queue.close();
         self.scans.close();
-        let idle =
-            std::mem::take(&mut *self.idle_scanners.lock().unwrap_or_else(PoisonError::into_inner));
+        let idle = std::mem::take(&mut *locked(&self.idle_scanners));
         let _ = tokio::task::spawn_blocking(move || drop(idle)).await;
         self.threads.closed().await;
     }

@@ -62,10 +62,6 @@ pub(crate) struct Presence {
     stopped: watch::Sender<bool>,
 }
 
-fn main_of(namespace: &Namespace) -> Namespace {
-    Namespace { service: namespace.service.clone(), environment: Environment::default() }
-}
-
 impl Presence {
     pub(crate) fn start(
         namespace: Namespace,
@@ -128,7 +124,7 @@ impl Presence {
                     stored::read(&backend, &self.namespace, USE_KEY).await?;
                 if registers || version.is_none() && self.table.has_been_used() {
                     let (main, key) = (
-                        main_of(&self.namespace),
+                        Namespace::main_of(&self.namespace.service),
                         format!("{}{}", LIST_KEYS[0], self.namespace.environment),
                     );
                     match stored::write(
@@ -182,7 +178,7 @@ impl Service {
     pub async fn environments(&self) -> Result<Vec<EnvironmentStatus>> {
         const PAGE: usize = 512;
         let (main, mut after, mut all) =
-            (main_of(self.namespace()), LIST_KEYS[0].to_owned(), Vec::new());
+            (Namespace::main_of(&self.namespace().service), LIST_KEYS[0].to_owned(), Vec::new());
         loop {
             let page =
                 self.backend().read(|b| b.list_records(&main, &after, LIST_KEYS[1], PAGE)).await?;
@@ -236,7 +232,8 @@ impl Service {
         check().await?;
         let namespace = Namespace { environment: name.clone(), ..self.namespace().clone() };
         self.keeper().drop_namespace(&namespace, check()).await?;
-        let (main, key) = (main_of(self.namespace()), format!("{}{name}", LIST_KEYS[0]));
+        let (main, key) =
+            (Namespace::main_of(&self.namespace().service), format!("{}{name}", LIST_KEYS[0]));
         self.backend().write(|b| b.delete_record(&main, &key, None)).await.map(drop)
     }
 }

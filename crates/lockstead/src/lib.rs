@@ -46,6 +46,7 @@ pub use bson::{self, DateTime, oid::ObjectId};
 pub use collection::Collection;
 pub use environment::EnvironmentStatus;
 pub use lifecycle::Dependent;
+use lockstead_core::locked;
 pub use lockstead_core::{
     Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key, Result,
     Revision, ServiceName,
@@ -58,8 +59,3 @@ pub use serde_json::{Value, json};
 pub use service::Service;
 pub use store::{Store, StoreBuilder};
 pub use transaction::{LockedDocument, Transaction};
-
-/// Locks a mutex whose data stays consistent even if a holder panicked.
-fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -1,7 +1,7 @@
 //! Keeping calls to a server's management interface under a rate.
 
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -29,7 +29,7 @@ impl Default for Throttle {
 
 impl Throttle {
     fn state(&self) -> MutexGuard<'_, State> {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = crate::locked(&self.0);
         state.calls.retain(|(at, _)| at.elapsed() < WINDOW);
         state
     }

@@ -2,7 +2,7 @@
 
 use lockstead_core::{
     Error, IndexSpec, Result,
-    seam::{IndexState, ObservedIndex, Progress},
+    seam::{IndexState, KEY_INDEX, ObservedIndex, Progress},
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,9 +13,6 @@ use crate::{
     place::{DEFAULT, Place},
     query::{Failure, Statement, quoted},
 };
-
-/// What the server calls a primary index that was given no name.
-pub(crate) const PRIMARY: &str = lockstead_core::seam::KEY_INDEX;
 
 pub(super) const RECORDS_INDEX: &str = "by_key";
 
@@ -189,7 +186,7 @@ impl CouchbaseBackend {
         {
             return Ok(());
         }
-        self.drop_if_failed(place, &indexes, PRIMARY).await?;
+        self.drop_if_failed(place, &indexes, KEY_INDEX).await?;
         self.alter(format!("CREATE PRIMARY INDEX ON {place} {DEFERRED}")).await
     }
 

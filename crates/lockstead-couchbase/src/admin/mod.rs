@@ -14,7 +14,6 @@ use lockstead_core::{
     },
 };
 
-pub(crate) use self::indexes::PRIMARY;
 use self::{indexes::RECORDS_INDEX, storage::Bucket};
 use crate::{
     CouchbaseBackend,

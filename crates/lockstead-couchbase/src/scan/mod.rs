@@ -260,7 +260,7 @@ fn unplanned(place: &Place, failure: Failure) -> Error {
 fn scanned_index(plan: &Value) -> Option<&str> {
     match plan {
         _ if plan["#operator"].as_str().is_some_and(|name| name.starts_with("IndexScan")) => {
-            plan["index"].as_str().filter(|name| *name != crate::admin::PRIMARY)
+            plan["index"].as_str().filter(|name| *name != lockstead_core::seam::KEY_INDEX)
         }
         Value::Object(fields) => fields.values().find_map(scanned_index),
         Value::Array(items) => items.iter().find_map(scanned_index),

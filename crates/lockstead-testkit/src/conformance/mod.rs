@@ -40,6 +40,8 @@ const GROUPS: &[(&str, Cases)] = &[
     ("queries", random_queries::CASES),
     ("views", views::CASES),
     ("repositories", repositories::CASES),
+    ("repositories", repositories::types::CASES),
+    ("repositories", repositories::writes::CASES),
     ("transfer", transfer::CASES),
     ("locks", locks::CASES),
     ("locks", lock_faults::CASES),

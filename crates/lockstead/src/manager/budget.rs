@@ -19,8 +19,9 @@ pub struct Budget {
     pub check_every: Duration,
     /// The database or bucket through which processes share the budget; `lockstead` by default.
     pub control: ServiceName,
-    /// Whether to create that even where it takes a bucket's worth of memory.
-    pub creates_control: bool,
+    /// Whether to create and use that even where it takes a bucket's worth of memory. If not, each
+    /// service there has a budget of its own. Naming `control` in a manifest sets this.
+    pub is_control_required: bool,
 }
 
 impl Default for Budget {
@@ -31,7 +32,7 @@ impl Default for Budget {
             stuck_after: Duration::from_secs(30),
             check_every: Duration::from_secs(60),
             control: ServiceName::control(),
-            creates_control: false,
+            is_control_required: false,
         }
     }
 }
@@ -79,7 +80,7 @@ impl BudgetTable {
             builds: self.builds.map_or(base.builds, Into::into),
             stuck_after: self.stuck_after.unwrap_or(base.stuck_after),
             check_every: self.check_every.unwrap_or(base.check_every),
-            creates_control: base.creates_control || self.control.is_some(),
+            is_control_required: base.is_control_required || self.control.is_some(),
             control: self.control.clone().unwrap_or(base.control),
         }
     }

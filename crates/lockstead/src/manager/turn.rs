@@ -8,7 +8,7 @@ use std::{
 };
 
 use lockstead_core::{
-    Environment, ErrorKind, Namespace, Result,
+    ErrorKind, Namespace, Result,
     seam::{Durability, Version},
 };
 use serde::{Deserialize, Serialize};
@@ -65,33 +65,25 @@ impl Cluster {
 
     /// The widest control namespace that these credentials reach.
     pub(super) async fn control(&self, own: &Namespace) -> Result<Control> {
-        let main = |service| Namespace { service, environment: Environment::default() };
         let is_costly = self.backend.connected().await?.needs_namespaces();
-        for (scope, namespace) in [
-            (BudgetScope::Shared, main(self.budget.control.clone())),
-            (BudgetScope::Service, main(own.service.clone())),
-            (BudgetScope::Environment, own.clone()),
-        ] {
-            // There, even looking for a control namespace is a management call.
-            if is_costly && scope == BudgetScope::Shared && !self.budget.creates_control {
-                continue;
-            }
-            match self.backend.read(|b| b.peek_record(&namespace, SPENDING_KEY)).await {
-                Err(error) if error.kind() == ErrorKind::Denied && namespace != *own => {}
-                found => {
-                    return Ok(Control {
-                        scope,
-                        is_unprepared: found?.is_none() && is_costly,
-                        namespace,
-                    });
-                }
+        let reach = async |scope: BudgetScope, namespace: Namespace| {
+            let found = self.backend.read(|b| b.peek_record(&namespace, SPENDING_KEY)).await?;
+            Ok::<_, lockstead_core::Error>(Control {
+                scope,
+                is_unprepared: found.is_none() && is_costly,
+                namespace,
+            })
+        };
+        // There, even looking for a control namespace is a management call.
+        let shared = (!is_costly || self.budget.is_control_required)
+            .then_some((BudgetScope::Shared, &self.budget.control));
+        for (scope, service) in shared.into_iter().chain([(BudgetScope::Service, &own.service)]) {
+            match reach(scope, Namespace::main_of(service)).await {
+                Err(error) if error.kind() == ErrorKind::Denied => {}
+                control => return control,
             }
         }
-        Ok(Control {
-            scope: BudgetScope::Environment,
-            namespace: own.clone(),
-            is_unprepared: false,
-        })
+        reach(BudgetScope::Environment, own.clone()).await
     }
 
     pub(super) fn turn_lock(&self, control: &Control) -> Lock {
