@@ -5,5 +5,6 @@
 #[doc = include_str!("../docs/documents.md")]
 #[doc = include_str!("../docs/locks.md")]
 #[doc = include_str!("../docs/queries.md")]
+#[doc = include_str!("../docs/replication.md")]
 #[doc = include_str!("../docs/repositories.md")]
 struct Manual;

@@ -112,5 +112,5 @@ pub fn has_misplaced_url(arguments: impl Iterator<Item = OsString>) -> bool {
     };
     words
         .windows(2)
-        .any(|pair| !["--store", "--from"].contains(&&*pair[0]) && has_password(&pair[1]))
+        .any(|pair| !["--store", "--from", "--to"].contains(&&*pair[0]) && has_password(&pair[1]))
 }

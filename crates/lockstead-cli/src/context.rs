@@ -53,6 +53,16 @@ impl Options {
         self.manifest.clone().unwrap_or(DEFAULT_MANIFEST.into())
     }
 
+    /// The manifest, unless none was named and the default one is not there.
+    pub async fn load_manifest(&self) -> lockstead::Result<Option<Manifest>> {
+        match Manifest::load(self.manifest_path()).await {
+            Err(error) if error.kind() == ErrorKind::NotFound && self.manifest.is_none() => {
+                Ok(None)
+            }
+            loaded => loaded.map(Some),
+        }
+    }
+
     pub fn in_main(self) -> Self {
         Self { env: Environment::default(), ..self }
     }
@@ -60,10 +70,8 @@ impl Options {
     /// Opens the store, runs a command, and closes the store whatever happened.
     pub async fn with_store(self, command: impl AsyncFnOnce(&Context) -> Outcome) -> Outcome {
         let mut builder = Store::builder().environment(self.env.clone());
-        match Manifest::load(self.manifest_path()).await {
-            Ok(manifest) => builder = builder.manifest(manifest),
-            Err(error) if error.kind() == ErrorKind::NotFound && self.manifest.is_none() => {}
-            Err(error) => return Err(error.into()),
+        if let Some(manifest) = self.load_manifest().await? {
+            builder = builder.manifest(manifest);
         }
         let store = builder.open(self.store.as_deref().unwrap_or(DEFAULT_STORE)).await?;
         let context = Context { store, is_json: self.json };

@@ -1,7 +1,7 @@
 //! Creating and dropping collections and indexes, and building indexes.
 
 use lockstead_core::{
-    CollectionName, Environment, Error, IndexSpec, Namespace, Result, ServiceName,
+    CollectionName, Document, Environment, Error, IndexSpec, Namespace, Result, ServiceName,
     seam::{Admin, IndexState, Observed, ObservedCollection, ObservedIndex, Progress, Step},
 };
 use rusqlite::{Connection, params};
@@ -136,7 +136,7 @@ enum Build {
 }
 
 impl Transaction<'_> {
-    fn define(&mut self, step: Step) -> Outcome<()> {
+    pub(crate) fn define(&mut self, step: Step) -> Outcome<()> {
         let changed = match &step {
             Step::CreateCollection(name) => self.connection.execute(
                 "INSERT INTO collections (namespace, name) SELECT ?1, ?2
@@ -172,7 +172,7 @@ impl Transaction<'_> {
         };
         if changed > 0 {
             *self.catalog = Catalog::default();
-            self.operations.push(Operation::Schema(step));
+            self.record(|| Operation::Schema(step));
         }
         Ok(())
     }
@@ -190,6 +190,35 @@ impl Transaction<'_> {
 
     /// Indexes the next few documents. Any process can carry on where another stopped.
     fn build_some(&mut self, collection: &CollectionName, name: &str) -> Outcome<Build> {
+        let (mut count, mut bytes) = (0, 0);
+        let is_enough = |document: &Document| {
+            (count, bytes) = (count + 1, bytes + document.body.as_str().len());
+            count >= BUILD_ROWS || bytes >= BUILD_BYTES
+        };
+        self.build(collection, name, is_enough)
+    }
+
+    /// Repeats a stretch of a build that the journal has.
+    pub(crate) fn build_through(
+        &mut self,
+        collection: &CollectionName,
+        name: &str,
+        through: Option<&[u8]>,
+    ) -> Outcome<()> {
+        let is_enough =
+            |document: &Document| through.is_some_and(|end| document.key.as_bytes() >= end);
+        match self.build(collection, name, is_enough)? {
+            Build::Abandoned(cause) => Err(cause.into()),
+            Build::Unfinished | Build::Finished => Ok(()),
+        }
+    }
+
+    fn build(
+        &mut self,
+        collection: &CollectionName,
+        name: &str,
+        is_enough: impl FnMut(&Document) -> bool,
+    ) -> Outcome<Build> {
         let collection = self.collection(collection)?;
         *self.catalog = Catalog::default();
         let index = collection.indexes.iter().find(|index| index.spec.name.as_str() == name);
@@ -198,18 +227,21 @@ impl Transaction<'_> {
         else {
             return Ok(Build::Finished);
         };
-        match index_after(self.connection, &collection, index, after) {
-            Ok(reached) => {
+        let reached = index_after(self.connection, (&collection, index), after, is_enough);
+        let (collection, name) = (collection.name.clone(), index.spec.name.clone());
+        match reached {
+            Ok(through) => {
                 self.connection.execute(
                     "UPDATE indexes SET built_through = ? WHERE id = ?",
-                    params![reached, index.id],
+                    params![through, index.id],
                 )?;
-                Ok(if reached.is_some() { Build::Unfinished } else { Build::Finished })
+                let build = if through.is_some() { Build::Unfinished } else { Build::Finished };
+                self.record(|| Operation::BuildIndex { collection, name, through });
+                Ok(build)
             }
             Err(Failure::Refused(cause)) => {
                 drop_index(self.connection, index)?;
-                let (collection, name) = (collection.name.clone(), index.spec.name.clone());
-                self.operations.push(Operation::AbandonIndex { collection, name });
+                self.record(|| Operation::AbandonIndex { collection, name });
                 Ok(Build::Abandoned(cause))
             }
             Err(failure) => Err(failure),
@@ -220,15 +252,14 @@ impl Transaction<'_> {
 /// Indexes documents past the key `after`, and returns the key reached unless that was the last.
 fn index_after(
     connection: &Connection,
-    collection: &Collection,
-    index: &Index,
+    (collection, index): (&Collection, &Index),
     after: &[u8],
+    mut is_enough: impl FnMut(&Document) -> bool,
 ) -> Outcome<Option<Vec<u8>>> {
     let mut select = connection.prepare_cached(
         "SELECT key_json, revision, body, id FROM documents WHERE collection = ? AND key > ? ORDER BY key",
     )?;
     let mut rows = select.query(params![collection.id, after])?;
-    let (mut count, mut bytes) = (0, 0);
     while let Some(row) = rows.next()? {
         let document = document(row)?;
         let values = entries::of(&index.spec.shape, document.body.json()?)?;
@@ -240,8 +271,7 @@ fn index_after(
         for values in &values {
             entries::insert(connection, index, values, &document.key, row.get(3)?)?;
         }
-        (count, bytes) = (count + 1, bytes + document.body.as_str().len());
-        if count >= BUILD_ROWS || bytes >= BUILD_BYTES {
+        if is_enough(&document) {
             return Ok(Some(document.key.as_bytes().to_vec()));
         }
     }

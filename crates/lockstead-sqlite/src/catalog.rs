@@ -15,6 +15,11 @@ pub(crate) fn namespace_key(namespace: &Namespace) -> String {
     [namespace.service.as_str(), namespace.environment.as_str()].join("/")
 }
 
+pub(crate) fn parse_namespace(key: &str) -> Outcome<Namespace> {
+    let (service, environment) = key.split_once('/').unwrap_or_default();
+    Ok(Namespace { service: service.parse()?, environment: environment.parse()? })
+}
+
 pub(crate) struct Collection {
     pub id: i64,
     pub name: CollectionName,

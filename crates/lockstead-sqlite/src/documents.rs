@@ -18,8 +18,9 @@ use crate::{
     writer::{Needs, Transaction},
 };
 
-/// A load commits after this many documents, so that lock renewals get through.
-const LOAD_ROWS: usize = 2000;
+/// A load commits after this many documents, so that lock renewals get through, and so that its
+/// journal entry can be replayed as one batch.
+const LOAD_ROWS: usize = 1000;
 
 #[async_trait::async_trait]
 impl Documents for SqliteBackend {
@@ -108,14 +109,18 @@ impl Documents for SqliteBackend {
 pub(crate) fn document(row: &Row<'_>) -> Outcome<Document> {
     let key = row.get_ref(0)?.as_str().map_err(|e| damaged("a key", e))?;
     Ok(Document {
-        key: Key::stored(serde_json::from_str(key).map_err(|e| damaged("a key", e))?),
+        key: parse_key(key)?,
         revision: revision(row.get(1)?),
         body: Body::stored(row.get(2)?),
     })
 }
 
-fn revision(position: i64) -> Revision {
-    Revision(position.unsigned_abs().into())
+pub(crate) fn parse_key(json: &str) -> Outcome<Key> {
+    Ok(Key::stored(serde_json::from_str(json).map_err(|e| damaged("a key", e))?))
+}
+
+fn revision(stored: i64) -> Revision {
+    Revision(stored.unsigned_abs().into())
 }
 
 impl Transaction<'_> {
@@ -132,7 +137,7 @@ impl Transaction<'_> {
     }
 
     /// Applies one change. If it is refused, it has written nothing.
-    fn change(&mut self, change: &Change) -> Outcome<Option<Revision>> {
+    pub(crate) fn change(&mut self, change: &Change) -> Outcome<Option<Revision>> {
         let (connection, key) = (self.connection, &change.key);
         let collection = self.collection(&change.collection)?;
         let old: Option<(i64, i64, Body)> = connection
@@ -141,7 +146,7 @@ impl Transaction<'_> {
                 Ok((row.get(0)?, row.get(1)?, Body::stored(row.get(2)?)))
             })
             .optional()?;
-        change.check(old.as_ref().map(|(_, position, _)| revision(*position)))?;
+        change.check(old.as_ref().map(|(_, stored, _)| revision(*stored)))?;
 
         // A copy without the parsed form keeps that out of the caller's batch, which may be large.
         let new =
@@ -159,7 +164,7 @@ impl Transaction<'_> {
             differences.push((index, before, after));
         }
 
-        let (name, key_json) = (change.collection.clone(), key.to_string());
+        let key_json = key.to_string();
         let id = match (old.map(|(id, ..)| id), &change.body) {
             (None, None) => return Ok(None),
             (Some(id), None) => {
@@ -169,7 +174,7 @@ impl Transaction<'_> {
             (Some(id), Some(body)) => {
                 connection
                     .prepare_cached("UPDATE documents SET revision = ?, body = ? WHERE id = ?")?
-                    .execute(params![self.position, body.as_str(), id])?;
+                    .execute(params![self.revision, body.as_str(), id])?;
                 id
             }
             (None, Some(body)) => connection
@@ -178,7 +183,7 @@ impl Transaction<'_> {
                     collection.id,
                     key.as_bytes(),
                     key_json,
-                    self.position,
+                    self.revision,
                     body.as_str()
                 ])?,
         };
@@ -190,14 +195,16 @@ impl Transaction<'_> {
                 .difference(&before)
                 .try_for_each(|values| entries::insert(connection, index, values, key, id))?;
         }
-        self.operations.push(match &change.body {
+        self.record(|| match &change.body {
             Some(body) => Operation::PutDocument {
-                collection: name,
+                collection: change.collection.clone(),
                 key: key_json,
                 body: body.as_str().into(),
             },
-            None => Operation::DeleteDocument { collection: name, key: key_json },
+            None => {
+                Operation::DeleteDocument { collection: change.collection.clone(), key: key_json }
+            }
         });
-        Ok(change.body.is_some().then(|| revision(self.position)))
+        Ok(change.body.is_some().then(|| revision(self.revision)))
     }
 }

@@ -10,7 +10,7 @@ use lockstead_core::{Error, ErrorKind, Result};
 use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
 use tempfile::TempDir;
 
-use crate::error::{Outcome, not_a_store};
+use crate::error::{Failure, Outcome, not_a_store};
 
 /// "LKST", in the header field that SQLite sets aside for this.
 const APPLICATION_ID: i32 = 0x4c4b_5354;
@@ -96,6 +96,21 @@ impl StoreFile {
         }
         connection.execute_batch("COMMIT")?;
         Ok(connection)
+    }
+
+    /// A connection that is set up for writing.
+    pub(crate) fn connect_to_write(&self) -> Outcome<Connection> {
+        let connection = self.connect_or_create()?;
+        // Savepoints keep their undo pages in the temporary store, and a long read can leave a large log.
+        connection.execute_batch(
+            "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -32768; PRAGMA journal_size_limit = 67108864",
+        )?;
+        Ok(connection)
+    }
+
+    /// Turns a failure into an error that names this file.
+    pub(crate) fn blame(&self) -> impl Fn(Failure) -> Error {
+        |failure| failure.describe(&self.path)
     }
 
     fn connect(&self, flags: OpenFlags) -> Outcome<Connection> {

@@ -10,7 +10,7 @@ mod documents;
 mod entries;
 mod error;
 mod file;
-mod journal;
+pub mod journal;
 mod readers;
 mod register;
 mod scan;
@@ -20,10 +20,12 @@ use std::{path::Path, sync::Arc};
 
 use lockstead_core::{Error, Result, seam::Backend};
 
-use crate::{file::StoreFile, readers::Readers, writer::Writer};
+pub use crate::writer::Recording;
+use crate::{file::StoreFile, journal::Journal, readers::Readers, writer::Writer};
 
 /// An embedded store.
 pub struct SqliteBackend {
+    journal: Journal,
     readers: Arc<Readers>,
     writer: Writer,
 }
@@ -32,22 +34,35 @@ impl SqliteBackend {
     /// Opens the store at `path`, which need not exist yet. A file that is something else, or from
     /// a newer format, is refused and left as it is.
     pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_to_measure(path, Recording::Stored).await
+    }
+
+    #[doc(hidden)]
+    pub async fn open_to_measure(path: impl AsRef<Path>, recording: Recording) -> Result<Self> {
         let path = path.as_ref().to_owned();
-        Self::start(move || StoreFile::at(&path)).await
+        Self::start(move || StoreFile::at(&path), recording).await
     }
 
     /// Opens a private store that is deleted when it is dropped. It never waits for the disk.
     pub async fn scratch() -> Result<Self> {
-        Self::start(StoreFile::scratch).await
+        Self::start(StoreFile::scratch, Recording::Stored).await
     }
 
-    async fn start(locate: impl FnOnce() -> Result<StoreFile> + Send + 'static) -> Result<Self> {
+    /// The store's journal.
+    pub fn journal(&self) -> &Journal {
+        &self.journal
+    }
+
+    async fn start(
+        locate: impl FnOnce() -> Result<StoreFile> + Send + 'static,
+        recording: Recording,
+    ) -> Result<Self> {
         let open = move || {
             let file = Arc::new(locate()?);
-            Ok(Self {
-                readers: Readers::start(Arc::clone(&file))?.into(),
-                writer: Writer::start(file)?,
-            })
+            let readers = Arc::new(Readers::start(Arc::clone(&file))?);
+            let writer = Writer::start(Arc::clone(&file), recording)?;
+            let journal = Journal::new(file, Arc::clone(&readers), writer.committed.clone());
+            Ok(Self { journal, readers, writer })
         };
         let opened: Result<Self> = tokio::task::spawn_blocking(open)
             .await
@@ -62,6 +77,7 @@ impl SqliteBackend {
 #[async_trait::async_trait]
 impl Backend for SqliteBackend {
     async fn close(&self) {
+        self.journal.close().await;
         self.readers.close().await;
         self.writer.close().await;
     }

@@ -13,7 +13,7 @@ use crate::{
     SqliteBackend,
     catalog::namespace_key,
     error::Outcome,
-    journal::{self, Operation},
+    journal::{Operation, log, standing::Local},
     writer::{Needs, Transaction},
 };
 
@@ -21,7 +21,7 @@ use crate::{
 const WATCH_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A watch that is further behind than this reports a miss instead of catching up.
-const WATCH_BACKLOG: i64 = 1024;
+const WATCH_BACKLOG: u64 = 1024;
 
 #[async_trait::async_trait]
 impl Register for SqliteBackend {
@@ -47,24 +47,24 @@ impl Register for SqliteBackend {
     ) -> Result<seam::Outcome<Version>> {
         let RecordWrite { key, expect, value, durability, notify } = write;
         let write = self.writer.write(namespace, Needs { durability, undo: false }, move |transaction| {
-            let (namespace, position) = (namespace_key(transaction.namespace), transaction.position);
+            let (namespace, revision) = (namespace_key(transaction.namespace), transaction.revision);
             let changed = match expect {
                 None => transaction
                     .connection
                     .prepare_cached("INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?)")?
-                    .execute(params![namespace, key, position, value])?,
+                    .execute(params![namespace, key, revision, value])?,
                 Some(Version(expected)) => transaction
                     .connection
                     .prepare_cached(
                         "UPDATE records SET version = ?, value = ? WHERE namespace = ? AND key = ? AND version = ?",
                     )?
-                    .execute(params![position, value, namespace, key, expected.cast_signed()])?,
+                    .execute(params![revision, value, namespace, key, expected.cast_signed()])?,
             };
             if changed == 0 {
                 return Ok(seam::Outcome::Conflict);
             }
-            transaction.operations.push(Operation::PutRecord { key, value, notify });
-            Ok(seam::Outcome::Applied(version(position)))
+            transaction.record(|| Operation::PutRecord { key, value, notify });
+            Ok(seam::Outcome::Applied(version(revision)))
         });
         write.await
     }
@@ -83,11 +83,8 @@ impl Register for SqliteBackend {
                 return Ok(seam::Outcome::Conflict);
             }
             if current.is_some() {
-                transaction
-                    .connection
-                    .prepare_cached("DELETE FROM records WHERE namespace = ? AND key = ?")?
-                    .execute([&namespace_key(transaction.namespace), &key])?;
-                transaction.operations.push(Operation::DeleteRecord { key });
+                transaction.remove_record(&key)?;
+                transaction.record(|| Operation::DeleteRecord { key });
             }
             Ok(seam::Outcome::Applied(()))
         });
@@ -141,16 +138,18 @@ impl Register for SqliteBackend {
 /// The journal's last position, and what was written for a topic after `seen`.
 fn notices_since(
     connection: &Connection,
-    seen: Option<i64>,
+    seen: Option<u64>,
     (namespace, topic): &(Namespace, String),
-) -> Outcome<(i64, Vec<Notice>)> {
-    let last = journal::last_position(connection)?;
+) -> Outcome<(u64, Vec<Notice>)> {
+    let last = log::last_position(connection)?;
     let mut notices = Vec::new();
     match seen.filter(|seen| *seen != last) {
         None => {}
-        Some(seen) if last - seen > WATCH_BACKLOG => notices.push(Notice::Missed),
+        Some(seen) if last.wrapping_sub(seen) > WATCH_BACKLOG => notices.push(Notice::Missed),
         Some(seen) => {
-            for (position, entry) in journal::notifying(connection, seen, last)? {
+            let (entries, local) =
+                (log::notifying(connection, seen, last)?, Local::read(connection)?);
+            for (position, entry) in entries {
                 for operation in entry.operations {
                     if let Operation::PutRecord { key, value, notify } = operation
                         && entry.namespace == *namespace
@@ -158,7 +157,7 @@ fn notices_since(
                     {
                         notices.push(Notice::Written(Record {
                             key,
-                            version: version(position),
+                            version: version(local.revision_at(position)),
                             value,
                         }));
                     }
@@ -173,16 +172,32 @@ fn record(row: &Row<'_>) -> rusqlite::Result<Record> {
     Ok(Record { key: row.get(0)?, version: version(row.get(1)?), value: row.get(2)? })
 }
 
-fn version(position: i64) -> Version {
-    Version(position.cast_unsigned())
+fn version(stored: i64) -> Version {
+    Version(stored.cast_unsigned())
 }
 
 impl Transaction<'_> {
+    pub(crate) fn overwrite_record(&self, key: &str, value: &str) -> Outcome<()> {
+        let mut upsert = self.connection.prepare_cached(
+            "INSERT INTO records VALUES (?, ?, ?, ?)
+             ON CONFLICT DO UPDATE SET version = excluded.version, value = excluded.value",
+        )?;
+        upsert.execute(params![namespace_key(self.namespace), key, self.revision, value])?;
+        Ok(())
+    }
+
+    pub(crate) fn remove_record(&self, key: &str) -> Outcome<()> {
+        let mut delete = self
+            .connection
+            .prepare_cached("DELETE FROM records WHERE namespace = ? AND key = ?")?;
+        Ok(delete.execute([&namespace_key(self.namespace), key]).map(drop)?)
+    }
+
     pub(crate) fn record_version(&self, key: &str) -> Outcome<Option<Version>> {
         let mut select = self
             .connection
             .prepare_cached("SELECT version FROM records WHERE namespace = ? AND key = ?")?;
-        let position = select.query_row([&namespace_key(self.namespace), key], |row| row.get(0));
-        Ok(position.optional()?.map(version))
+        let stored = select.query_row([&namespace_key(self.namespace), key], |row| row.get(0));
+        Ok(stored.optional()?.map(version))
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     catalog::Catalog,
     error::{Failure, Outcome, closed},
     file::{BUSY_RETRY, StoreFile},
-    journal::{Entry, Head, Operation},
+    journal::{Operation, entry::Payload, log::Head, standing::Local},
 };
 
 /// How many writes may queue before callers wait, and so the most in one transaction.
@@ -27,11 +27,29 @@ const TURN: Duration = Duration::from_millis(50);
 pub(crate) struct Transaction<'a> {
     pub connection: &'a Connection,
     pub namespace: &'a Namespace,
-    /// The journal position that this write will have, which is also its revision.
-    pub position: i64,
+    /// The revision or version of whatever this write stores.
+    pub revision: i64,
     pub catalog: &'a mut Catalog,
-    /// What the write has changed so far.
-    pub operations: Vec<Operation>,
+    /// What the write has changed so far, unless that is not being recorded.
+    pub operations: Option<Vec<Operation>>,
+}
+
+impl Transaction<'_> {
+    pub(crate) fn record(&mut self, operation: impl FnOnce() -> Operation) {
+        if let Some(operations) = &mut self.operations {
+            operations.push(operation());
+        }
+    }
+}
+
+/// How much of its work the journal does. Anything less than all leaves a file that is good only
+/// for measuring what the rest costs.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recording {
+    Off,
+    InMemory,
+    Stored,
 }
 
 /// What a write needs from its transaction.
@@ -96,18 +114,21 @@ pub(crate) struct Writer {
     queue: mpsc::Sender<Message>,
     /// Changes when this process commits a write that notifies, and closes when the thread ends.
     pub notified: watch::Receiver<()>,
+    /// Changes when this process commits anything.
+    pub committed: watch::Receiver<()>,
 }
 
 impl Writer {
-    pub(crate) fn start(file: Arc<StoreFile>) -> Result<Self> {
+    pub(crate) fn start(file: Arc<StoreFile>, recording: Recording) -> Result<Self> {
         let (queue, inbox) = mpsc::channel(QUEUE);
         let (notify, notified) = watch::channel(());
-        let thread = Thread { connection: None, synchronous: "", file, notify };
+        let (commits, committed) = watch::channel(());
+        let thread = Thread { connection: None, synchronous: "", recording, file, commits, notify };
         std::thread::Builder::new()
             .name("lockstead-writer".into())
             .spawn(move || thread.run(inbox))
             .map_err(|e| Error::unavailable(format!("cannot start the store's writer: {e}")))?;
-        Ok(Self { queue, notified })
+        Ok(Self { queue, notified, committed })
     }
 
     /// Runs `write` in a transaction and returns once that has committed.
@@ -136,7 +157,9 @@ impl Writer {
 struct Thread {
     connection: Option<Connection>,
     synchronous: &'static str,
+    recording: Recording,
     file: Arc<StoreFile>,
+    commits: watch::Sender<()>,
     notify: watch::Sender<()>,
 }
 
@@ -174,7 +197,7 @@ impl Thread {
     fn commit(&mut self, jobs: &mut [Job]) -> Outcome<()> {
         let connection = match &self.connection {
             Some(connection) => connection,
-            None => self.connection.insert(tuned(self.file.connect_or_create()?)?),
+            None => self.connection.insert(self.file.connect_to_write()?),
         };
         let execute = |sql| connection.prepare_cached(sql)?.execute([]);
         let durable = jobs.iter().any(|job| job.needs.durability == Durability::Durable);
@@ -184,8 +207,10 @@ impl Thread {
         }
 
         execute("BEGIN IMMEDIATE")?;
-        let mut head = Head::read(connection)?;
-        let mut catalog = Catalog::default();
+        let local = Local::read(connection)?;
+        local.role.check_writable()?;
+        let (mut head, mut catalog, mut notifies) =
+            (Head::read(connection)?, Catalog::default(), false);
         for Job { namespace, needs, work } in jobs.iter_mut().filter(|job| !job.work.is_abandoned())
         {
             if needs.undo {
@@ -194,9 +219,9 @@ impl Thread {
             let mut transaction = Transaction {
                 connection,
                 namespace,
-                position: head.position + 1,
+                revision: local.revision_at(head.position + 1),
                 catalog: &mut catalog,
-                operations: Vec::new(),
+                operations: (self.recording != Recording::Off).then(Vec::new),
             };
             let applied = work.run(&mut transaction)?;
             let operations = transaction.operations;
@@ -207,12 +232,16 @@ impl Thread {
                 }
                 execute("RELEASE job")?;
             }
-            if applied && !operations.is_empty() {
-                head.append(
-                    connection,
-                    &Entry { namespace: namespace.clone(), operations },
-                    durable,
-                )?;
+            if let Some(operations) = operations.filter(|some| applied && !some.is_empty()) {
+                let payload = Payload { namespace: namespace.clone(), operations };
+                let bytes = payload.encode()?;
+                notifies |= payload.notifies();
+                match self.recording {
+                    Recording::Stored => {
+                        head.append(connection, &local, (&payload, &bytes), durable)?
+                    }
+                    Recording::InMemory | Recording::Off => head.advance(&bytes),
+                }
             }
         }
         execute("COMMIT").map_err(|error| match error.sqlite_error_code() {
@@ -220,17 +249,10 @@ impl Thread {
             // A failed sync can leave the commit in the log, to be recovered later.
             _ => Error::outcome_unknown(Failure::Sqlite(error).describe(&self.file.path)).into(),
         })?;
-        if head.notified {
+        self.commits.send_replace(());
+        if notifies {
             self.notify.send_replace(());
         }
         Ok(())
     }
-}
-
-fn tuned(connection: Connection) -> Outcome<Connection> {
-    // Savepoints keep their undo pages in the temporary store, and a long read can leave a large log.
-    connection.execute_batch(
-        "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -32768; PRAGMA journal_size_limit = 67108864",
-    )?;
-    Ok(connection)
 }

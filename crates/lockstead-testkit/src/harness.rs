@@ -70,6 +70,13 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// The seeds of a property test: the one in `LOCKSTEAD_SEED`, or else `LOCKSTEAD_SEEDS` or `count` of them.
+pub fn seeds(count: u64) -> std::ops::Range<u64> {
+    let setting = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
+    setting("LOCKSTEAD_SEED")
+        .map_or(0..setting("LOCKSTEAD_SEEDS").unwrap_or(count), |seed| seed..seed + 1)
+}
+
 /// Pairs each test function with its name.
 #[macro_export]
 macro_rules! named {

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc};
 use futures_util::future::try_join_all;
 use lockstead_core::{
     Body, Error, ErrorKind, Key, Result, Revision,
-    seam::{Change, Commit, Expect},
+    seam::{Change, Commit, Expect, Step},
 };
 use serde::Serialize;
 use serde_json::Value;
@@ -18,7 +18,9 @@ use crate::{
 /// Writes to one service's documents that are applied together or not at all.
 #[must_use = "nothing is written until `commit`"]
 pub struct Batch {
-    service: Service,
+    pub(crate) service: Service,
+    /// What a replayed entry did to the schema.
+    pub(crate) steps: Vec<Step>,
     fences: Vec<Fence>,
     writes: Result<Vec<(Collection, Change)>>,
 }
@@ -26,7 +28,12 @@ pub struct Batch {
 impl Service {
     /// An empty batch.
     pub fn batch(&self) -> Batch {
-        Batch { service: self.clone(), fences: Vec::new(), writes: Ok(Vec::new()) }
+        Batch {
+            service: self.clone(),
+            steps: Vec::new(),
+            fences: Vec::new(),
+            writes: Ok(Vec::new()),
+        }
     }
 
     pub(crate) fn check_own(&self, collection: &Collection) -> Result<()> {
@@ -135,11 +142,14 @@ impl Batch {
 
     /// Applies the writes, and returns each one's new revision (`None` for a deletion).
     pub async fn commit(self) -> Result<Vec<Option<Revision>>> {
-        let Self { service, fences, writes } = self;
+        let Self { service, steps, fences, writes } = self;
         let (writes, _dependent) = (writes?, service.dependent());
         check(&service, &writes)?;
         // Before anything is created, so that a dead fence leaves no trace.
         let mut armed = try_join_all(fences.iter().map(|fence| fence.arm(service.table()))).await?;
+        if !steps.is_empty() {
+            service.keeper().take_steps(&steps).await?;
+        }
 
         let mut unlocked = Vec::new();
         for (collection, change) in &writes {

@@ -83,9 +83,13 @@ impl Deadlines {
         Ok(&**backend.get_or_try_init(connect).await?)
     }
 
+    pub(crate) fn if_connected(&self) -> Option<&dyn Backend> {
+        self.link.backend.get().map(|backend| &**backend)
+    }
+
     /// Asked about a document that was read, so the connection has been made.
     pub(crate) fn has_bson_types(&self) -> bool {
-        self.link.backend.get().is_none_or(|backend| backend.has_bson_types())
+        self.if_connected().is_none_or(|backend| backend.has_bson_types())
     }
 
     pub(crate) async fn close(&self) {

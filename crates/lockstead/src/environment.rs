@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures_util::TryStreamExt;
 use lockstead_core::{
     Environment, Error, ErrorKind, Namespace, Result,
     seam::{Durability, Outcome},
@@ -176,23 +177,15 @@ impl Presence {
 impl Service {
     /// This service's environments other than `main`, whichever one this store was opened on.
     pub async fn environments(&self) -> Result<Vec<EnvironmentStatus>> {
-        const PAGE: usize = 512;
-        let (main, mut after, mut all) =
-            (Namespace::main_of(&self.namespace().service), LIST_KEYS[0].to_owned(), Vec::new());
-        loop {
-            let page =
-                self.backend().read(|b| b.list_records(&main, &after, LIST_KEYS[1], PAGE)).await?;
-            for record in &page {
-                all.extend(
-                    self.environment(
-                        record.key.strip_prefix(LIST_KEYS[0]).unwrap_or_default().parse()?,
-                    )
-                    .await?,
-                );
+        let (main, mut all) = (Namespace::main_of(&self.namespace().service), Vec::new());
+        let mut pages = stored::pages(self.backend(), &main, LIST_KEYS, 512);
+        while let Some(page) = pages.try_next().await? {
+            for record in page {
+                let name = record.key.strip_prefix(LIST_KEYS[0]).unwrap_or_default();
+                all.extend(self.environment(name.parse()?).await?);
             }
-            let Some(last) = page.get(PAGE - 1) else { return Ok(all) };
-            after.clone_from(&last.key);
         }
+        Ok(all)
     }
 
     async fn environment(&self, name: Environment) -> Result<Option<EnvironmentStatus>> {

@@ -27,12 +27,15 @@ mod collection;
 mod deadlines;
 pub mod election;
 mod environment;
+mod grants;
 mod json;
 mod lifecycle;
 mod location;
 pub mod lock;
 mod manager;
 pub mod query;
+#[cfg(feature = "embedded")]
+pub mod replica;
 pub mod repository;
 pub mod schema;
 mod service;
@@ -51,6 +54,7 @@ pub use lockstead_core::{
     Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key, Result,
     Revision, ServiceName,
     seam::Backend,
+    suggestion,
     time::{Clock, SystemClock},
 };
 pub use lockstead_derive::{Document, Fields, repository};

@@ -127,6 +127,11 @@ impl Service {
         Ok(Collection::new(self.clone(), known))
     }
 
+    /// A physical collection, whatever is declared about it.
+    pub(crate) fn physical(&self, name: &CollectionName) -> Collection {
+        Collection::new(self.clone(), Known::new(CollectionSpec::new(name.clone()), false))
+    }
+
     /// Declares a collection from code, and returns once its storage is ready. Declarations of one
     /// collection merge, and it is an error if they disagree.
     pub async fn declare(&self, spec: CollectionSpec) -> Result<Collection> {

@@ -187,6 +187,16 @@ impl Store {
         Ok(())
     }
 
+    #[cfg(feature = "embedded")]
+    pub(crate) fn home_backend(&self) -> Option<&dyn Backend> {
+        self.0.home.backend.if_connected()
+    }
+
+    /// The clock that its leases run on.
+    pub fn clock(&self) -> Arc<dyn Clock> {
+        Arc::clone(&self.0.settings.locks.clock)
+    }
+
     fn clusters(&self) -> impl Iterator<Item = &Arc<Cluster>> {
         [&self.0.home].into_iter().chain(self.0.clusters.values())
     }

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream, stream::BoxStream};
 use lockstead_core::{
     Error, Namespace, Result,
     seam::{Durability, Outcome, Record, RecordWrite, Version},
@@ -58,6 +59,22 @@ pub(crate) async fn read<T: DeserializeOwned + Default>(
         Some(record) => Ok((Some(record.version), decode(&record)?)),
         None => Ok((None, T::default())),
     }
+}
+
+/// The records whose keys lie between two bounds, `size` at a time.
+pub(crate) fn pages<'a>(
+    backend: &'a Deadlines,
+    namespace: &'a Namespace,
+    [after, before]: [&'a str; 2],
+    size: usize,
+) -> BoxStream<'a, Result<Vec<Record>>> {
+    let pages = stream::try_unfold(Some(after.to_owned()), move |after| async move {
+        let Some(after) = after else { return Ok(None) };
+        let page = backend.read(|b| b.list_records(namespace, &after, before, size)).await?;
+        let next = page.last().filter(|_| page.len() == size).map(|last| last.key.clone());
+        Ok(Some((page, next)))
+    });
+    pages.boxed()
 }
 
 /// Writes a record over the version that was read.

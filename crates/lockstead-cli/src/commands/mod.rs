@@ -1,6 +1,8 @@
 //! One file a command.
 
 mod apply;
+mod backup;
+mod copy;
 mod delete;
 mod demo;
 mod elect;
@@ -13,6 +15,8 @@ mod lock;
 mod plan;
 mod put;
 mod query;
+mod replica;
+mod restore;
 mod status;
 
 use crate::{context::Options, failure::Outcome, supervise};
@@ -50,6 +54,15 @@ pub enum Command {
     /// List and remove branch environments
     #[command(subcommand)]
     Env(env::Command),
+    /// Follow, verify and promote a replica of an embedded store
+    #[command(subcommand)]
+    Replica(replica::Command),
+    /// Write a consistent copy of an embedded store, while it is in use
+    Backup(backup::Args),
+    /// Check a backup, and make it the store's contents
+    Restore(restore::Args),
+    /// Copy services to another store of any kind, and verify them
+    Copy(copy::Args),
     #[command(name = supervise::WATCHDOG_COMMAND, hide = true)]
     Watchdog,
     #[command(name = demo::WORKER_COMMAND, hide = true)]
@@ -78,6 +91,14 @@ impl Command {
                 options.with_store(async |context| command.run(context).await).await
             }
             Self::Elect(command) => command.run(options).await,
+            Self::Replica(command) => {
+                options.with_store(async |context| command.run(context).await).await
+            }
+            Self::Backup(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Restore(args) => {
+                options.with_store(async |context| args.run(context).await).await
+            }
+            Self::Copy(args) => args.run(options).await,
             Self::Watchdog => supervise::watchdog().await,
             Self::DemoWorker(args) => args.run().await,
         }

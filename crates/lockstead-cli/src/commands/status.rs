@@ -1,6 +1,6 @@
 //! `lockstead status`.
 
-use lockstead::{Service, json, schema::BudgetScope};
+use lockstead::{Service, Store, Value, json, replica::Role, schema::BudgetScope};
 
 use super::plan::Line;
 use crate::{context::Context, failure::Outcome, output};
@@ -29,5 +29,32 @@ pub async fn run(context: &Context) -> Outcome {
         );
         json.push(json!({ "service": name, "kind": "budget", "scope": scope, "calls_per_second": calls, "builds": builds }));
     }
+    if let Some((standing, sentence)) = replication(&context.store).await? {
+        text += &format!("\n{}", output::printable(&sentence));
+        json.push(standing);
+    }
     output::either(context.is_json, json, text).await
+}
+
+/// The role of an embedded store that exists.
+async fn replication(store: &Store) -> lockstead::Result<Option<(Value, String)>> {
+    let Ok(journal) = store.journal() else { return Ok(None) };
+    let standing = journal.standing().await?;
+    let (role, position, wall) = (standing.role.name(), standing.position, store.clock().wall());
+    let mut json = json!({ "kind": "replication", "role": role, "position": position, "epoch": standing.epoch() });
+    let mut text = format!("Role: {role}, at position {position}.");
+    if let Some((following, lag)) = standing.following().zip(standing.lag()) {
+        let (complaint, silence) = (following.complaint(wall), following.silence(wall));
+        text += &format!(
+            " Lag: {} behind {}, as of {} ago. {}",
+            output::counted(lag, "commit"),
+            following.source.as_deref().unwrap_or("its source"),
+            humantime::format_duration(silence),
+            complaint.as_ref().map_or("Healthy.".to_owned(), |why| format!("Unhealthy: {why}")),
+        );
+        (json["source"], json["lag"]) = (json!(following.source), json!(lag));
+        json["heard_seconds_ago"] = json!(silence.as_secs());
+        (json["healthy"], json["trouble"]) = (json!(complaint.is_none()), json!(complaint));
+    }
+    Ok((position > 0 || standing.role != Role::Primary).then_some((json, text)))
 }

@@ -7,6 +7,7 @@ mod couchbase;
 mod main_job;
 mod managing;
 mod real_data;
+mod replication;
 mod shell;
 mod supervision;
 mod users;
@@ -20,8 +21,12 @@ use crate::shell::Shell;
 type Cases = &'static [(&'static str, fn(&Shell))];
 
 fn main() -> ExitCode {
+    if let Ok(round) = std::env::var(replication::WRITER) {
+        replication::write_until_killed(&round);
+    }
     let (mut suite, mongod) = (Suite::default(), SharedMongod::default());
-    let mut on_each_store = [main_job::CASES, managing::CASES, supervision::CASES].concat();
+    let mut on_each_store =
+        [main_job::CASES, managing::CASES, supervision::CASES, replication::COPY_CASES].concat();
     if real_data::folder().is_dir() {
         on_each_store.extend(real_data::CASES);
     } else {
@@ -43,9 +48,12 @@ fn main() -> ExitCode {
             case(&Shell::on(&mongod.get().url()))
         });
     }
-    for (name, case) in [bad_input::CASES, managing::EMBEDDED_CASES].concat() {
+    for (name, case) in [bad_input::CASES, managing::EMBEDDED_CASES, replication::CASES].concat() {
         suite.add(format!("embedded::{name}"), &[], move || case(&Shell::embedded()));
     }
+    suite.add("embedded::a_full_disk_loses_nothing".into(), &["unshare"], || {
+        replication::a_full_disk_loses_nothing(&Shell::embedded());
+    });
     for (name, case) in bad_input::MONGODB_CASES {
         suite.add(format!("mongodb::{name}"), &["mongod"], case);
     }

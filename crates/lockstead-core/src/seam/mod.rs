@@ -24,7 +24,7 @@ pub use throttle::Throttle;
 
 /// A whole back end.
 #[async_trait::async_trait]
-pub trait Backend: Register + Documents + Admin + 'static {
+pub trait Backend: Register + Documents + Admin + std::any::Any {
     /// Finishes writes that are under way and closes connections. Later calls fail.
     async fn close(&self);
 }

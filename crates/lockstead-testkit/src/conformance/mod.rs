@@ -1,5 +1,6 @@
 //! The conformance suite: what Lockstead promises, as tests that never ask which store they are on.
 
+mod copy;
 mod documents;
 mod election;
 mod fences;
@@ -43,6 +44,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("repositories", repositories::types::CASES),
     ("repositories", repositories::writes::CASES),
     ("transfer", transfer::CASES),
+    ("copy", copy::CASES),
     ("locks", locks::CASES),
     ("locks", lock_faults::CASES),
     ("fences", fences::CASES),

@@ -7,6 +7,7 @@ mod embedded;
 mod kubernetes;
 mod mongo;
 mod mongo_builds;
+mod replication;
 mod simulation;
 
 use std::{process::ExitCode, sync::Arc};
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
     embedded::add(&mut suite);
     mongo::add(&mut suite, &mongod);
     mongo_builds::add(&mut suite);
+    replication::add(&mut suite);
     simulation::add(&mut suite);
     kubernetes::add(&mut suite);
     suite.run()

@@ -32,6 +32,7 @@ use lockstead_core::{Error, ErrorKind, Result};
 pub(crate) use self::{
     contender::Intent,
     id::LockId,
+    sweep::carry_floor,
     table::{LockSettings, LockTable},
 };
 use self::{contender::Request, guard::Hold};
@@ -175,6 +176,16 @@ impl Lock {
             None => acquire.await?,
         };
         Ok(Guard::new(hold))
+    }
+}
+
+/// A record without holders, waiters or fences, or `None` if nothing of it is left.
+pub(crate) fn without_grants(key: &str, value: &str) -> Option<String> {
+    let lock = key.starts_with(id::LOCK_KEYS[0]).then(|| serde_json::from_str(value).ok());
+    match lock.flatten() {
+        _ if key.starts_with(fence::FENCE_KEYS[0]) => None,
+        Some(lock @ record::LockRecord { .. }) => Some(crate::stored::encode(&lock.emptied())),
+        None => Some(value.to_owned()),
     }
 }
 

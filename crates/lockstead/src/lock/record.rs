@@ -122,6 +122,12 @@ impl LockRecord {
         record.map_or_else(|| Ok(Self::default()), stored::decode)
     }
 
+    /// The same lock, with nobody holding it or waiting.
+    pub(super) fn emptied(self) -> Self {
+        let writes = self.writes + u64::from(!self.entries.is_empty());
+        Self { entries: Vec::new(), writes, ..self }
+    }
+
     pub(super) fn holders(&self) -> impl Iterator<Item = &Entry> {
         self.entries.iter().take_while(|entry| entry.token.is_some())
     }

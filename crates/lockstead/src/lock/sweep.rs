@@ -98,15 +98,24 @@ async fn sweep_if_due(table: &Arc<LockTable>, is_reaping: bool) -> Result<()> {
 /// The records whose keys lie between two bounds, a page at a time.
 pub(super) fn pages<'a>(
     table: &'a LockTable,
-    [after, before]: [&'a str; 2],
+    range: [&'a str; 2],
 ) -> impl Stream<Item = Result<Vec<Record>>> + Unpin + 'a {
-    Box::pin(stream::try_unfold(Some(after.to_owned()), move |after| async move {
-        let Some(after) = after else { return Ok(None) };
-        let page =
-            table.backend.read(|b| b.list_records(&table.namespace, &after, before, PAGE)).await?;
-        let next = page.get(PAGE - 1).map(|last| last.key.clone());
-        Ok(Some((page, next)))
-    }))
+    stored::pages(&table.backend, &table.namespace, range, PAGE)
+}
+
+/// Makes every token that `target` grants from now on higher than any that `source` has granted.
+pub(crate) async fn carry_floor(source: &LockTable, target: &LockTable) -> Result<()> {
+    let (mut locks, mut highest) = (pages(source, LOCK_KEYS), 0);
+    while let Some(page) = locks.try_next().await? {
+        for record in page {
+            highest = highest.max(LockRecord::decode(Some(&record))?.last_token.unwrap_or(0));
+        }
+    }
+    // Last, since a sweep raises it before it deletes a record.
+    highest = highest.max(read_floor(source).await?.1.token);
+    update_floor(target, |floor| floor.token = floor.token.max(highest)).await?;
+    // Only a new record reads the floor.
+    delete_idle(target, Duration::ZERO).await.map(drop)
 }
 
 /// Deletes empty lock records and stray fence records. Returns how many locks went. A record

@@ -139,6 +139,27 @@ impl Keeper {
         self.take_turn(wanted, prune).await
     }
 
+    /// Takes steps that somebody else has decided on.
+    pub(crate) async fn take_steps(&self, steps: &[Step]) -> Result<()> {
+        let (backend, namespace) = (&self.cluster.backend, &self.namespace);
+        let take = async |_: &mut Builds| {
+            if backend.connected().await?.needs_namespaces() {
+                let create = Step::CreateNamespace(self.provision.settings);
+                backend.manage(|b| b.apply(namespace, &create)).await?;
+            }
+            for step in steps {
+                if let Step::DropCollection(collection) | Step::DropIndex(collection, _) = step {
+                    let (version, mut ledger) = self.read_ledger().await?;
+                    ledger.forget(&Resource::Collection { collection: collection.clone() });
+                    self.write_ledger(version, ledger).await?;
+                }
+                backend.manage(|b| b.apply(namespace, step)).await?;
+            }
+            Ok(())
+        };
+        Box::pin(self.take_turn(&[], take)).await
+    }
+
     /// Removes one of this service's environments, whole, if `last_check` passes once the turn has
     /// come, which can be long after it was asked for.
     pub(crate) async fn drop_namespace(

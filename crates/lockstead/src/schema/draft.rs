@@ -36,7 +36,6 @@ impl Store {
     }
 }
 
-/// An index is adopted by its fields, so a name that a manifest does not allow can be changed.
 fn line(index: &ObservedIndex, taken: &mut Vec<String>) -> String {
     let Some(shape) = index.shape.as_ref().filter(|shape| shape.unique_among.is_empty()) else {
         return format!(
@@ -44,21 +43,22 @@ fn line(index: &ObservedIndex, taken: &mut Vec<String>) -> String {
             index.name
         );
     };
-    let mut name: String = index
-        .name
-        .chars()
-        .take(100)
-        .map(|c| if c.is_ascii_alphanumeric() { c } else { '_' })
-        .collect();
+    let name = declarable_name(&index.name, taken);
+    let fields =
+        toml::Value::Array(shape.fields.iter().map(|field| field.to_string().into()).collect());
+    format!(
+        "{{ name = \"{name}\", fields = {fields}{} }},",
+        if shape.unique { ", unique = true" } else { "" }
+    )
+}
+
+/// An index is adopted by its fields, so a name that a manifest does not allow can be changed.
+pub(crate) fn declarable_name(name: &str, taken: &mut Vec<String>) -> String {
+    let allowed = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
+    let mut name: String = name.chars().take(100).map(allowed).collect();
     if name.parse::<IndexName>().is_err() || taken.contains(&name) {
         name = format!("index{}_{name}", taken.len());
     }
-    let fields =
-        toml::Value::Array(shape.fields.iter().map(|field| field.to_string().into()).collect());
-    let line = format!(
-        "{{ name = \"{name}\", fields = {fields}{} }},",
-        if shape.unique { ", unique = true" } else { "" }
-    );
-    taken.push(name);
-    line
+    taken.push(name.clone());
+    name
 }

@@ -40,6 +40,14 @@ pub(crate) struct Provision {
 }
 
 impl Manifest {
+    /// The same services, all in the store that it is opened with: the target of a copy.
+    #[must_use]
+    pub fn on_one_cluster(mut self) -> Self {
+        self.clusters.clear();
+        self.services.values_mut().for_each(|service| service.cluster = None);
+        self
+    }
+
     /// Reads a manifest file.
     pub async fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();

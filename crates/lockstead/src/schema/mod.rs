@@ -11,6 +11,7 @@ mod spec;
 
 pub use crate::manager::{Budget, BudgetScope, Readiness};
 pub use apply::ApplyEvent;
+pub(crate) use draft::declarable_name;
 pub use lockstead_core::{FieldPath, IndexField, IndexShape, IndexSpec, seam::Progress};
 pub use manifest::Manifest;
 pub(crate) use manifest::Provision;

@@ -118,6 +118,10 @@ impl CollectionSpec {
     pub(crate) fn physical_indexes(&self, narrow: bool) -> Result<Vec<IndexSpec>> {
         let tag = self.tag.as_ref().map(TypeTag::index_field).transpose()?;
         let physical = |IndexSpec { name, shape }: &IndexSpec| {
+            // Taken from a store, it may have a tag already.
+            if !shape.unique_among.is_empty() {
+                return Ok(IndexSpec { name: name.clone(), shape: shape.clone() });
+            }
             let own = shape.fields.iter().filter(|field| Some(*field) != tag.as_ref());
             let fields = tag.iter().chain(own).cloned().collect();
             let mut shape = IndexShape::new(fields, shape.unique)?;

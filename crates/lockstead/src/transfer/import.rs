@@ -1,12 +1,11 @@
 //! Loading a file: a thread parses while the store writes, a batch at a time and in order, so that
 //! after a failure a known prefix of the file is stored.
 
-use std::{collections::HashMap, fmt, io::Read};
+use std::{fmt, io::Read};
 
-use futures_util::TryStreamExt;
 use lockstead_core::{
     Body, Error, ErrorKind, FieldPath, KEY_FIELD, Key, Result, Split,
-    seam::{Expect, Filter, Loaded, OnExisting, Scan},
+    seam::{Expect, Loaded, OnExisting},
 };
 use tokio::sync::mpsc;
 
@@ -279,23 +278,9 @@ impl Run<'_> {
 
     /// What to do with each document, up to the first that must stop the import.
     async fn fates(&self, batch: &[Parsed]) -> Result<Vec<Fate>> {
-        let (service, source) = (&self.collection.service, &self.collection.spec().source);
-        let scan = Scan {
-            filter: Filter::keys(batch.iter().map(|document| &document.key)),
-            ..Scan::default()
-        };
-        let rows =
-            service.backend().read(|b| b.scan(service.namespace(), source, scan.clone())).await?;
-        // Hashes, because what is stored may be far larger than the batch.
         let digest = |body: &Body| blake3::hash(body.as_str().as_bytes());
-        let mut taken = HashMap::new();
-        for mut run in service.backend().each_batch(rows).runs {
-            while let Some(found) = run.batches.try_next().await? {
-                taken.extend(
-                    found.into_iter().map(|document| (document.key, digest(&document.body))),
-                );
-            }
-        }
+        let keys = batch.iter().map(|document| &document.key);
+        let mut taken = self.collection.digests(keys, |found| digest(&found.body)).await?;
         let mut fates = Vec::new();
         for Parsed { line, key, body } in batch {
             fates.push(match taken.get(key) {

@@ -1,13 +1,18 @@
-//! Import and export. Both stream, so memory does not grow with the file.
+//! Import, export and copy. All stream, so memory does not grow with the data.
 
+mod copy;
 mod import;
 mod reader;
 
-use std::io::Read;
+use std::{collections::HashMap, io::Read};
 
-use futures_util::{StreamExt, stream::BoxStream};
+pub use copy::{Copied, CopiedCollection, CopyProgress};
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 pub use import::{ImportFailure, ImportOptions, Imported, OnConflict};
-use lockstead_core::Result;
+use lockstead_core::{
+    Document, Key, Result,
+    seam::{Filter, Scan},
+};
 
 use crate::Collection;
 
@@ -17,6 +22,27 @@ impl Collection {
     pub async fn export(&self) -> Result<BoxStream<'static, Result<String>>> {
         let documents = self.select(self.query())?.documents().await?;
         Ok(documents.map(|document| document?.to_line()).boxed())
+    }
+
+    /// A digest of each stored document, of any type, that has one of some keys. The documents
+    /// themselves may be far larger than the keys.
+    async fn digests<'a, T>(
+        &self,
+        keys: impl Iterator<Item = &'a Key>,
+        digest: impl Fn(&Document) -> T,
+    ) -> Result<HashMap<Key, T>> {
+        let (service, source) = (&self.service, &self.spec().source);
+        let scan = Scan { filter: Filter::keys(keys), ..Scan::default() };
+        let rows =
+            service.backend().read(|b| b.scan(service.namespace(), source, scan.clone())).await?;
+        let mut digests = HashMap::new();
+        for mut run in service.backend().each_batch(rows).runs {
+            while let Some(found) = run.batches.try_next().await? {
+                digests
+                    .extend(found.iter().map(|document| (document.key.clone(), digest(document))));
+            }
+        }
+        Ok(digests)
     }
 }
 

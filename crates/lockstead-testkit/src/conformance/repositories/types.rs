@@ -3,11 +3,11 @@
 use lockstead::{
     DateTime, Document,
     ErrorKind::{Conflict, Invalid},
-    Fields, ObjectId, Result, json, repository,
+    ObjectId, Result, json, repository,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Beers, Counter};
+use super::Counter;
 use crate::{
     conformance::{Cases, assert_fails, body, export, import},
     named_async,

@@ -15,7 +15,10 @@ use lockstead::{
     ErrorKind, json,
     lock::{Guard, Mode},
 };
-use lockstead_testkit::{harness::Suite, model::Model};
+use lockstead_testkit::{
+    harness::{Suite, seeds},
+    model::Model,
+};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use tokio::time::{sleep, timeout};
 
@@ -30,7 +33,7 @@ const ROUNDS: usize = 10;
 
 pub fn add(suite: &mut Suite) {
     suite.add("simulation::exclusion_order_and_fencing_hold_under_faults".into(), &[], || {
-        let verdicts: Vec<_> = seeds().map(|seed| (seed, simulate(seed, true))).collect();
+        let verdicts: Vec<_> = seeds(60).map(|seed| (seed, simulate(seed, true))).collect();
         for (seed, verdict) in &verdicts {
             assert!(verdict.violations.is_empty(), "seed {seed}: {:?}", verdict.violations);
         }
@@ -54,12 +57,6 @@ pub fn add(suite: &mut Suite) {
             "{violations:?}"
         );
     });
-}
-
-fn seeds() -> std::ops::Range<u64> {
-    let setting = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
-    setting("LOCKSTEAD_SEED")
-        .map_or(0..setting("LOCKSTEAD_SEEDS").unwrap_or(60), |seed| seed..seed + 1)
 }
 
 /// What the workers saw.

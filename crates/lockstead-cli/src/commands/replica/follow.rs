@@ -1,0 +1,40 @@
+//! `lockstead replica follow`.
+
+use lockstead::{ErrorKind, json};
+
+use crate::{context::Context, failure::Outcome, output, supervise::Signals};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The primary's file, or the URL of its server
+    source: String,
+    /// Stop once the replica has all that the source had at the start
+    #[arg(long)]
+    once: bool,
+    /// If the store is a primary or has forked, keep its contents in a file beside it and start again from the source
+    #[arg(long)]
+    rejoin: bool,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let follower = super::source::follower(context, &self.source).await?;
+        let follower = if self.rejoin { follower.rejoin() } else { follower };
+        let (journal, mut signals) = (context.store.journal()?, Signals::listen().await?);
+        match signals.interrupt(follower.catch_up()).await? {
+            // An outage is waited out, but a source that has never answered is likelier a typo.
+            Err(error) if error.kind() == ErrorKind::Unavailable && !self.once => {
+                journal.standing().await?.following().ok_or(error)?;
+            }
+            caught_up => drop(caught_up?),
+        }
+        if !self.once {
+            // Being asked to stop is how following ends.
+            signals.interrupt(follower.run()).await.unwrap_or(Ok(()))?;
+        }
+        let standing = journal.standing().await?;
+        let (role, position) = (standing.role.name(), standing.position);
+        let text = format!("The store is a {role} at position {position}.");
+        output::either(context.is_json, json!({ "role": role, "position": position }), text).await
+    }
+}

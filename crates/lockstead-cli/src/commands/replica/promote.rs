@@ -1,0 +1,49 @@
+//! `lockstead replica promote`.
+
+use lockstead::{Error, json};
+
+use crate::{
+    context::Context,
+    failure::{Failure, Outcome},
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Go ahead even if the source cannot be demoted, and lose what has not arrived from it
+    #[arg(long)]
+    force: bool,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let store = &context.store;
+        // Refuses a store that cannot be promoted either way.
+        store.promotion_risk().await?;
+        let standing = store.journal()?.standing().await?;
+        let orderly = async {
+            let source = standing.following().and_then(|following| following.source.as_ref());
+            let source = source.ok_or_else(|| Error::invalid("this store follows no source"))?;
+            super::source::follower(context, source).await?.promote().await
+        };
+        let promotion = match orderly.await {
+            Ok(promotion) => promotion,
+            Err(error) if self.force => {
+                tracing::warn!("{error}");
+                store.force_promotion().await?
+            }
+            Err(error) => {
+                let risk = store.promotion_risk().await?;
+                return Err(Failure::new(format!("{error}. With --force, {risk}")));
+            }
+        };
+        let (after, risk) = (promotion.after, promotion.risk);
+        let text = match &risk {
+            None => format!(
+                "Promoted after position {after}. The old primary is demoted, and nothing was lost."
+            ),
+            Some(risk) => format!("Promoted by force: {risk}."),
+        };
+        output::either(context.is_json, json!({ "after": after, "risk": risk }), text).await
+    }
+}

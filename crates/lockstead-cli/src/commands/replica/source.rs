@@ -1,0 +1,28 @@
+//! From a SOURCE argument to a transport.
+
+use std::sync::Arc;
+
+use lockstead::{
+    Error, Result,
+    replica::{FileTransport, Follower, Transport},
+};
+
+use crate::context::Context;
+
+pub async fn follower(context: &Context, source: &str) -> Result<Follower> {
+    let transport: Arc<dyn Transport> = match source.split_once("://") {
+        Some(("file", _)) | None => {
+            let path = source.strip_prefix("file:").unwrap_or(source);
+            let resolved = tokio::fs::canonicalize(path).await.ok();
+            let own = tokio::fs::canonicalize(context.store.journal()?.path()).await.ok();
+            if own.is_some() && own == resolved {
+                return Err(Error::invalid(
+                    "the source is the store itself; --store names the replica",
+                ));
+            }
+            Arc::new(FileTransport::new(resolved.unwrap_or(path.into()))?)
+        }
+        Some(_) => return Err(Error::invalid("a source is a store's file, or a server's URL")),
+    };
+    Follower::new(&context.store, transport)
+}

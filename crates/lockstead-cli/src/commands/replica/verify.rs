@@ -1,0 +1,32 @@
+//! `lockstead replica verify`.
+
+use crate::{
+    context::Context,
+    failure::{Failure, Outcome},
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The primary's file, or the URL of its server
+    source: String,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let found = super::source::follower(context, &self.source).await?.verify().await?;
+        let (position, documents) = (found.position, output::counted(found.documents, "document"));
+        if found.different == 0 {
+            let text =
+                format!("The replica matches its source at position {position}: {documents}.");
+            return output::either(context.is_json, found, text).await;
+        }
+        let lines: Vec<_> =
+            found.differences.iter().map(|one| output::printable(&one.to_string())).collect();
+        output::either(context.is_json, &found, lines.join("\n")).await?;
+        Err(Failure::new(format!(
+            "{} at position {position}; follow the source into a new file",
+            output::counted(found.different, "difference")
+        )))
+    }
+}

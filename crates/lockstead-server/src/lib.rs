@@ -1,0 +1,1 @@
+//! Lockstead's HTTP API.

@@ -1,0 +1,412 @@
+//! The journal: what each commit changed, stored in the same transaction as the change.
+//!
+//! This is the mechanism. `lockstead::replica` decides when to follow, promote and restore.
+
+mod backup;
+mod compare;
+pub(crate) mod entry;
+mod feed;
+pub(crate) mod log;
+mod replay;
+mod staging;
+pub(crate) mod standing;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use lockstead_core::{Error, ErrorKind, Result, Revision, locked};
+use rusqlite::Connection;
+use tokio::{sync::watch, time::Instant};
+
+use self::{backup::with_file, replay::Replay, standing::Local};
+pub use self::{
+    compare::{Comparison, Difference},
+    entry::{Entry, Hash, History, Operation},
+    feed::Feed,
+    staging::{Staging, file_error},
+    standing::{DEFAULT_RETENTION, Following, Role, Standing},
+};
+use crate::{
+    error::{Failure, Outcome, closed},
+    file::StoreFile,
+    readers::Readers,
+};
+
+/// SQLite cannot signal another process, so a wait looks at the journal's end this often.
+const POLL: Duration = Duration::from_millis(10);
+
+/// What a takeover makes of a record, given its key and value. `None` deletes it.
+pub type Rewrite = fn(&str, &str) -> Option<String>;
+
+/// The journal of an embedded store. Clones are cheap.
+#[derive(Clone)]
+pub struct Journal(Arc<Shared>);
+
+/// Fields drop in order: the connection closes before a scratch file goes.
+struct Shared {
+    /// For writes that are not commits of this store's own, and so bypass its writer.
+    link: Mutex<Link>,
+    readers: Arc<Readers>,
+    committed: watch::Receiver<()>,
+    file: Arc<StoreFile>,
+}
+
+enum Link {
+    Idle,
+    Open(Connection),
+    Closed,
+}
+
+/// How far a [replay](Journal::replay) got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Replayed {
+    /// The replica's position now.
+    pub position: u64,
+    /// Whether it stopped at an entry that does not continue its history.
+    pub is_forked: bool,
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::outcome_unknown)?
+}
+
+fn transact<T>(
+    connection: &Connection,
+    begin: &str,
+    work: impl FnOnce(&Connection) -> Outcome<T>,
+) -> Outcome<T> {
+    connection.execute_batch(begin)?;
+    let value = work(connection)?;
+    connection.execute_batch("COMMIT")?;
+    Ok(value)
+}
+
+impl Journal {
+    pub(crate) fn new(
+        file: Arc<StoreFile>,
+        readers: Arc<Readers>,
+        committed: watch::Receiver<()>,
+    ) -> Self {
+        Self(Arc::new(Shared { link: Mutex::new(Link::Idle), readers, committed, file }))
+    }
+
+    /// The store's file.
+    pub fn path(&self) -> &Path {
+        &self.0.file.path
+    }
+
+    /// The store's role and position.
+    pub async fn standing(&self) -> Result<Standing> {
+        self.read(Standing::read).await
+    }
+
+    /// The entries after a position, up to where the journal ends when they are asked for. It fails
+    /// with [`NotFound`](ErrorKind::NotFound) rather than skip one that is no longer kept.
+    pub fn since(&self, position: u64) -> BoxStream<'static, Result<Entry>> {
+        let pages = stream::try_unfold((self.clone(), position), async |(journal, after)| {
+            let Feed { standing, entries } = journal.feed(after, Duration::ZERO).await?;
+            if after < standing.reaches_back_to {
+                let fault = format!(
+                    "the journal reaches back to position {}, not to {after}; start from a backup",
+                    standing.reaches_back_to
+                );
+                return Err(Error::new(ErrorKind::NotFound, fault));
+            }
+            let last = entries.last().map(Entry::position);
+            Ok(last.map(|last| (stream::iter(entries).map(Ok), (journal, last))))
+        });
+        pages.try_flatten().boxed()
+    }
+
+    /// The entry of the commit that returned a revision, while the journal keeps it.
+    pub async fn entry_of(&self, revision: Revision) -> Result<Option<Entry>> {
+        let find = self.read(move |connection| {
+            let local = Local::read(connection)?;
+            match u64::try_from(revision.0).ok().and_then(|number| local.position_of(number)) {
+                Some(position @ 1..) => Ok(log::entries(connection, position - 1, position)?.pop()),
+                _ => Ok(None),
+            }
+        });
+        find.await
+    }
+
+    /// The hash at a position, if the journal has it.
+    pub async fn hash_at(&self, position: u64) -> Result<Option<Hash>> {
+        self.read(move |connection| log::hash_at(connection, position)).await
+    }
+
+    /// What a follower at `after` needs. If the journal ends there, it waits up to `wait` for more.
+    pub async fn feed(&self, after: u64, wait: Duration) -> Result<Feed> {
+        let (began, mut committed) = (Instant::now(), self.0.committed.clone());
+        committed.mark_unchanged();
+        while began.elapsed() < wait && self.read(log::last_position).await? == after {
+            let _ = tokio::time::timeout(POLL, committed.changed()).await;
+        }
+        let read = move |connection: &Connection| {
+            let entries = log::entries(connection, after, log::last_synced(connection)?)?;
+            Ok(Feed { standing: Standing::read(connection)?, entries })
+        };
+        let feed = self.read(read).await?;
+        let Standing { reaches_back_to, position, .. } = feed.standing;
+        if !feed.entries.is_empty() || !(reaches_back_to..position).contains(&after) {
+            return Ok(feed);
+        }
+        // All that is left was committed without waiting for the disk.
+        self.write(log::mark_synced).await?;
+        self.read(read).await
+    }
+
+    /// Keeps about this many bytes of the newest entries from now on, in every process.
+    pub async fn retain(&self, bytes: u64) -> Result<()> {
+        let write = self.write(move |connection| {
+            Local { retained_bytes: bytes, ..Local::read(connection)? }.write(connection)
+        });
+        write.await
+    }
+
+    /// Gives the store the role that `decide` picks, with no write in between. Only
+    /// [`take_over`](Self::take_over) makes a primary.
+    pub async fn change_role(
+        &self,
+        decide: impl FnOnce(&Standing) -> Result<Role> + Send + 'static,
+    ) -> Result<Standing> {
+        let write = self.write(move |connection| {
+            let role = decide(&Standing::read(connection)?)?;
+            if role == Role::Primary {
+                return Err(Error::invalid("only a promotion makes a primary").into());
+            }
+            Local { role, ..Local::read(connection)? }.write(connection)?;
+            Standing::read(connection)
+        });
+        write.await
+    }
+
+    /// Applies those entries that follow the replica's position without a gap, in one transaction
+    /// with that position and with what `note` makes of the outcome.
+    pub async fn replay(
+        &self,
+        entries: impl IntoIterator<Item: AsRef<Entry>> + Send + 'static,
+        note: impl FnOnce(&mut Following, Replayed) + Send + 'static,
+    ) -> Result<Replayed> {
+        let write = self.write(move |connection| {
+            let mut replay = Replay::begin(connection)?;
+            let Role::Replica(mut following) = replay.local.role.clone() else {
+                return Err(not_a_replica(&replay.local.role).into());
+            };
+            let mut is_forked = false;
+            for entry in entries {
+                let (entry, position) = (entry.as_ref(), replay.head.position);
+                if is_forked || entry.position > position + 1 {
+                    break;
+                }
+                is_forked = if entry.position <= position {
+                    log::hash_at(connection, entry.position)?.is_some_and(|own| own != entry.hash)
+                } else {
+                    !replay.follow(entry)?
+                };
+            }
+            let replayed = Replayed { position: replay.head.position, is_forked };
+            note(&mut following, replayed);
+            replay.local.role = Role::Replica(following);
+            replay.finish().map(|()| replayed)
+        });
+        write.await
+    }
+
+    /// Makes the store a primary in an epoch of its own, if `permit` agrees. Returns the last
+    /// position of the epoch before.
+    pub async fn take_over(
+        &self,
+        rewrite: Rewrite,
+        permit: impl FnOnce(&Standing) -> Result<()> + Send + 'static,
+    ) -> Result<u64> {
+        let write = self.write(move |connection| {
+            let before = Standing::read(connection)?;
+            permit(&before)?;
+            take_over(connection, rewrite).map(|_| before.position)
+        });
+        write.await
+    }
+
+    /// Writes a consistent, checksummed copy of the store to `path`, while writers go on. The file
+    /// appears whole or not at all, and replaces only an earlier backup.
+    pub async fn backup(&self, path: impl Into<PathBuf>) -> Result<Standing> {
+        let (file, path) = (Arc::clone(&self.0.file), path.into());
+        blocking(move || backup::write(&file.path, &path)).await
+    }
+
+    /// A backup that a replica can start from: nothing in it can be lost from this store.
+    pub async fn snapshot(&self, path: impl Into<PathBuf>) -> Result<()> {
+        let position = self.backup(path).await?.position;
+        if self.read(log::last_synced).await? < position {
+            self.write(log::mark_synced).await?;
+        }
+        Ok(())
+    }
+
+    /// A folder beside the store, for snapshots.
+    pub async fn staging(&self) -> Result<Staging> {
+        let file = Arc::clone(&self.0.file);
+        blocking(move || Staging::beside(&file.path)).await
+    }
+
+    /// Checks that a snapshot is whole and continues `source`, and makes it this replica's contents.
+    /// The snapshot is used up.
+    pub async fn install(&self, snapshot: PathBuf, source: Standing) -> Result<()> {
+        let (file, own) = (Arc::clone(&self.0.file), self.read(Local::read).await?);
+        blocking(move || {
+            with_file(&snapshot, |staged| {
+                // The next transfer may go better.
+                let broken =
+                    |failure: Failure| Error::unavailable(failure.describe(&snapshot).to_string());
+                backup::check(staged, &snapshot).map_err(broken)?;
+                let found = Standing::read(staged)?;
+                if found.history != source.history || found.shared_with(&source) < source.position {
+                    return Err(Error::unavailable("the source changed during its snapshot").into());
+                }
+                Local { epochs: Local::read(staged)?.epochs, ..own }.write(staged)?;
+                let is_still_replica = |target: &Connection| match Local::read(target)?.role {
+                    Role::Replica(_) => Ok(()),
+                    other => Err(not_a_replica(&other).into()),
+                };
+                Ok(backup::install(staged, &file, is_still_replica).map_err(file.blame())?)
+            })
+        })
+        .await
+    }
+
+    /// Checks a backup and makes it this store's contents, as a primary in an epoch of its own. A
+    /// store that holds anything is left as it is unless `replaces`.
+    pub async fn restore(
+        &self,
+        from: PathBuf,
+        replaces: bool,
+        rewrite: Rewrite,
+    ) -> Result<Standing> {
+        let file = Arc::clone(&self.0.file);
+        blocking(move || {
+            let is_free = |target: &Connection| {
+                if replaces || log::last_position(target)? == 0 {
+                    return Ok(());
+                }
+                let fault = "holds data and was left as it is; --replace overwrites it";
+                Err(Error::new(ErrorKind::Conflict, format!("{} {fault}", file.path.display()))
+                    .into())
+            };
+            let existing = file.connect_existing().map_err(file.blame())?;
+            existing.iter().try_for_each(is_free).map_err(file.blame())?;
+            let staging = Staging::beside(&file.path)?;
+            let staged = staging.path("restored.db");
+            with_file(&from, |backup| {
+                backup::check(backup, &from)?;
+                backup::copy(backup, &staged)
+            })?;
+            with_file(&staged, |staged| {
+                let standing = transact(staged, "BEGIN", |staged| take_over(staged, rewrite))?;
+                backup::install(staged, &file, is_free).map_err(file.blame())?;
+                Ok(standing)
+            })
+        })
+        .await
+    }
+
+    /// Compares a snapshot of a replica with a later one of its source, after replaying the
+    /// source's entries into it. The first is used up.
+    pub async fn compare(replica: PathBuf, source: PathBuf) -> Result<Comparison> {
+        blocking(move || {
+            with_file(&replica, |ours| {
+                let position = with_file(&source, |theirs| {
+                    transact(ours, "BEGIN", |ours| catch_up(ours, theirs))
+                })?;
+                compare::compare(ours, &source, position)
+            })
+        })
+        .await
+    }
+
+    pub(crate) async fn close(&self) {
+        let shared = Arc::clone(&self.0);
+        let _ = tokio::task::spawn_blocking(move || *locked(&shared.link) = Link::Closed).await;
+    }
+
+    /// Reads one snapshot. A store that has not been created yet gives the default.
+    async fn read<T: Default + Send + 'static>(
+        &self,
+        read: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
+    ) -> Result<T> {
+        self.0.readers.read(|connection| transact(connection, "BEGIN", read)).await
+    }
+
+    async fn write<T: Send + 'static>(
+        &self,
+        write: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
+    ) -> Result<T> {
+        let shared = Arc::clone(&self.0);
+        blocking(move || {
+            let (mut link, file) = (locked(&shared.link), &shared.file);
+            // After a failure the connection is dropped, and with it the open transaction.
+            let connection = match std::mem::replace(&mut *link, Link::Idle) {
+                Link::Idle => file.connect_to_write().map_err(file.blame())?,
+                Link::Open(connection) => connection,
+                Link::Closed => {
+                    *link = Link::Closed;
+                    return Err(closed());
+                }
+            };
+            let begin = format!("PRAGMA synchronous = {}; BEGIN IMMEDIATE", file.synchronous(true));
+            let value = transact(&connection, &begin, write).map_err(file.blame())?;
+            *link = Link::Open(connection);
+            Ok(value)
+        })
+        .await
+    }
+}
+
+impl AsRef<Self> for Entry {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+fn not_a_replica(role: &Role) -> Error {
+    Error::new(ErrorKind::Denied, format!("this store is no replica: its role is {}", role.name()))
+}
+
+fn take_over(connection: &Connection, rewrite: Rewrite) -> Outcome<Standing> {
+    let mut replay = Replay::begin(connection)?;
+    replay.take_over(rewrite)?;
+    replay.finish()?;
+    Standing::read(connection)
+}
+
+/// Brings a copy of a replica to its source's position.
+fn catch_up(replica: &Connection, source: &Connection) -> Outcome<u64> {
+    let (mut replay, end) = (Replay::begin(replica)?, log::last_position(source)?);
+    while replay.head.position < end {
+        let entries = log::entries(source, replay.head.position, end)?;
+        if entries.is_empty() {
+            let fault =
+                "the source's journal no longer reaches back to the replica; follow it first";
+            return Err(Error::new(ErrorKind::NotFound, fault).into());
+        }
+        for entry in &entries {
+            if !replay.follow(entry)? {
+                break;
+            }
+        }
+        if entries.last().is_some_and(|last| last.position != replay.head.position) {
+            break;
+        }
+    }
+    if log::hash_at(source, end)? != Some(replay.head.hash) {
+        let fault = "the replica is not a prefix of the source";
+        return Err(Error::new(ErrorKind::Conflict, fault).into());
+    }
+    Ok(end)
+}

@@ -1,0 +1,168 @@
+//! Putting entries back in order.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use lockstead_core::{Error, ErrorKind, Result, time::Clock};
+
+use super::{Entry, Following, Journal, Role, Standing};
+use crate::{Store, stored::millis};
+
+/// What became of an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Verdict {
+    /// It is durably in the replica.
+    Applied,
+    /// It waits for earlier ones, or for a flush.
+    Buffered,
+    /// The replica or the buffer has it already.
+    Duplicate,
+    /// It is from another history than the replica's, which now reports itself unhealthy.
+    Forked,
+}
+
+/// How a replica stands after a [flush](JournalBuffer::flush).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Flushed {
+    /// The position of its last entry.
+    pub position: u64,
+    /// The positions that it needs next, if later entries are waiting for them. Fetch those; until
+    /// they come, the replica reports itself unhealthy.
+    pub gap: Option<Range<u64>>,
+    /// Whether the next entry did not continue its history. The buffer has then been emptied.
+    pub is_forked: bool,
+}
+
+/// Takes a source's entries in any order, and applies them to a replica in theirs. It never skips
+/// one, and its position is the replica's own, so it survives a restart.
+pub struct JournalBuffer {
+    journal: Journal,
+    clock: Arc<dyn Clock>,
+    waiting: BTreeMap<u64, Arc<Entry>>,
+    bytes: usize,
+    capacity: usize,
+    /// No later than the replica's, which another process may have advanced.
+    position: u64,
+    source_position: u64,
+    has_seen_fork: bool,
+}
+
+/// The role of a store that follows `source` from now on.
+pub(super) fn new_replica(standing: &Standing, source: Option<String>, heard: u64) -> Role {
+    let fresh = || Following { id: rand::random::<u64>() >> 11, heard, ..Following::default() };
+    Role::Replica(Following { source, ..standing.following().cloned().unwrap_or_else(fresh) })
+}
+
+impl JournalBuffer {
+    /// How many bytes of entries may wait, unless it is told otherwise.
+    pub const DEFAULT_CAPACITY: usize = 32 << 20;
+
+    /// A buffer in front of a replica. An empty store becomes one, and any other is refused.
+    pub async fn open(replica: &Store) -> Result<Self> {
+        let heard = millis(replica.clock().wall());
+        let enlist = move |own: &Standing| match &own.role {
+            Role::Replica(_) => Ok(own.role.clone()),
+            _ if own.position == 0 => Ok(new_replica(own, None, heard)),
+            _ => Err(Error::invalid("the store holds data, and is no replica; use a new file")),
+        };
+        let position = replica.journal()?.change_role(enlist).await?.position;
+        Self::at(replica, position)
+    }
+
+    pub(super) fn at(replica: &Store, position: u64) -> Result<Self> {
+        Ok(Self {
+            journal: replica.journal()?,
+            clock: replica.clock(),
+            waiting: BTreeMap::new(),
+            bytes: 0,
+            capacity: Self::DEFAULT_CAPACITY,
+            position,
+            source_position: 0,
+            has_seen_fork: false,
+        })
+    }
+
+    /// Lets this many bytes of entries wait. The one that is needed next is always taken.
+    #[must_use]
+    pub fn capacity(self, bytes: usize) -> Self {
+        Self { capacity: bytes, ..self }
+    }
+
+    /// Notes that the source has come at least this far, for the replica's lag.
+    pub fn expect(&mut self, position: u64) {
+        self.source_position = self.source_position.max(position);
+    }
+
+    /// Takes an entry, and applies it, with any that waited for it, if it is the next.
+    pub async fn push(&mut self, entry: Entry) -> Result<Verdict> {
+        let position = entry.position();
+        let verdict = self.hold(entry).await?;
+        if verdict == Verdict::Duplicate {
+            return Ok(verdict);
+        }
+        let flushed = self.flush().await?;
+        Ok(match verdict {
+            Verdict::Buffered if position <= flushed.position => Verdict::Applied,
+            _ if flushed.is_forked => Verdict::Forked,
+            _ => verdict,
+        })
+    }
+
+    /// Takes an entry and leaves it for the next [`flush`](Self::flush), so that many share one
+    /// write. If there is no room, the error is [`Busy`](ErrorKind::Busy) and the entry must come again.
+    pub async fn hold(&mut self, entry: Entry) -> Result<Verdict> {
+        let position = entry.position();
+        let known = match self.waiting.get(&position) {
+            Some(waiting) => Some(waiting.hash()),
+            // One that is too old to be compared can do no harm.
+            None if position <= self.position => {
+                Some(self.journal.hash_at(position).await?.unwrap_or(entry.hash()))
+            }
+            None => None,
+        };
+        if let Some(known) = known {
+            self.has_seen_fork |= known != entry.hash();
+            return Ok(if known == entry.hash() { Verdict::Duplicate } else { Verdict::Forked });
+        }
+        self.expect(position);
+        if self.bytes + entry.footprint() > self.capacity && position != self.position + 1 {
+            let next = self.position + 1;
+            let fault =
+                format!("the journal buffer is full; flush it, and fetch from entry {next}");
+            return Err(Error::new(ErrorKind::Busy, fault));
+        }
+        self.bytes += entry.footprint();
+        self.waiting.insert(position, entry.into());
+        Ok(Verdict::Buffered)
+    }
+
+    /// Applies the entries that follow the replica's position without a gap, in one transaction with
+    /// that position. It also tells the replica that its source has been heard from.
+    pub async fn flush(&mut self) -> Result<Flushed> {
+        let entries: Vec<_> = self.waiting.values().cloned().collect();
+        let positions: Vec<_> = self.waiting.keys().copied().collect();
+        let (has_seen_fork, source_position, heard) =
+            (self.has_seen_fork, self.source_position, millis(self.clock.wall()));
+        let replay = self.journal.replay(entries, move |following, replayed| {
+            let gap = gap_after(replayed.position, positions);
+            (following.source_position, following.heard) = (source_position, heard);
+            following.trouble = if replayed.is_forked || has_seen_fork {
+                Some(format!("it was sent entries of another history at {}", replayed.position))
+            } else {
+                gap.map(|gap| format!("entries {} to {} have not arrived", gap.start, gap.end - 1))
+            };
+        });
+        let replayed = replay.await?;
+        self.position = replayed.position;
+        self.has_seen_fork |= replayed.is_forked;
+        self.waiting.retain(|position, _| !replayed.is_forked && *position > replayed.position);
+        self.bytes = self.waiting.values().map(|entry| entry.footprint()).sum();
+        let gap = gap_after(self.position, self.waiting.keys().copied());
+        Ok(Flushed { position: self.position, gap, is_forked: replayed.is_forked })
+    }
+}
+
+fn gap_after(position: u64, waiting: impl IntoIterator<Item = u64>) -> Option<Range<u64>> {
+    waiting.into_iter().find(|later| *later > position).map(|later| position + 1..later)
+}

@@ -1,0 +1,211 @@
+//! Keeping a store a replica of its source.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use lockstead_core::{Error, ErrorKind, Result};
+
+use super::{
+    Comparison, Feed, Following, Journal, JournalBuffer, Role, Standing, Transport,
+    buffer::new_replica,
+    judge::{Relation, judge},
+};
+use crate::{Store, stored::millis};
+
+/// How long one fetch waits for news, and so how often an idle replica notes that all is well.
+const WAIT: Duration = Duration::from_secs(1);
+
+const RETRY: Duration = Duration::from_millis(250);
+
+/// Makes an embedded store a replica of a source, and keeps it so. All its state is in the store,
+/// so another can carry on after any crash.
+pub struct Follower {
+    pub(super) store: Store,
+    pub(super) journal: Journal,
+    pub(super) transport: Box<dyn Transport>,
+    /// Until it has once got in step: a later fork, or a promotion, is not what was agreed to.
+    rejoins: AtomicBool,
+}
+
+impl Follower {
+    /// Does no I/O. Fails unless the store is embedded.
+    pub fn new(replica: &Store, source: impl Transport + 'static) -> Result<Self> {
+        let (journal, transport) = (replica.journal()?, Box::new(source));
+        Ok(Self { store: replica.clone(), journal, transport, rejoins: false.into() })
+    }
+
+    /// Lets it make a replica of a primary, and start again from a snapshot if the store has forked
+    /// from its source. What is replaced is first kept in a file beside the store.
+    #[must_use]
+    pub fn rejoin(self) -> Self {
+        Self { rejoins: true.into(), ..self }
+    }
+
+    /// Follows until the replica is promoted or its store shuts down. It rides out outages of the
+    /// source and a full disk, and fails on a fork or a source that it may not follow.
+    pub async fn run(&self) -> Result<()> {
+        let (dependent, clock) = (self.store.dependent(), self.store.clock());
+        let follow = async {
+            let (mut is_enlisted, mut has_followed, mut last_trouble) = (false, false, None);
+            loop {
+                match self.journal.standing().await?.role {
+                    Role::Primary if has_followed => return Ok(()),
+                    role => has_followed |= matches!(role, Role::Replica(_)),
+                }
+                let wait = if is_enlisted { WAIT } else { Duration::ZERO };
+                match self.advance(wait, !is_enlisted).await {
+                    Ok(_) => (is_enlisted, has_followed, last_trouble) = (true, true, None),
+                    Err(_)
+                        if has_followed && self.journal.standing().await?.role == Role::Primary => {
+                    }
+                    Err(error) if error.is_transient() => {
+                        if last_trouble.replace(error.clone()).as_ref() != Some(&error) {
+                            tracing::warn!("{error}; still following");
+                        }
+                        clock.sleep_until(clock.now() + RETRY).await;
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = dependent.stopping() => Ok(()),
+            ending = follow => ending,
+        }
+    }
+
+    /// Brings the replica as far as its source was when this was called. Any error ends it.
+    pub async fn catch_up(&self) -> Result<Standing> {
+        self.drain(true).await
+    }
+
+    pub(super) async fn drain(&self, may_enlist: bool) -> Result<Standing> {
+        let (mut reached, goal) = self.advance(Duration::ZERO, may_enlist).await?;
+        while reached < goal {
+            reached = self.advance(Duration::ZERO, false).await?.0;
+        }
+        self.journal.standing().await
+    }
+
+    /// Compares the replica's contents with the source's at one position, while both are in use.
+    /// It needs room for a copy of each beside the replica.
+    pub async fn verify(&self) -> Result<Comparison> {
+        let staging = self.journal.staging().await?;
+        let (ours, theirs) = (staging.path("replica.db"), staging.path("source.db"));
+        // In this order the source's copy is the later, and its journal closes the distance.
+        let own = self.journal.backup(&ours).await?;
+        let fault = match judge(&own, &self.transport.fetch(own.position, Duration::ZERO).await?)? {
+            Relation::Forked(shared) => format!("has forked from the source, by position {shared}"),
+            Relation::Ahead => "has commits that the source lacks".to_owned(),
+            Relation::Prefix | Relation::OutOfReach => {
+                self.transport.snapshot(&theirs).await?;
+                return Journal::compare(ours, theirs).await;
+            }
+        };
+        Err(Error::new(ErrorKind::Conflict, format!("this store {fault}")))
+    }
+
+    /// One fetch. Returns the replica's position and the source's.
+    async fn advance(&self, wait: Duration, may_enlist: bool) -> Result<(u64, u64)> {
+        let own = self.journal.standing().await?;
+        let rejoins = may_enlist && self.rejoins.load(Relaxed);
+        let advance = async {
+            let feed = self.transport.fetch(own.position, wait).await?;
+            let (relation, goal) = (judge(&own, &feed)?, feed.standing.position);
+            if may_enlist {
+                self.enlist(&own, &feed.standing, relation).await?;
+            }
+            match relation {
+                Relation::Prefix => return Ok((self.apply(&own, feed).await?, goal)),
+                Relation::OutOfReach => {}
+                Relation::Ahead if !rejoins => {
+                    return Err(Error::unavailable(format!(
+                        "the source is at position {goal}, behind this store's {}",
+                        own.position
+                    )));
+                }
+                Relation::Ahead => self.set_aside(&own, goal, true).await?,
+                Relation::Forked(shared) => {
+                    self.set_aside(&own, shared, rejoins).await?;
+                }
+            }
+            Ok((self.start_from_snapshot(&feed.standing).await?, goal))
+        };
+        let advanced = advance.await;
+        match &advanced {
+            Ok(_) => self.rejoins.store(false, Relaxed),
+            Err(error) => self.report(error).await,
+        }
+        advanced
+    }
+
+    /// Makes the store a replica of this source. A primary must be empty or superseded, since two
+    /// arguments in the wrong order must not stop the one that is in use.
+    async fn enlist(&self, seen: &Standing, source: &Standing, relation: Relation) -> Result<()> {
+        let (was_primary, epoch, rejoins) =
+            (seen.role == Role::Primary, source.epoch(), self.rejoins.load(Relaxed));
+        let (name, heard) = (self.transport.source(), millis(self.store.clock().wall()));
+        let change = self.journal.change_role(move |own| {
+            let may_step_down = was_primary && (own.position == 0 || epoch > own.epoch() || rejoins);
+            if own.role == Role::Primary && !may_step_down {
+                let how = match relation {
+                    Relation::Forked(_) => "has forked from it, but has not superseded it",
+                    _ => "has not superseded it",
+                };
+                return Err(Error::invalid(format!(
+                    "this store is a primary, and the source {how}; check which is which, or pass --rejoin to make this the replica"
+                )));
+            }
+            Ok(new_replica(own, name, heard))
+        });
+        // A primary may have written since it was judged, and that must be judged too.
+        if change.await?.position == seen.position {
+            Ok(())
+        } else {
+            Err(Error::unavailable("the store took a write as it became a replica"))
+        }
+    }
+
+    async fn apply(&self, own: &Standing, Feed { standing, entries }: Feed) -> Result<u64> {
+        // Whatever does not fit, or waits behind a gap, is fetched again.
+        let mut buffer = JournalBuffer::at(&self.store, own.position)?;
+        buffer.expect(standing.position);
+        for entry in entries {
+            match buffer.hold(entry).await {
+                Err(full) if full.kind() == ErrorKind::Busy => {}
+                held => drop(held?),
+            }
+        }
+        let flushed = buffer.flush().await?;
+        if flushed.position == own.position && own.position < standing.position {
+            let next = own.position + 1;
+            return Err(Error::unavailable(format!(
+                "entry {next} has not arrived from the source"
+            )));
+        }
+        Ok(flushed.position)
+    }
+
+    async fn start_from_snapshot(&self, source: &Standing) -> Result<u64> {
+        let staging = self.journal.staging().await?;
+        let snapshot = staging.path("snapshot.db");
+        self.transport.snapshot(&snapshot).await?;
+        self.journal.install(snapshot, source.clone()).await?;
+        let mut buffer = JournalBuffer::at(&self.store, 0)?;
+        buffer.expect(source.position);
+        Ok(buffer.flush().await?.position)
+    }
+
+    /// Puts an error into the replica's standing. If that fails too, its silence tells.
+    async fn report(&self, error: &Error) {
+        let trouble = Some(error.to_string());
+        let standing = self.journal.standing().await.unwrap_or_default();
+        if standing.following().is_some_and(|following| following.trouble != trouble) {
+            let note = |following: &mut Following, _| following.trouble = trouble;
+            let _ = self.journal.replay(Vec::<super::Entry>::new(), note).await;
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Replicas and backups of an embedded store.
+//!
+//! Every commit records an [`Entry`] in the store's [`Journal`]. A [`Transport`] carries entries,
+//! and a [`JournalBuffer`] replays them in order. A [`Follower`] drives both.
+//!
+//! ```
+//! use lockstead::{Store, json, replica::{Follower, LocalTransport}};
+//!
+//! # #[tokio::main] async fn main() -> lockstead::Result<()> {
+//! let (primary, standby) = (Store::open("memory:").await?, Store::open("memory:").await?);
+//! primary.service("pub")?.collection("beers")?.insert("night", json!({ "abv": 7.5 })).await?;
+//!
+//! Follower::new(&standby, LocalTransport::new(&primary)?)?.catch_up().await?;
+//! assert!(standby.service("pub")?.collection("beers")?.get("night").await?.is_some());
+//! # Ok(()) }
+//! ```
+//!
+//! A replica is a prefix of its primary, or its [`Standing`] says that it is not.
+
+mod buffer;
+mod follower;
+mod fork;
+mod judge;
+mod logical;
+mod promote;
+mod transport;
+
+use std::{any::Any, path::Path};
+
+use lockstead_core::{Error, Result};
+use lockstead_sqlite::SqliteBackend;
+pub use lockstead_sqlite::journal::{
+    Comparison, DEFAULT_RETENTION, Difference, Entry, Feed, Following, Hash, History, Journal,
+    Operation, Role, Standing,
+};
+
+pub use self::{
+    buffer::{Flushed, JournalBuffer, Verdict},
+    follower::Follower,
+    promote::Promotion,
+    transport::{FileTransport, LocalTransport, Transport},
+};
+use crate::{Store, grants};
+
+impl Store {
+    /// The journal of an embedded store. Other stores replicate by themselves, and have none.
+    pub fn journal(&self) -> Result<Journal> {
+        let backend = self.home_backend().map(|backend| backend as &dyn Any);
+        let file = backend.and_then(<dyn Any>::downcast_ref::<SqliteBackend>).ok_or_else(|| {
+            Error::invalid(
+                "only an embedded store has a journal; use the database's own replication and backups, or `copy`",
+            )
+        })?;
+        Ok(file.journal().clone())
+    }
+
+    /// Writes a consistent, checksummed copy of an embedded store while writers go on. The file
+    /// appears whole or not at all, and replaces only an earlier backup.
+    pub async fn backup(&self, file: impl AsRef<Path>) -> Result<Standing> {
+        self.journal()?.backup(file.as_ref()).await
+    }
+
+    /// Checks a backup, and then makes it the contents of this embedded store, all at once. A store
+    /// that holds data is refused unless `replaces`.
+    ///
+    /// Every grant is dropped, tokens go on rising, and no revision from the lost history recurs.
+    pub async fn restore(&self, file: impl AsRef<Path>, replaces: bool) -> Result<Standing> {
+        self.journal()?.restore(file.as_ref().to_owned(), replaces, grants::dropped).await
+    }
+}

@@ -1,0 +1,365 @@
+//! Copying a service to another store, and proving that the copy is whole.
+//!
+//! It keeps no notes: what the target already has is compared and left, so it resumes after any
+//! interruption. The source is read twice, and must read the same both times.
+
+use std::collections::{BTreeMap, HashMap};
+
+use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use lockstead_core::{
+    Body, CollectionName, Document, Error, ErrorKind, IndexShape, IndexSpec, Key, Result,
+    seam::{Durability, Loaded, Observed, OnExisting, Outcome, RecordWrite},
+};
+use serde::Serialize;
+
+use crate::{
+    Collection, Service, grants, lock,
+    manager::Wanted,
+    schema::{CollectionSpec, declarable_name},
+    stored,
+};
+
+/// The ranges of records that are part of a service's data. The ledger, between the last two, is
+/// each store's own.
+const RECORDS: [[&str; 2]; 3] =
+    [["workflow/", "workflow0"], ["schema/", "schema/ledger"], ["schema/ledger", "schema0"]];
+
+const BATCH_DOCUMENTS: usize = 1000;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// How far a copy has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct CopyProgress<'a> {
+    /// `checking`, `copying` or `verifying`.
+    pub phase: &'static str,
+    /// The collection that it is at.
+    pub collection: &'a CollectionName,
+    /// How many of its documents this phase has dealt with.
+    pub documents: u64,
+}
+
+/// A verified copy of one service.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Copied {
+    /// Each physical collection.
+    pub collections: Vec<CopiedCollection>,
+    /// The indexes that Lockstead cannot declare, such as text indexes, and so left out.
+    pub skipped_indexes: Vec<String>,
+    /// How many records of runs and public views there are.
+    pub records: u64,
+}
+
+/// A verified copy of one collection.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CopiedCollection {
+    /// Its name.
+    pub name: CollectionName,
+    /// How many documents it has, on both sides.
+    pub documents: u64,
+    /// How many of them had to be written. The rest were there from an earlier attempt.
+    pub written: u64,
+    /// How many indexes it has.
+    pub indexes: usize,
+    /// The checksum of its keys and bodies, on both sides.
+    pub checksum: String,
+}
+
+/// Sums of hashes, since stores may differ in the order that they read in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Tally {
+    count: u64,
+    contents: u128,
+    /// Notices a change that was undone, where the store's revisions do.
+    revisions: u128,
+}
+
+fn digest(parts: [&[u8]; 2]) -> u128 {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&parts[0].len().to_be_bytes()).update(parts[0]).update(parts[1]);
+    let mut bytes = [0; 16];
+    hasher.finalize_xof().fill(&mut bytes);
+    u128::from_be_bytes(bytes)
+}
+
+fn digest_of(document: &Document) -> u128 {
+    digest([document.key.as_bytes(), document.body.as_str().as_bytes()])
+}
+
+impl Tally {
+    fn add(&mut self, contents: u128, revision: u128) {
+        self.count += 1;
+        self.contents = self.contents.wrapping_add(contents);
+        self.revisions = self.revisions.wrapping_add(revision);
+    }
+
+    fn matches(self, other: Self) -> bool {
+        (self.count, self.contents) == (other.count, other.contents)
+    }
+}
+
+impl Service {
+    /// Copies this service's collections, indexes, public views, runs and token floor to `target`,
+    /// and verifies the counts and checksums. No grant is copied. It fails if this service changes
+    /// meanwhile, so stop its writers first.
+    ///
+    /// The target may hold part of an earlier copy. Any other document in those collections is a
+    /// [`Conflict`](ErrorKind::Conflict) before anything is written, unless `replaces`, which
+    /// overwrites or deletes it.
+    pub async fn copy_to(
+        &self,
+        target: &Self,
+        replaces: bool,
+        progress: impl FnMut(CopyProgress<'_>) + Send,
+    ) -> Result<Copied> {
+        let _dependents = (self.dependent(), target.dependent());
+        let copy = Copy { source: self, target, replaces, progress }.run().await;
+        copy.map_err(|error| error.context(format_args!("copying `{}`", self.name())))
+    }
+
+    async fn observe_all(&self) -> Result<Observed> {
+        self.backend().manage(|b| b.observe(self.namespace(), None)).await
+    }
+
+    fn records(&self) -> BoxStream<'_, Result<(String, String)>> {
+        let pages = stream::iter(RECORDS)
+            .flat_map(|range| stored::pages(self.backend(), self.namespace(), range, 32));
+        let records = pages.map_ok(|page| stream::iter(page).map(Ok::<_, Error>)).try_flatten();
+        records.map_ok(|record| (record.key, record.value)).boxed()
+    }
+}
+
+struct Copy<'a, P> {
+    source: &'a Service,
+    target: &'a Service,
+    replaces: bool,
+    progress: P,
+}
+
+impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
+    async fn run(mut self) -> Result<Copied> {
+        let (observed, mut copied) = (self.source.observe_all().await?, Copied::default());
+        let wanted = self.storage(&observed, &mut copied.skipped_indexes)?;
+        let mut resumed = Vec::new();
+        for Wanted { spec, .. } in &wanted {
+            resumed.push(self.clear_the_way(&spec.name).await?);
+        }
+        self.clear_records().await?;
+        self.target.keeper().ready(&wanted, false).await?;
+
+        let mut tallies = Vec::new();
+        for (Wanted { spec, .. }, is_resumed) in wanted.iter().zip(resumed) {
+            let (tally, written) = self.transfer(&spec.name, is_resumed).await?;
+            copied.collections.push(CopiedCollection {
+                name: spec.name.clone(),
+                documents: tally.count,
+                written,
+                indexes: spec.indexes.len(),
+                checksum: format!("{:032x}", tally.contents),
+            });
+            tallies.push(tally);
+        }
+        let records = self.transfer_records().await?;
+        copied.records = records.count;
+
+        for (Wanted { spec, .. }, tally) in wanted.iter().zip(tallies) {
+            let (source, target) = (self.source, self.target);
+            let (now, copy) =
+                (self.tally(source, &spec.name).await?, self.tally(target, &spec.name).await?);
+            verify(&format!("`{}`", spec.name), tally, now, copy)?;
+        }
+        let (now, copy) = (tally_records(self.source).await?, tally_records(self.target).await?);
+        verify("its runs and views", records, now, copy)?;
+        if !self.source.observe_all().await?.collections.keys().eq(observed.collections.keys()) {
+            return Err(changed("its collections"));
+        }
+        lock::carry_floor(self.source.table(), self.target.table()).await?;
+        Ok(copied)
+    }
+
+    /// The collections and indexes that the source has.
+    fn storage(&self, observed: &Observed, skipped: &mut Vec<String>) -> Result<Vec<Wanted>> {
+        // MongoDB does not say which field of an index is an array, and a declaration does.
+        let mut declared: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for Wanted { spec, .. } in self.source.declared() {
+            declared.entry(spec.source.clone()).or_default().extend(spec.physical_indexes(false)?);
+        }
+        let mut wanted = Vec::new();
+        for (name, collection) in &observed.collections {
+            let (mut spec, mut names) = (CollectionSpec::new(name.clone()), Vec::new());
+            for index in &collection.indexes {
+                let mut shapes = declared.get(name).into_iter().flatten().map(|one| &one.shape);
+                let Some(shape) = shapes.find(|one| index.serves(one)).or(index.shape.as_ref())
+                else {
+                    skipped.push(format!("{name} {}", index.name));
+                    continue;
+                };
+                let unique_among =
+                    if shape.unique { shape.unique_among.clone() } else { Vec::new() };
+                let shape = IndexShape { unique_among, ..shape.clone() };
+                let name = declarable_name(&index.name, &mut names).parse()?;
+                spec.indexes.push(IndexSpec { name, shape });
+            }
+            wanted.push(Wanted { spec, is_declared: false });
+        }
+        Ok(wanted)
+    }
+
+    /// Makes sure that the target has no document that the source lacks. Says whether it has any.
+    async fn clear_the_way(&mut self, name: &CollectionName) -> Result<bool> {
+        let (source, target) = (self.source.physical(name), self.target.physical(name));
+        let (mut batches, mut documents) = (batches(&target).await?, 0);
+        while let Some(batch) = batches.try_next().await? {
+            let originals = digests(&source, &batch).await?;
+            for stranger in
+                batch.iter().filter(|own| originals.get(&own.key) != Some(&digest_of(own)))
+            {
+                if !self.replaces {
+                    return Err(in_the_way(&format!("document {} in `{name}`", stranger.key)));
+                }
+                target.delete(&stranger.key).await?;
+            }
+            documents += batch.len() as u64;
+            (self.progress)(CopyProgress { phase: "checking", collection: name, documents });
+        }
+        Ok(documents > 0)
+    }
+
+    async fn clear_records(&self) -> Result<()> {
+        let (source, target) = (self.source, self.target);
+        let mut records = target.records();
+        while let Some((key, value)) = records.try_next().await? {
+            let original =
+                source.backend().read(|b| b.peek_record(source.namespace(), &key)).await?;
+            if original.and_then(|record| grants::dropped(&key, &record.value)) != Some(value) {
+                if !self.replaces {
+                    return Err(in_the_way(&format!("the record {key:?}")));
+                }
+                let _ = target
+                    .backend()
+                    .write(|b| b.delete_record(target.namespace(), &key, None))
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn transfer(&mut self, name: &CollectionName, is_resumed: bool) -> Result<(Tally, u64)> {
+        let (target, mut batches) =
+            (self.target.physical(name), batches(&self.source.physical(name)).await?);
+        let (mut tally, mut written) = (Tally::default(), 0);
+        while let Some(mut batch) = batches.try_next().await? {
+            batch.iter().for_each(|document| tally.add(digest_of(document), document.revision.0));
+            if is_resumed {
+                let present = digests(&target, &batch).await?;
+                batch.retain(|document| !present.contains_key(&document.key));
+            }
+            written += batch.len() as u64;
+            load(&target, batch.into_iter().map(|one| (one.key, one.body)).collect()).await?;
+            let documents = tally.count;
+            (self.progress)(CopyProgress { phase: "copying", collection: name, documents });
+        }
+        Ok((tally, written))
+    }
+
+    async fn transfer_records(&self) -> Result<Tally> {
+        let (mut records, mut tally, target) =
+            (self.source.records(), Tally::default(), self.target);
+        while let Some((key, value)) = records.try_next().await? {
+            let Some(value) = grants::dropped(&key, &value) else { continue };
+            tally.add(digest([key.as_bytes(), value.as_bytes()]), 0);
+            let (durability, notify) = (Durability::Durable, Vec::new());
+            let write = RecordWrite { key, expect: None, value, durability, notify };
+            // One that is there already has been compared, and will be again.
+            let (Outcome::Applied(_) | Outcome::Conflict) =
+                target.backend().write(|b| b.put_record(target.namespace(), write)).await?;
+        }
+        Ok(tally)
+    }
+
+    async fn tally(&mut self, service: &Service, name: &CollectionName) -> Result<Tally> {
+        let (mut batches, mut tally) = (batches(&service.physical(name)).await?, Tally::default());
+        while let Some(batch) = batches.try_next().await? {
+            batch.iter().for_each(|document| tally.add(digest_of(document), document.revision.0));
+            let documents = tally.count;
+            (self.progress)(CopyProgress { phase: "verifying", collection: name, documents });
+        }
+        Ok(tally)
+    }
+}
+
+async fn tally_records(service: &Service) -> Result<Tally> {
+    let add = async |mut tally: Tally, (key, value): (String, String)| {
+        if let Some(value) = grants::dropped(&key, &value) {
+            tally.add(digest([key.as_bytes(), value.as_bytes()]), 0);
+        }
+        Ok(tally)
+    };
+    service.records().try_fold(Tally::default(), add).await
+}
+
+fn verify(what: &str, copied: Tally, source: Tally, target: Tally) -> Result<()> {
+    if source != copied {
+        Err(changed(what))
+    } else if target.matches(source) {
+        Ok(())
+    } else {
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "the copy of {what} does not match: {} with checksum {:x} against the source's {} with {:x}; is something writing to the target?",
+                target.count, target.contents, source.count, source.contents
+            ),
+        ))
+    }
+}
+
+fn changed(what: &str) -> Error {
+    let advice = "stop its writers, and copy again with --replace";
+    Error::new(ErrorKind::Conflict, format!("the source changed meanwhile, in {what}; {advice}"))
+}
+
+fn in_the_way(what: &str) -> Error {
+    let advice = "--replace makes the target match the source";
+    Error::new(
+        ErrorKind::Conflict,
+        format!("the target has {what}, which the source does not have like that; {advice}"),
+    )
+}
+
+/// Every document, in batches that are bounded in count and in size.
+async fn batches(collection: &Collection) -> Result<BoxStream<'static, Result<Vec<Document>>>> {
+    let documents = collection.select(collection.query())?.documents().await?.fuse();
+    let batches = stream::try_unfold(documents, async |mut documents| {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while batch.len() < BATCH_DOCUMENTS
+            && bytes < BATCH_BYTES
+            && let Some(document) = documents.try_next().await?
+        {
+            bytes += document.body.as_str().len();
+            batch.push(document);
+        }
+        Ok((!batch.is_empty()).then_some((batch, documents)))
+    });
+    Ok(batches.boxed())
+}
+
+/// The digests of those documents of a collection that have the keys of `others`.
+async fn digests(collection: &Collection, others: &[Document]) -> Result<HashMap<Key, u128>> {
+    collection.digests(others.iter().map(|document| &document.key), digest_of).await
+}
+
+async fn load(collection: &Collection, mut documents: Vec<(Key, Body)>) -> Result<()> {
+    let (service, name) = (&collection.service, collection.name());
+    while !documents.is_empty() {
+        let some = documents.clone();
+        let load =
+            service.backend().write(|b| b.load(service.namespace(), name, some, OnExisting::Stop));
+        let Loaded { stored, refusal } = load.await?;
+        refusal.map_or(Ok(()), Err)?;
+        documents.drain(..stored);
+    }
+    Ok(())
+}
