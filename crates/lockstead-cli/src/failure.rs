@@ -39,6 +39,10 @@ impl Failure {
         Self { code, ..self }
     }
 
+    pub fn into_message(self) -> String {
+        self.message.map(|(_, message)| message).unwrap_or_default()
+    }
+
     pub fn report(self, is_json: bool) -> ExitCode {
         if let Some((kind, message)) = self.message {
             let line = if is_json {

@@ -15,7 +15,7 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{commands::Command, context::Options, failure::Failure};
 
-/// Documents, queries, fenced locks and leader election on the database you already run.
+/// Documents, queries, fenced locks, leader election and workflows on the database you already run.
 #[derive(Parser)]
 #[command(name = "lockstead", version, after_help = failure::EXIT_CODES)]
 struct Cli {

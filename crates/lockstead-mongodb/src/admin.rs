@@ -37,11 +37,16 @@ impl Admin for MongoBackend {
         only: Option<&[CollectionName]>,
     ) -> Result<Observed> {
         let database = self.database(namespace);
+        let mut observed = Observed::default();
         let names = match only {
             Some(few @ ([] | [_])) => few.to_vec(),
             _ => {
                 self.throttle.admit().await;
-                let names = database.list_collection_names().await.map_err(error::of_read)?;
+                let names = match only {
+                    Some(_) => database.list_collection_names().await,
+                    None => survey(&database, &mut observed).await,
+                };
+                let names = names.map_err(error::of_read)?;
                 if only.is_none() && names.iter().any(|name| name == register::COLLECTION) {
                     self.throttle.admit().await;
                     report_expiry_of_records(&database).await;
@@ -50,10 +55,14 @@ impl Admin for MongoBackend {
                 names.filter(|name| only.is_none_or(|only| only.contains(name))).collect()
             }
         };
-        let mut observed = Observed::default();
         for name in names {
             self.throttle.admit().await;
-            let Some(mut indexes) = list_indexes(&database, name.as_str()).await? else { continue };
+            let Some(listed) = list_raw(&database, name.as_str()).await? else { continue };
+            let expiring =
+                listed.iter().filter(|one| spec_of(one).contains_key("expireAfterSeconds"));
+            let expiry = |index| format!("the expiry of the index {index} of `{name}`");
+            observed.unmanaged.extend(expiring.filter_map(name_of).map(expiry));
+            let mut indexes: Vec<_> = listed.iter().filter_map(describe).collect();
             for index in indexes.iter_mut().filter(|index| index.state != IndexState::Ready) {
                 index.state =
                     IndexState::Building(self.progress(&database, &name, &index.name).await);
@@ -111,6 +120,28 @@ impl Admin for MongoBackend {
     async fn grant_user(&self, namespace: &Namespace, password: &Password) -> Result<()> {
         self.create_or_extend_user(namespace, password).await
     }
+}
+
+/// The names of all collections, noting what Lockstead has no words for.
+async fn survey(
+    database: &Database,
+    observed: &mut Observed,
+) -> mongodb::error::Result<Vec<String>> {
+    let mut listed = database.run_cursor_command(doc! { "listCollections": 1 }).await?;
+    let mut names = Vec::new();
+    while let Some(collection) = listed.try_next().await? {
+        let name = collection.get_str("name").unwrap_or_default();
+        if name.parse::<CollectionName>().is_ok() {
+            let options = collection.get_document("options").into_iter().flat_map(Document::keys);
+            observed
+                .unmanaged
+                .extend(options.map(|option| format!("the option {option} of `{name}`")));
+        } else if name != register::COLLECTION && !name.starts_with("system.") {
+            observed.unnameable.push(name.to_owned());
+        }
+        names.push(name.to_owned());
+    }
+    Ok(names)
 }
 
 impl MongoBackend {

@@ -17,8 +17,9 @@ use crate::{
 /// A running `mongod` with data of its own.
 pub struct Mongod {
     port: u16,
-    _server: Server,
-    _folder: TempDir,
+    arguments: Vec<String>,
+    server: Option<Server>,
+    folder: TempDir,
 }
 
 /// A replica set that the first test to need it starts, and the last to hold it stops.
@@ -92,10 +93,20 @@ impl Mongod {
             "--setParameter",
             "enableTestCommands=1",
         ];
-        let log = folder.path().join("mongod.log");
-        let server = Server::start("mongod", common.iter().chain(options), &log);
-        eventually("mongod listens", || std::net::TcpStream::connect(("127.0.0.1", port)).ok());
-        Self { port, _server: server, _folder: folder }
+        let arguments = common.iter().chain(options).map(ToString::to_string).collect();
+        let mut mongod = Self { port, arguments, server: None, folder };
+        mongod.restart();
+        mongod
+    }
+
+    /// Kills the server, and starts it again on the same data. Blocks until it listens.
+    pub fn restart(&mut self) {
+        self.server = None;
+        let log = self.folder.path().join("mongod.log");
+        self.server = Some(Server::start("mongod", &self.arguments, &log));
+        eventually("mongod listens", || {
+            std::net::TcpStream::connect(("127.0.0.1", self.port)).ok()
+        });
     }
 
     fn initiated(self) -> Self {

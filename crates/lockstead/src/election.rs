@@ -26,7 +26,7 @@ pub use lockstead_kube::{self as kubernetes, KubeLease};
 
 use crate::{
     Service,
-    lock::{DEFAULT_LEASE, Fence, Guard, Intent, Lock, LockId},
+    lock::{DEFAULT_LEASE, Fence, Guard, Intent, Lock, LockId, process_name},
     locked,
 };
 
@@ -54,12 +54,10 @@ enum Venue {
 impl Service {
     /// A candidate in the election of this name, which needs no declaration.
     pub fn election(&self, name: impl Into<String>) -> Election {
-        let identity =
-            format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id());
         Election::at(Venue::Store {
             service: self.clone(),
             name: name.into(),
-            identity,
+            identity: process_name(),
             lease: DEFAULT_LEASE,
         })
     }

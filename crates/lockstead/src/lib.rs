@@ -1,4 +1,4 @@
-//! Documents, queries, fenced locks and leader election on the database that you already run: an
+//! Documents, queries, fenced locks, leader election and workflows on the database that you already run: an
 //! embedded file, MongoDB or Couchbase.
 //!
 //! ```
@@ -20,7 +20,7 @@
 //! # }
 //! ```
 //!
-//! Start at [`Store`], and go on to [`Service`], [`Repository`], [`Collection`] and [`lock`].
+//! Start at [`Store`], and go on to [`Service`], [`Repository`], [`Collection`], [`lock`] and [`workflow`].
 
 mod batch;
 mod collection;
@@ -43,6 +43,7 @@ mod store;
 mod stored;
 mod transaction;
 pub mod transfer;
+pub mod workflow;
 
 pub use batch::Batch;
 pub use bson::{self, DateTime, oid::ObjectId};

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use lockstead_core::{CollectionName, Error, Namespace, Result, ServiceName, suggestion};
@@ -17,6 +17,7 @@ use crate::{
     manager::{Cluster, Keeper, Manager, Wanted},
     schema::{CollectionSpec, Manifest},
     store::undeclared_service,
+    workflow::Engine,
 };
 
 /// The owner of some documents and locks, which no other service shares. Clones are cheap.
@@ -28,6 +29,7 @@ struct Shared {
     cluster: Arc<Cluster>,
     table: Arc<LockTable>,
     keeper: Arc<Keeper>,
+    engine: OnceLock<Arc<Engine>>,
     presence: Arc<Presence>,
     undeclared: Undeclared,
     collections: Mutex<BTreeMap<CollectionName, Arc<Known>>>,
@@ -95,7 +97,17 @@ impl Service {
             Arc::clone(&presence),
             manager.clone(),
         );
-        Self(Arc::new(Shared { name, cluster, table, keeper, presence, undeclared, collections }))
+        let engine = OnceLock::new();
+        Self(Arc::new(Shared {
+            name,
+            cluster,
+            table,
+            keeper,
+            engine,
+            presence,
+            undeclared,
+            collections,
+        }))
     }
 
     /// The service's name.
@@ -164,7 +176,9 @@ impl Service {
     /// Stops the service's background work, and releases its locks.
     pub(crate) async fn close(&self) -> Result<()> {
         self.0.keeper.stop();
-        tokio::join!(self.0.table.shutdown(), self.0.presence.leave()).0
+        let released = tokio::join!(self.0.table.shutdown(), self.0.presence.leave()).0;
+        self.0.engine.get().inspect(|engine| engine.stop());
+        released
     }
 
     pub(crate) fn dependent(&self) -> Dependent {
@@ -173,6 +187,10 @@ impl Service {
 
     pub(crate) fn keeper(&self) -> &Arc<Keeper> {
         &self.0.keeper
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        self.0.engine.get_or_init(|| Engine::new(Arc::clone(&self.0.table)))
     }
 
     pub(crate) fn cluster(&self) -> &Arc<Cluster> {

@@ -49,6 +49,31 @@ pub(crate) fn encode(value: &impl Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default()
 }
 
+/// For leaving a field out of a record.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Reads a record: linearizably if `is_certain`, and otherwise cheaply.
+pub(crate) async fn fetch(
+    backend: &Deadlines,
+    namespace: &Namespace,
+    key: &str,
+    is_certain: bool,
+) -> Result<Option<Record>> {
+    backend
+        .read(
+            |b| {
+                if is_certain {
+                    b.get_record(namespace, key)
+                } else {
+                    b.peek_record(namespace, key)
+                }
+            },
+        )
+        .await
+}
+
 /// A record as fresh as a peek, with its version, or the default if there is none.
 pub(crate) async fn read<T: DeserializeOwned + Default>(
     backend: &Deadlines,

@@ -69,10 +69,10 @@ impl Args {
                 service.copy_to(&target.service(name.as_str())?, self.replace, report).await;
             bar.finish_and_clear();
             let copied = copied?;
-            for index in &copied.skipped_indexes {
-                let index = output::printable(index);
+            for thing in &copied.left_out {
                 tracing::warn!(
-                    "{name}/{index}: Lockstead cannot declare this index, and left it out"
+                    "{name}: left out {}, which Lockstead cannot declare",
+                    output::printable(thing)
                 );
             }
             let json = json!({ "service": name, "copied": copied });

@@ -18,6 +18,7 @@ mod query;
 mod replica;
 mod restore;
 mod status;
+mod workflow;
 
 use crate::{context::Options, failure::Outcome, supervise};
 
@@ -51,6 +52,9 @@ pub enum Command {
     /// Run a command only while leader; show who leads
     #[command(subcommand)]
     Elect(elect::Command),
+    /// Start task graphs, do their tasks, and look after their runs
+    #[command(subcommand)]
+    Workflow(workflow::Command),
     /// List and remove branch environments
     #[command(subcommand)]
     Env(env::Command),
@@ -99,6 +103,9 @@ impl Command {
                 options.with_store(async |context| args.run(context).await).await
             }
             Self::Copy(args) => args.run(options).await,
+            Self::Workflow(command) => {
+                options.with_store(async |context| command.run(context).await).await
+            }
             Self::Watchdog => supervise::watchdog().await,
             Self::DemoWorker(args) => args.run().await,
         }

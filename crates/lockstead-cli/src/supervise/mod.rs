@@ -1,31 +1,38 @@
-//! Running a command for no longer than a lock or a term lasts.
+//! Running a command for no longer than a lock, a term or a task lasts.
 //!
 //! The command runs in a process group of its own, led by a watchdog. This process stops the group
 //! when the lease is lost. The watchdog kills it if this process cannot, being dead or frozen.
 
+mod piped;
 mod signals;
 mod terminal;
 mod watchdog;
 
 use std::{
-    ffi::OsString, io, os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration,
+    ffi::OsString,
+    io,
+    os::unix::process::ExitStatusExt,
+    process::{ExitStatus, Stdio},
+    time::Duration,
 };
 
 use lockstead::{
     election::Term,
     lock::{Fence, Guard},
+    workflow::Attempt,
 };
 use nix::sys::signal::Signal;
 use tokio::process::Command;
 
 pub use self::{
+    piped::{Output, run_piped},
     signals::{Signals, killed_by},
     watchdog::{WATCHDOG_COMMAND, watchdog},
 };
 use self::{terminal::Terminal, watchdog::Group};
 use crate::failure::{Failure, Outcome};
 
-/// A lock or a term.
+/// A lock, a term or a task.
 pub trait Lease {
     fn token(&self) -> u64;
     fn fence(&self) -> Option<&Fence>;
@@ -78,6 +85,45 @@ impl Lease for Term {
     }
 }
 
+impl Lease for Attempt {
+    fn token(&self) -> u64 {
+        self.fence().token()
+    }
+
+    fn fence(&self) -> Option<&Fence> {
+        Some(self.fence())
+    }
+
+    fn remaining(&self) -> Duration {
+        self.remaining()
+    }
+
+    fn grace(&self) -> Duration {
+        self.grace()
+    }
+
+    async fn lost(&self) {
+        self.lost().await;
+    }
+}
+
+/// Of the grace, half is for a polite stop, and the watchdog steps in before the rest is gone.
+struct Margins {
+    polite: Duration,
+    backstop: Duration,
+    /// Often enough that the watchdog hears of even a last-moment renewal before its backstop.
+    refresh: tokio::time::Interval,
+}
+
+impl Margins {
+    fn of(lease: &impl Lease) -> Self {
+        let grace = lease.grace();
+        let mut refresh = tokio::time::interval((grace / 8).min(Duration::from_secs(1)));
+        refresh.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        Self { polite: grace / 2, backstop: grace * 3 / 4, refresh }
+    }
+}
+
 /// How a supervised command ended. Either way, nothing is left of its process group.
 pub enum Ending {
     /// It exited while the lease lasted.
@@ -91,18 +137,14 @@ pub async fn supervise(
     lease: &impl Lease,
     signals: &mut Signals,
 ) -> Outcome<Ending> {
-    // Of the grace, half is for a polite stop, and the watchdog steps in before the rest is gone.
-    let (polite, backstop) = (lease.grace() / 2, lease.grace() * 3 / 4);
+    let Margins { polite, backstop, mut refresh } = Margins::of(lease);
     let mut group = Group::start().await?;
     let mut stop_signal = None;
     if !group.allow(lease, backstop).await {
         return Ok(Ending::Lost { stop_signal });
     }
-    let (mut child, mut terminal) = (spawn(command, lease, &group)?, Terminal::default());
-
-    // Often enough that the watchdog hears of even a last-moment renewal before its backstop.
-    let mut refresh = tokio::time::interval((lease.grace() / 8).min(Duration::from_secs(1)));
-    refresh.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let (mut child, mut terminal) =
+        (spawn(command, lease, &group, Stdio::inherit)?, Terminal::default());
     let ending = loop {
         tokio::select! {
             biased;
@@ -137,6 +179,7 @@ fn spawn(
     command: &[OsString],
     lease: &impl Lease,
     group: &Group,
+    stream: fn() -> Stdio,
 ) -> Outcome<tokio::process::Child> {
     let (program, arguments) =
         command.split_first().ok_or_else(|| Failure::new("no command was given"))?;
@@ -145,6 +188,7 @@ fn spawn(
         .args(arguments)
         .process_group(group.id().as_raw())
         .env("LOCKSTEAD_TOKEN", lease.token().to_string());
+    child.stdin(stream()).stdout(stream()).stderr(stream());
     match lease.fence() {
         Some(fence) => child.env("LOCKSTEAD_FENCE", fence.to_string()),
         None => child.env_remove("LOCKSTEAD_FENCE"),
@@ -154,6 +198,13 @@ fn spawn(
         let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
         Failure::new(format!("cannot run {}: {error}", program.display())).with_code(code)
     })
+}
+
+/// Refuses a command whose program does not exist or is not executable.
+pub fn find_program(command: &[OsString]) -> Outcome {
+    let program = command.first().ok_or_else(|| Failure::new("no command was given"))?;
+    let missing = |e| Failure::new(format!("cannot run {}: {e}", program.display())).with_code(127);
+    which::which(program).map(drop).map_err(missing)
 }
 
 fn passed_on(status: ExitStatus, terminal: &Terminal) -> Outcome {

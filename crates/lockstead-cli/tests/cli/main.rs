@@ -11,6 +11,8 @@ mod replication;
 mod shell;
 mod supervision;
 mod users;
+mod workflow_chaos;
+mod workflows;
 
 use std::process::ExitCode;
 
@@ -24,9 +26,18 @@ fn main() -> ExitCode {
     if let Ok(round) = std::env::var(replication::WRITER) {
         replication::write_until_killed(&round);
     }
+    if let Ok(url) = std::env::var(workflow_chaos::WORKER) {
+        workflow_chaos::work_until_killed(&url);
+    }
     let (mut suite, mongod) = (Suite::default(), SharedMongod::default());
-    let mut on_each_store =
-        [main_job::CASES, managing::CASES, supervision::CASES, replication::COPY_CASES].concat();
+    let mut on_each_store = [
+        main_job::CASES,
+        managing::CASES,
+        supervision::CASES,
+        replication::COPY_CASES,
+        workflows::CASES,
+    ]
+    .concat();
     if real_data::folder().is_dir() {
         on_each_store.extend(real_data::CASES);
     } else {
@@ -48,7 +59,10 @@ fn main() -> ExitCode {
             case(&Shell::on(&mongod.get().url()))
         });
     }
-    for (name, case) in [bad_input::CASES, managing::EMBEDDED_CASES, replication::CASES].concat() {
+    for (name, case) in
+        [bad_input::CASES, managing::EMBEDDED_CASES, replication::CASES, workflows::EMBEDDED_CASES]
+            .concat()
+    {
         suite.add(format!("embedded::{name}"), &[], move || case(&Shell::embedded()));
     }
     suite.add("embedded::a_full_disk_loses_nothing".into(), &["unshare"], || {
@@ -60,6 +74,7 @@ fn main() -> ExitCode {
     for (name, case) in couchbase::CASES {
         suite.add(format!("couchbase::{name}"), &[], case);
     }
+    workflow_chaos::add(&mut suite);
     drop(mongod);
     suite.run()
 }

@@ -89,12 +89,7 @@ impl Shell {
 
     /// Starts one command in the background.
     pub fn spawn(&self, command: &str) -> Job {
-        Job(self
-            .command(&format!("exec {command}"))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap())
+        Job::start(&mut self.command(&format!("exec {command}")))
     }
 }
 
@@ -102,6 +97,10 @@ impl Shell {
 pub struct Job(Child);
 
 impl Job {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+
     pub fn id(&self) -> u32 {
         self.0.id()
     }

@@ -107,6 +107,10 @@ pub struct Observed {
     pub narrows_indexes: bool,
     /// Its collections.
     pub collections: BTreeMap<CollectionName, ObservedCollection>,
+    /// Collections whose names Lockstead cannot use. Only a look at everything finds them.
+    pub unnameable: Vec<String>,
+    /// What its collections have that Lockstead does not manage, such as a validator, in words.
+    pub unmanaged: Vec<String>,
 }
 
 /// How to size a new namespace, in a store that asks. One that exists is never resized.

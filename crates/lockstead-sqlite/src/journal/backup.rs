@@ -10,7 +10,7 @@ use rusqlite::{
 };
 
 use super::{
-    Standing,
+    Standing, log,
     staging::{Staging, publish},
     standing::{Local, Role},
 };
@@ -87,6 +87,8 @@ pub(super) fn write(store: &Path, path: &Path) -> Result<Standing> {
     let staged = staging.path("backup.db");
     with_file(store, |store| copy(store, &staged))?;
     let standing = with_file(&staged, |backup| {
+        // Or else its first reader would, and so break the checksum.
+        log::mark_synced(backup)?;
         let local = Local::read(backup)?;
         let role = Role::Backup { checksum: checksum(backup, &local)? };
         Local { role, ..local }.write(backup)?;

@@ -64,7 +64,7 @@ pub enum Operation {
     /// An index was built up to the key with these sort bytes, or with `None` to the end.
     BuildIndex { collection: CollectionName, name: IndexName, through: Option<Vec<u8>> },
     /// A replica was promoted, or a backup restored.
-    BeginEpoch { offset: u64 },
+    BeginEpoch { offset: u64, is_restore: bool },
 }
 
 /// What one commit changed.
@@ -218,7 +218,10 @@ mod tests {
 
     fn entry() -> Entry {
         let namespace = Namespace::main_of(&"shop".parse().unwrap());
-        let payload = Payload { namespace, operations: vec![Operation::BeginEpoch { offset: 7 }] };
+        let payload = Payload {
+            namespace,
+            operations: vec![Operation::BeginEpoch { offset: 7, is_restore: false }],
+        };
         Entry::new(History([1; 16]), 2, Hash([3; 32]), payload.encode().unwrap()).unwrap()
     }
 

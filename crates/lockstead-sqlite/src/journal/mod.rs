@@ -229,7 +229,7 @@ impl Journal {
         let write = self.write(move |connection| {
             let before = Standing::read(connection)?;
             permit(&before)?;
-            take_over(connection, rewrite).map(|_| before.position)
+            take_over(connection, rewrite, false).map(|_| before.position)
         });
         write.await
     }
@@ -259,7 +259,10 @@ impl Journal {
     /// Checks that a snapshot is whole and continues `source`, and makes it this replica's contents.
     /// The snapshot is used up.
     pub async fn install(&self, snapshot: PathBuf, source: Standing) -> Result<()> {
-        let (file, own) = (Arc::clone(&self.0.file), self.read(Local::read).await?);
+        let (file, mut own) = (Arc::clone(&self.0.file), self.read(Local::read).await?);
+        if let Role::Replica(following) = &mut own.role {
+            (following.divergence, following.was_primary) = (None, false);
+        }
         blocking(move || {
             with_file(&snapshot, |staged| {
                 // The next transfer may go better.
@@ -308,7 +311,8 @@ impl Journal {
                 backup::copy(backup, &staged)
             })?;
             with_file(&staged, |staged| {
-                let standing = transact(staged, "BEGIN", |staged| take_over(staged, rewrite))?;
+                let standing =
+                    transact(staged, "BEGIN", |staged| take_over(staged, rewrite, true))?;
                 backup::install(staged, &file, is_free).map_err(file.blame())?;
                 Ok(standing)
             })
@@ -378,9 +382,9 @@ fn not_a_replica(role: &Role) -> Error {
     Error::new(ErrorKind::Denied, format!("this store is no replica: its role is {}", role.name()))
 }
 
-fn take_over(connection: &Connection, rewrite: Rewrite) -> Outcome<Standing> {
+fn take_over(connection: &Connection, rewrite: Rewrite, is_restore: bool) -> Outcome<Standing> {
     let mut replay = Replay::begin(connection)?;
-    replay.take_over(rewrite)?;
+    replay.take_over(rewrite, is_restore)?;
     replay.finish()?;
     Standing::read(connection)
 }

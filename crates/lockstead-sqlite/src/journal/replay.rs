@@ -62,7 +62,7 @@ impl<'a> Replay<'a> {
     }
 
     /// Makes this a primary in an epoch of its own, with its records rewritten.
-    pub(super) fn take_over(&mut self, rewrite: Rewrite) -> Outcome<()> {
+    pub(super) fn take_over(&mut self, rewrite: Rewrite, is_restore: bool) -> Outcome<()> {
         let mut changes: BTreeMap<Namespace, Vec<Operation>> = BTreeMap::new();
         let mut select = self
             .connection
@@ -80,7 +80,8 @@ impl<'a> Replay<'a> {
         drop(rows);
 
         // Far above any position, so that no earlier epoch's revision is within reach.
-        let begin = [Operation::BeginEpoch { offset: rand::random_range(1 << 48..MAX_POSITION) }];
+        let offset = rand::random_range(1 << 48..MAX_POSITION);
+        let begin = [Operation::BeginEpoch { offset, is_restore }];
         let control = Namespace::main_of(&ServiceName::control());
         let rewrites = changes.iter().flat_map(|(namespace, operations)| {
             operations.chunks(REWRITES).map(move |some| (namespace, some))
@@ -95,8 +96,8 @@ impl<'a> Replay<'a> {
 
     fn append(&mut self, payload: &Payload, bytes: &[u8]) -> Outcome<()> {
         for operation in &payload.operations {
-            if let Operation::BeginEpoch { offset } = operation {
-                self.local.begin_epoch(self.head.position, *offset);
+            if let Operation::BeginEpoch { offset, is_restore } = *operation {
+                self.local.begin_epoch(self.head.position, offset, is_restore);
             }
             let mut transaction = Transaction {
                 connection: self.connection,

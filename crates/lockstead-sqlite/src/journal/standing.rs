@@ -32,7 +32,7 @@ pub enum Role {
     Replica(Following),
     /// It was the primary, and made way.
     Demoted {
-        /// The [id](Following::id) of the replica that asked.
+        /// The [bid](Following::bid) of the replica that asked.
         successor: u64,
     },
     /// It is a copy to restore from.
@@ -69,16 +69,21 @@ impl Role {
 /// How a replica stands with its source.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Following {
-    /// Tells this replica from its siblings.
-    pub id: u64,
+    /// The id under which it has asked its source to make way. It is drawn only then, so that a
+    /// copy of the file is a rival like any other.
+    pub bid: Option<u64>,
     /// Where the source is, if it is a file or a server.
     pub source: Option<String>,
     /// How far the source is known to have come.
     pub source_position: u64,
     /// When it was last heard from, as milliseconds since 1970.
     pub heard: u64,
-    /// What keeps the replica from advancing, or from being a prefix of its source.
+    /// What keeps the replica from advancing at present.
     pub trouble: Option<String>,
+    /// Why it is taken not to be a prefix of its source. Only a snapshot or a clean comparison ends that.
+    pub divergence: Option<String>,
+    /// Whether it has commits of its own that no hash has shown its source to have too.
+    pub was_primary: bool,
 }
 
 impl Following {
@@ -90,7 +95,10 @@ impl Following {
     /// Why the replica is unhealthy at a time on the wall clock, if it is.
     pub fn complaint(&self, wall: Duration) -> Option<String> {
         let silence = || "it has not heard from its source lately; is the follower running?".into();
-        self.trouble.clone().or_else(|| (self.silence(wall) >= SILENCE).then(silence))
+        self.divergence
+            .clone()
+            .or(self.trouble.clone())
+            .or_else(|| (self.silence(wall) >= SILENCE).then(silence))
     }
 }
 
@@ -102,6 +110,8 @@ pub(crate) struct Epoch {
     pub after: u64,
     /// Random. It is added to a position to make a revision, so that none from a lost history recurs.
     pub offset: u64,
+    /// A restored copy is often only a drill, and has replaced nobody.
+    pub is_restore: bool,
 }
 
 /// The one record that is the file's own, and is never replicated.
@@ -154,9 +164,9 @@ impl Local {
         positions.filter(|at| self.revision_at(*at).cast_unsigned() == revision).min()
     }
 
-    pub(crate) fn begin_epoch(&mut self, after: u64, offset: u64) {
+    pub(crate) fn begin_epoch(&mut self, after: u64, offset: u64, is_restore: bool) {
         let number = self.epoch_at(u64::MAX).number + 1;
-        self.epochs.push(Epoch { number, after, offset });
+        self.epochs.push(Epoch { number, after, offset, is_restore });
         self.epochs.drain(..self.epochs.len().saturating_sub(MAX_EPOCHS));
     }
 }
@@ -192,6 +202,13 @@ impl Standing {
         self.epochs.last().map_or(0, |epoch| epoch.number)
     }
 
+    /// Whether a promotion took this store's history over from the epoch that `other` is in.
+    pub fn has_replaced(&self, other: &Self) -> bool {
+        self.epochs
+            .windows(2)
+            .any(|pair| pair.first() == other.epochs.last() && !pair[1].is_restore)
+    }
+
     /// What it follows, if it is a replica.
     pub fn following(&self) -> Option<&Following> {
         if let Role::Replica(following) = &self.role { Some(following) } else { None }
@@ -221,7 +238,7 @@ mod tests {
 
     fn local(takeovers: &[(u64, u64)]) -> Local {
         let mut local = Local::default();
-        takeovers.iter().for_each(|(after, offset)| local.begin_epoch(*after, *offset));
+        takeovers.iter().for_each(|(after, offset)| local.begin_epoch(*after, *offset, false));
         local
     }
 

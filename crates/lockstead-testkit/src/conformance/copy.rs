@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use lockstead::{
-    ErrorKind::{Conflict, Unavailable},
+    ErrorKind::{Conflict, Invalid, Unavailable},
     Service, Store, json,
     query::Parameters,
     schema::{CollectionSpec, Item},
@@ -56,6 +56,8 @@ async fn items(service: &Service) -> Vec<String> {
 async fn a_service_goes_there_and_back_whole(world: &World) {
     let ((_, file), there, back) = (filled_file().await, world.client().await, empty_file().await);
     let copied = file.copy_to(&there.service, false, |_| {}).await.unwrap();
+    let same = world.client().await.service;
+    assert_fails(there.service.copy_to(&same, false, |_| {}).await, Invalid, "the source itself");
     let declaring = world.declaring(MANIFEST).await;
     assert!(!declaring.service.status().await.unwrap().iter().any(Item::is_pending));
 

@@ -25,6 +25,7 @@ pub(super) const CASES: Cases = named_async![
     a_lock_is_relayed_within_a_process_only_if_its_fence_is_unknown,
     breaking_fences_at_once_and_grants_when_the_holder_has_stopped,
     breaking_an_unreachable_holder_waits_out_its_lease,
+    breaking_reaches_a_holder_that_the_record_has_as_a_waiter,
 ];
 
 async fn a_deposed_holder_is_refused_although_its_successor_wrote_nothing(world: &World) {
@@ -174,6 +175,24 @@ async fn breaking_fences_at_once_and_grants_when_the_holder_has_stopped(world: &
     assert!(waiting.is_pending());
     drop(guard);
     assert!(waiting.await.is_held());
+}
+
+async fn breaking_reaches_a_holder_that_the_record_has_as_a_waiter(world: &World) {
+    let [crowd, operator] = world.clients().await;
+    let first = crowd.service.lock("l").acquire().await.unwrap();
+    let second = queue(world, crowd.service.lock("l")).await;
+    let third = queue(world, crowd.service.lock("l")).await;
+    first.release().await.unwrap();
+    let second = second.await;
+    crowd.faults.set(|call| call.writes_lock().then_some(Fault::Hang));
+    drop(second);
+    let relayed = third.await;
+
+    operator.service.lock("l").revoke(None).await.unwrap();
+    let items = operator.collection("items").fenced(&relayed);
+    assert_fails(items.upsert("k", json!({})).await, LockLost, "refused");
+    crowd.faults.heal();
+    relayed.lost().await;
 }
 
 async fn breaking_an_unreachable_holder_waits_out_its_lease(world: &World) {

@@ -15,6 +15,8 @@ mod schema;
 mod transactions;
 mod transfer;
 mod views;
+mod workflow_faults;
+mod workflows;
 
 use futures_util::{TryStreamExt, future::LocalBoxFuture};
 use lockstead::{
@@ -50,6 +52,8 @@ const GROUPS: &[(&str, Cases)] = &[
     ("fences", fences::CASES),
     ("transactions", transactions::CASES),
     ("election", election::CASES),
+    ("workflows", workflows::CASES),
+    ("workflows", workflow_faults::CASES),
 ];
 
 /// Adds the whole suite for one back end. `empty_store` is called once a test, outside any runtime.

@@ -33,6 +33,7 @@ const CASES: Cases = named_async![
     a_conditional_write_notices_any_edit_by_another_program,
     an_existing_collection_works_in_place,
     an_equivalent_index_is_adopted_and_a_clashing_one_is_explained,
+    a_copy_names_what_it_cannot_carry,
     indexed_queries_read_few_documents,
     a_weak_url_does_not_weaken_any_acknowledged_write,
     a_holder_paused_inside_an_open_transaction_neither_blocks_takeover_nor_commits,
@@ -185,6 +186,25 @@ async fn an_equivalent_index_is_adopted_and_a_clashing_one_is_explained(site: &S
         Conflict,
         "same keys and other options",
     );
+}
+
+async fn a_copy_names_what_it_cannot_carry(site: &Site) {
+    let expiring = doc! { "name": "ttl", "key": { "at": 1 }, "expireAfterSeconds": 60 };
+    for command in [
+        doc! { "create": "c", "validator": { "n": { "$gt": 0 } } },
+        doc! { "createIndexes": "c", "indexes": [expiring] },
+    ] {
+        site.database.run_command(command).await.unwrap();
+    }
+    let (source, file) = (site.service("", "").await, Store::open("memory:").await.unwrap());
+    let target = file.service("copy").unwrap();
+    let left_out = source.copy_to(&target, false, |_| {}).await.unwrap().left_out.join("; ");
+    assert!(
+        left_out.contains("validator of `c`") && left_out.contains("expiry of the index ttl"),
+        "{left_out}"
+    );
+    site.database.create_collection("order items").await.unwrap();
+    assert_fails(source.copy_to(&target, false, |_| {}).await, Invalid, "\"order items\"");
 }
 
 async fn indexed_queries_read_few_documents(site: &Site) {

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::locked;
 
-const MIN_BACKOFF: Duration = Duration::from_millis(10);
-const MAX_BACKOFF: Duration = Duration::from_millis(500);
+pub(super) const MIN_BACKOFF: Duration = Duration::from_millis(10);
+pub(super) const MAX_BACKOFF: Duration = Duration::from_millis(500);
 
 pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<Slot>) {
     let mut backoff = MIN_BACKOFF;

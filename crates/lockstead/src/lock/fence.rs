@@ -9,13 +9,16 @@ use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use lockstead_core::{
     Error, Namespace, Result,
-    seam::{Commit, Durability, Outcome, RecordWrite, Version},
+    seam::{Commit, Durability, Outcome, Record, RecordWrite, Version},
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 use super::{LockId, LockTable, record::LockRecord};
-use crate::stored::{self, Format};
+use crate::{
+    stored::{self, Format},
+    workflow::Live,
+};
 
 /// The keys of all fence records lie between these.
 pub(super) const FENCE_KEYS: [&str; 2] = ["fence/", "fence0"];
@@ -43,24 +46,64 @@ pub(super) struct FenceRecord {
     pub token: u64,
 }
 
+/// The record that says whether a fence's grant still stands.
+pub(super) enum Grantor {
+    Lock(LockRecord),
+    Run(Live),
+}
+
+impl Grantor {
+    pub(super) fn decode(lock: &LockId, record: Option<&Record>) -> Result<Self> {
+        match (lock, record) {
+            (LockId::Task(..), Some(record)) => stored::decode(record).map(Self::Run),
+            _ => LockRecord::decode(record).map(Self::Lock),
+        }
+    }
+
+    /// Where the grant with this token keeps the id of its fence record, if the grant stands.
+    pub(super) fn fence_of(&mut self, token: u64) -> Option<&mut Option<u64>> {
+        match self {
+            Self::Lock(lock) => lock.valid_holder(token).map(|holder| &mut holder.fence),
+            Self::Run(run) => run.fence_of(token),
+        }
+    }
+
+    fn rewritten(self) -> String {
+        match self {
+            Self::Lock(mut lock) => {
+                lock.writes += 1;
+                stored::encode(&lock)
+            }
+            Self::Run(mut run) => {
+                run.writes += 1;
+                stored::encode(&run)
+            }
+        }
+    }
+}
+
 pub(super) fn key(id: u64) -> String {
     format!("{}{id:x}", FENCE_KEYS[0])
 }
 
 /// Makes the store refuse every write under a fence from now on.
-pub(super) async fn delete(table: &LockTable, id: u64) -> Result<()> {
+pub(crate) async fn delete(table: &LockTable, id: u64) -> Result<()> {
     let key = key(id);
     table.backend.write(|b| b.delete_record(&table.namespace, &key, None)).await.map(drop)
 }
 
 impl Fence {
-    pub(super) fn new(namespace: Namespace, lock: LockId, token: u64) -> Self {
+    pub(crate) fn new(namespace: Namespace, lock: LockId, token: u64) -> Self {
         Self(Arc::new(Shared { grant: (namespace, lock, token), armed: OnceCell::new() }))
     }
 
     /// The grant's token.
     pub fn token(&self) -> u64 {
         self.0.grant.2
+    }
+
+    pub(crate) fn namespace(&self) -> &Namespace {
+        &self.0.grant.0
     }
 
     pub(crate) fn lock(&self) -> &LockId {
@@ -110,25 +153,13 @@ impl Fence {
     ) -> Result<Attempt> {
         let (backend, (namespace, lock, token)) = (&table.backend, &self.0.grant);
         let lock_key = lock.key();
-        let stored = backend
-            .read(|b| {
-                if is_certain {
-                    b.get_record(namespace, &lock_key)
-                } else {
-                    b.peek_record(namespace, &lock_key)
-                }
-            })
-            .await?;
-        let mut record = LockRecord::decode(stored.as_ref())?;
-        let holder = match record.valid_holder(*token) {
-            Some(holder) if holder.fence.is_none() => holder,
+        let stored = stored::fetch(backend, namespace, &lock_key, is_certain).await?;
+        let mut grantor = Grantor::decode(lock, stored.as_ref())?;
+        let fence = match grantor.fence_of(*token) {
+            Some(fence @ None) => fence,
             // A peek is enough to write upon, but not to conclude anything from.
             _ if !is_certain => return Ok(Attempt::Unsure),
-            holder => {
-                return Ok(holder
-                    .and_then(|holder| holder.fence)
-                    .map_or(Attempt::Refused, Attempt::Armed));
-            }
+            fence => return Ok(fence.and_then(|id| *id).map_or(Attempt::Refused, Attempt::Armed)),
         };
         let put = async |key, expect: Option<Version>, value| {
             let write = RecordWrite {
@@ -149,16 +180,11 @@ impl Fence {
             // The lock may have changed meanwhile, and looking is cheaper than a failed write.
             return Ok(Attempt::Conflict);
         };
-        holder.fence = Some(id);
-        record.writes += 1;
-        Ok(
-            match put(lock_key, stored.map(|stored| stored.version), stored::encode(&record))
-                .await?
-            {
-                Outcome::Applied(_) => Attempt::Armed(id),
-                Outcome::Conflict => Attempt::Conflict,
-            },
-        )
+        *fence = Some(id);
+        Ok(match put(lock_key, stored.map(|stored| stored.version), grantor.rewritten()).await? {
+            Outcome::Applied(_) => Attempt::Armed(id),
+            Outcome::Conflict => Attempt::Conflict,
+        })
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) enum LockId {
     Seat(String),
     /// The turn at a server's management interface.
     Turn(String),
+    /// The tasks of a run, by its id and its live record. Only a fence names this.
+    Task(String, u64),
 }
 
 impl LockId {
@@ -39,10 +41,14 @@ impl LockId {
             Self::Election(name) => ("election", name),
             Self::Seat(name) => ("seat", name),
             Self::Turn(name) => ("turn", name),
+            Self::Task(run, _) => ("task", run),
         }
     }
 
     pub(crate) fn key(&self) -> String {
+        if let Self::Task(_, live) = self {
+            return crate::workflow::live_key(*live);
+        }
         let (kind, name) = self.parts();
         [LOCK_KEYS[0], kind, "/", name].concat()
     }
@@ -73,6 +79,7 @@ impl fmt::Display for LockId {
         match self {
             Self::Named(name) => write!(f, "the lock {name:?}"),
             Self::Document(name) => write!(f, "the lock on document {name:?}"),
+            Self::Task(run, _) => write!(f, "a task of the run {run:?}"),
             Self::Turn(_) => f.write_str("the turn to manage storage"),
             Self::Election(name) | Self::Seat(name) => write!(f, "the election {name:?}"),
         }

@@ -148,6 +148,13 @@ impl Lock {
                 fences.extend(entry.fence);
                 notify.push(topic(entry.client));
             }
+            // One of these may be the holder by now. It loses the lock, and the rest keep their places.
+            if token.is_none() {
+                for entry in record.entries.iter_mut().filter(|entry| !entry.revoked) {
+                    notify.extend(entry.reserved.take().map(|_| topic(entry.client)));
+                }
+                notify.dedup();
+            }
             record.writes += 1;
             let (expect, value) = (stored.map(|stored| stored.version), stored::encode(&record));
             let write = RecordWrite {

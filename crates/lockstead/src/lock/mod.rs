@@ -29,13 +29,15 @@ use std::{sync::Arc, time::Duration};
 
 use lockstead_core::{Error, ErrorKind, Result};
 
+use self::{contender::Request, guard::Hold};
 pub(crate) use self::{
-    contender::Intent,
+    contender::{Intent, check_lease, grace},
+    fence::delete as delete_fence,
     id::LockId,
+    record::token_after,
     sweep::carry_floor,
     table::{LockSettings, LockTable},
 };
-use self::{contender::Request, guard::Hold};
 pub use self::{
     fence::Fence,
     guard::{Guard, Guards},
@@ -187,6 +189,11 @@ pub(crate) fn without_grants(key: &str, value: &str) -> Option<String> {
         Some(lock @ record::LockRecord { .. }) => Some(crate::stored::encode(&lock.emptied())),
         None => Some(value.to_owned()),
     }
+}
+
+/// How this process names itself unless it is told otherwise.
+pub(crate) fn process_name() -> String {
+    format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id())
 }
 
 fn busy(id: &LockId, detail: impl std::fmt::Display) -> Error {

@@ -6,7 +6,7 @@ use lockstead_core::{Result, seam::Record};
 use serde::{Deserialize, Serialize};
 
 pub(super) use crate::stored::millis;
-use crate::stored::{self, Format};
+use crate::stored::{self, Format, is_default};
 
 /// With whom a holder shares a lock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,10 +86,6 @@ pub(super) struct Entry {
     /// It may neither renew nor write, and stays only until it is known to have stopped.
     #[serde(default, skip_serializing_if = "is_default")]
     pub revoked: bool,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 pub(super) fn micros(time: Duration) -> u64 {

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Intent, LockId, LockTable,
     contender::Request,
-    fence::{self, FENCE_KEYS, FenceRecord},
+    fence::{self, FENCE_KEYS, FenceRecord, Grantor},
     id::LOCK_KEYS,
     record::{LockRecord, micros, millis},
 };
@@ -169,12 +169,12 @@ async fn delete_unchanged(table: &LockTable, record: Record) -> Result<Outcome<(
 async fn delete_if_stray(table: &LockTable, record: Record) -> Result<()> {
     let Ok(FenceRecord { lock, token, .. }) = stored::decode(&record) else { return Ok(()) };
     let key = lock.key();
-    let lock = table.backend.read(|b| b.get_record(&table.namespace, &key)).await?;
-    let Ok(mut lock) = LockRecord::decode(lock.as_ref()) else { return Ok(()) };
+    let stored = table.backend.read(|b| b.get_record(&table.namespace, &key)).await?;
+    let Ok(mut grantor) = Grantor::decode(&lock, stored.as_ref()) else { return Ok(()) };
     // A holder without a fence may be about to enter this one.
-    let in_use = lock
-        .valid_holder(token)
-        .is_some_and(|holder| holder.fence.is_none_or(|id| fence::key(id) == record.key));
+    let in_use = grantor
+        .fence_of(token)
+        .is_some_and(|own| own.is_none_or(|id| fence::key(id) == record.key));
     if in_use { Ok(()) } else { delete_unchanged(table, record).await.map(drop) }
 }
 

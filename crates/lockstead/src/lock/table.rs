@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::join_all, stream::BoxStream};
-use lockstead_core::{Error, Namespace, Result, seam::Notice, time::Clock};
+use lockstead_core::{Error, ErrorKind, Namespace, Result, seam::Notice, time::Clock};
 use tokio::{
     sync::{Notify, oneshot},
     task::AbortHandle,
@@ -19,7 +19,7 @@ use tokio::{
 use super::{
     LockId,
     contender::{Contender, Grant, Request},
-    driver::drive,
+    driver::{MAX_BACKOFF, MIN_BACKOFF, drive},
     record::topic,
     sweep,
 };
@@ -106,8 +106,8 @@ impl Drop for Claim {
 }
 
 pub(crate) struct LockTable {
-    pub(super) namespace: Namespace,
-    pub(super) backend: Deadlines,
+    pub(crate) namespace: Namespace,
+    pub(crate) backend: Deadlines,
     pub(super) client: Arc<Client>,
     /// How long a waiter or a release puts up with a failing store.
     pub(super) patience: Duration,
@@ -160,9 +160,43 @@ impl LockTable {
             slot
         });
         let ticket = slot.update(|contender| contender.join(request, reply))?;
+        self.start_sweeping();
+        Ok((Claim { slot: Arc::clone(slot), ticket, has_shown_fence: false.into() }, grant))
+    }
+
+    /// Whoever stores records also helps to remove them.
+    pub(crate) fn start_sweeping(self: &Arc<Self>) {
         self.sweeper
             .get_or_init(|| tokio::spawn(sweep::keep_swept(Arc::downgrade(self))).abort_handle());
-        Ok((Claim { slot: Arc::clone(slot), ticket, has_shown_fence: false.into() }, grant))
+    }
+
+    pub(crate) fn clock(&self) -> &Arc<dyn Clock> {
+        &self.client.clock
+    }
+
+    /// Repeats a call while the store fails, for as long as a caller should put up with that. The
+    /// call is told whether it is a repetition.
+    pub(crate) async fn persist<T, F>(&self, call: impl Fn(bool) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let (give_up_at, mut pause) = (self.after(self.patience), MIN_BACKOFF);
+        let mut doubt = None;
+        loop {
+            match call(pause > MIN_BACKOFF).await {
+                Err(error) if error.is_transient() && !self.is_closed() => {
+                    // Once a write may have landed, no later failure makes the outcome known.
+                    let error = doubt.take().unwrap_or(error);
+                    if self.clock().now() >= give_up_at {
+                        return Err(error);
+                    }
+                    doubt = (error.kind() == ErrorKind::OutcomeUnknown).then_some(error);
+                }
+                result => return result,
+            }
+            self.sleep(pause).await;
+            pause = MAX_BACKOFF.min(pause * 2);
+        }
     }
 
     /// Forgets a lock, unless somebody has just asked for it again.
@@ -195,12 +229,12 @@ impl LockTable {
     }
 
     /// The time on the lease clock that lies `duration` ahead.
-    pub(super) fn after(&self, duration: Duration) -> Duration {
+    pub(crate) fn after(&self, duration: Duration) -> Duration {
         self.client.clock.now().saturating_add(duration)
     }
 
     /// Waits for something until a time on the lease clock.
-    pub(super) async fn until<T>(
+    pub(crate) async fn until<T>(
         &self,
         deadline: Duration,
         wait: impl Future<Output = T>,
@@ -249,11 +283,11 @@ impl LockTable {
         self.sweeper.get().is_some()
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.is_closed.load(Ordering::Relaxed)
     }
 
-    pub(super) fn closed() -> Error {
+    pub(crate) fn closed() -> Error {
         Error::invalid("the store has been shut down")
     }
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use lockstead_core::{Error, ErrorKind, Result, time::Clock};
+use lockstead_sqlite::journal::Replayed;
 
 use super::{Entry, Following, Journal, Role, Standing};
 use crate::{Store, stored::millis};
@@ -46,12 +47,22 @@ pub struct JournalBuffer {
     position: u64,
     source_position: u64,
     has_seen_fork: bool,
+    /// What is wrong with the source itself, which makes its replica no better.
+    pub(super) source_trouble: Option<String>,
 }
 
 /// The role of a store that follows `source` from now on.
 pub(super) fn new_replica(standing: &Standing, source: Option<String>, heard: u64) -> Role {
-    let fresh = || Following { id: rand::random::<u64>() >> 11, heard, ..Following::default() };
-    Role::Replica(Following { source, ..standing.following().cloned().unwrap_or_else(fresh) })
+    let was_primary = standing.role == Role::Primary && standing.position > 0;
+    let mut following = standing.following().cloned().unwrap_or(Following {
+        heard,
+        was_primary,
+        ..Following::default()
+    });
+    if following.source != source {
+        (following.source, following.source_position, following.bid) = (source, 0, None);
+    }
+    Role::Replica(following)
 }
 
 impl JournalBuffer {
@@ -80,6 +91,7 @@ impl JournalBuffer {
             position,
             source_position: 0,
             has_seen_fork: false,
+            source_trouble: None,
         })
     }
 
@@ -144,18 +156,26 @@ impl JournalBuffer {
         let positions: Vec<_> = self.waiting.keys().copied().collect();
         let (has_seen_fork, source_position, heard) =
             (self.has_seen_fork, self.source_position, millis(self.clock.wall()));
-        let replay = self.journal.replay(entries, move |following, replayed| {
-            let gap = gap_after(replayed.position, positions);
-            (following.source_position, following.heard) = (source_position, heard);
-            following.trouble = if replayed.is_forked || has_seen_fork {
-                Some(format!("it was sent entries of another history at {}", replayed.position))
-            } else {
-                gap.map(|gap| format!("entries {} to {} have not arrived", gap.start, gap.end - 1))
-            };
-        });
+        let (before, source_trouble) = (self.position, self.source_trouble.clone());
+        let replay =
+            self.journal.replay(entries, move |following, Replayed { position, is_forked }| {
+                following.source_position = following.source_position.max(source_position);
+                following.heard = heard;
+                following.was_primary &= position == before;
+                if is_forked || has_seen_fork {
+                    following.divergence =
+                        Some(format!("it was sent entries of another history at {position}"));
+                }
+                let is_stuck = position == before && position < following.source_position;
+                let gap = gap_after(position, positions).map(|gap| {
+                    format!("entries {} to {} have not arrived", gap.start, gap.end - 1)
+                });
+                following.trouble =
+                    gap.or(source_trouble).or(following.trouble.take().filter(|_| is_stuck));
+            });
         let replayed = replay.await?;
         self.position = replayed.position;
-        self.has_seen_fork |= replayed.is_forked;
+        self.has_seen_fork = false;
         self.waiting.retain(|position, _| !replayed.is_forked && *position > replayed.position);
         self.bytes = self.waiting.values().map(|entry| entry.footprint()).sum();
         let gap = gap_after(self.position, self.waiting.keys().copied());

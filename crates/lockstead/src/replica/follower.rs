@@ -8,9 +8,9 @@ use std::{
 use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{
-    Comparison, Feed, Following, Journal, JournalBuffer, Role, Standing, Transport,
+    Comparison, Entry, Feed, Following, Journal, JournalBuffer, Role, Standing, Transport,
     buffer::new_replica,
-    judge::{Relation, judge},
+    judge::{Relation, judge, trouble_of},
 };
 use crate::{Store, stored::millis};
 
@@ -96,13 +96,24 @@ impl Follower {
         let staging = self.journal.staging().await?;
         let (ours, theirs) = (staging.path("replica.db"), staging.path("source.db"));
         // In this order the source's copy is the later, and its journal closes the distance.
+        let own_role = self.journal.standing().await?.following().cloned();
         let own = self.journal.backup(&ours).await?;
         let fault = match judge(&own, &self.transport.fetch(own.position, Duration::ZERO).await?)? {
             Relation::Forked(shared) => format!("has forked from the source, by position {shared}"),
             Relation::Ahead => "has commits that the source lacks".to_owned(),
             Relation::Prefix | Relation::OutOfReach => {
                 self.transport.snapshot(&theirs).await?;
-                return Journal::compare(ours, theirs).await;
+                let found = Journal::compare(ours, theirs).await?;
+                let divergence = (found.different > 0).then(|| {
+                    format!(
+                        "it differed from its source at position {}; follow with --rejoin",
+                        found.position
+                    )
+                });
+                if own_role.is_some_and(|following| following.divergence != divergence) {
+                    self.note(|following| following.divergence = divergence).await?;
+                }
+                return Ok(found);
             }
         };
         Err(Error::new(ErrorKind::Conflict, format!("this store {fault}")))
@@ -118,9 +129,17 @@ impl Follower {
             if may_enlist {
                 self.enlist(&own, &feed.standing, relation).await?;
             }
+            let following = self.journal.standing().await?.following().cloned().unwrap_or_default();
+            let is_diverged = following.divergence.is_some();
             match relation {
-                Relation::Prefix => return Ok((self.apply(&own, feed).await?, goal)),
-                Relation::OutOfReach => {}
+                Relation::Prefix if !(rejoins && is_diverged) => {
+                    return Ok((self.apply(&own, feed).await?, goal));
+                }
+                // No hash vouches that the source has all that this store has.
+                Relation::Prefix | Relation::OutOfReach if is_diverged || following.was_primary => {
+                    self.keep_whole(&own, own.position).await?;
+                }
+                Relation::Prefix | Relation::OutOfReach => {}
                 Relation::Ahead if !rejoins => {
                     return Err(Error::unavailable(format!(
                         "the source is at position {goal}, behind this store's {}",
@@ -145,11 +164,14 @@ impl Follower {
     /// Makes the store a replica of this source. A primary must be empty or superseded, since two
     /// arguments in the wrong order must not stop the one that is in use.
     async fn enlist(&self, seen: &Standing, source: &Standing, relation: Relation) -> Result<()> {
-        let (was_primary, epoch, rejoins) =
-            (seen.role == Role::Primary, source.epoch(), self.rejoins.load(Relaxed));
+        let (was_primary, is_replaced, rejoins) =
+            (seen.role == Role::Primary, source.has_replaced(seen), self.rejoins.load(Relaxed));
         let (name, heard) = (self.transport.source(), millis(self.store.clock().wall()));
         let change = self.journal.change_role(move |own| {
-            let may_step_down = was_primary && (own.position == 0 || epoch > own.epoch() || rejoins);
+            if let Role::Backup { .. } = own.role {
+                return Err(Error::invalid("this store is a backup; follow into a new file"));
+            }
+            let may_step_down = was_primary && (own.position == 0 || is_replaced || rejoins);
             if own.role == Role::Primary && !may_step_down {
                 let how = match relation {
                     Relation::Forked(_) => "has forked from it, but has not superseded it",
@@ -173,6 +195,7 @@ impl Follower {
         // Whatever does not fit, or waits behind a gap, is fetched again.
         let mut buffer = JournalBuffer::at(&self.store, own.position)?;
         buffer.expect(standing.position);
+        buffer.source_trouble = trouble_of(&standing, own, self.store.clock().wall());
         for entry in entries {
             match buffer.hold(entry).await {
                 Err(full) if full.kind() == ErrorKind::Busy => {}
@@ -204,8 +227,14 @@ impl Follower {
         let trouble = Some(error.to_string());
         let standing = self.journal.standing().await.unwrap_or_default();
         if standing.following().is_some_and(|following| following.trouble != trouble) {
-            let note = |following: &mut Following, _| following.trouble = trouble;
-            let _ = self.journal.replay(Vec::<super::Entry>::new(), note).await;
+            let _ = self.note(|following| following.trouble = trouble).await;
         }
+    }
+
+    pub(super) async fn note(
+        &self,
+        change: impl FnOnce(&mut Following) + Send + 'static,
+    ) -> Result<()> {
+        self.journal.replay(Vec::<Entry>::new(), |following, _| change(following)).await.map(drop)
     }
 }

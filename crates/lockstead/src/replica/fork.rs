@@ -1,6 +1,9 @@
 //! Keeping the commits of a store that has forked from its source.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use futures_util::TryStreamExt;
 use lockstead_core::{Error, ErrorKind, Result};
@@ -20,12 +23,7 @@ impl Follower {
         is_replaced: bool,
     ) -> Result<()> {
         let shared = self.last_shared(own, at_most).await?;
-        let beside = |extension: &str| {
-            let mut name = self.journal.path().as_os_str().to_owned();
-            name.push(format!(".fork-{shared}-{:.8}.{extension}", own.hash));
-            PathBuf::from(name)
-        };
-        let (extras, whole) = (beside("jsonl"), beside("db"));
+        let extras = self.beside(own, shared, "jsonl");
         self.write_entries(shared.max(own.reaches_back_to), &extras).await?;
         let fork = format!(
             "this store has forked from its source after position {shared}: {} of its commits are not there, and are listed in {}",
@@ -36,9 +34,25 @@ impl Follower {
             let advice = "--rejoin keeps a backup of this store and starts again from the source";
             return Err(Error::new(ErrorKind::Conflict, format!("{fork}; {advice}")));
         }
+        tracing::warn!("{fork}");
+        self.keep_whole(own, shared).await
+    }
+
+    /// Keeps a backup of a store that a snapshot is about to replace.
+    pub(super) async fn keep_whole(&self, own: &Standing, shared: u64) -> Result<()> {
+        let whole = self.beside(own, shared, "db");
         self.journal.backup(&whole).await?;
-        tracing::warn!("{fork}; its contents are kept in {}", whole.display());
+        tracing::warn!(
+            "the store starts again from a snapshot; its contents are kept in {}",
+            whole.display()
+        );
         Ok(())
+    }
+
+    fn beside(&self, own: &Standing, shared: u64, extension: &str) -> PathBuf {
+        let mut name = self.journal.path().as_os_str().to_owned();
+        name.push(format!(".fork-{shared}-{:.8}.{extension}", own.hash));
+        name.into()
     }
 
     /// Narrows the fork down by the hashes that both journals still have.
@@ -57,7 +71,7 @@ impl Follower {
         Ok(low)
     }
 
-    async fn write_entries(&self, after: u64, path: &PathBuf) -> Result<()> {
+    async fn write_entries(&self, after: u64, path: &Path) -> Result<()> {
         let failed = |error| file_error(path, &error);
         let mut options = tokio::fs::File::options();
         // They hold documents, so only their owner reads them.

@@ -1,8 +1,10 @@
 //! How a store stands to a source, and so what its follower may do. Pure.
 
+use std::time::Duration;
+
 use lockstead_core::{Error, Result};
 
-use super::{Feed, Standing};
+use super::{Feed, Role, Standing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Relation {
@@ -14,6 +16,23 @@ pub(super) enum Relation {
     Ahead,
     /// Each has commits that the other lacks. They agree no further than this position.
     Forked(u64),
+}
+
+/// Why a source is no stand-in for the primary, if it is not.
+pub(super) fn trouble_of(source: &Standing, own: &Standing, wall: Duration) -> Option<String> {
+    match &source.role {
+        Role::Primary => None,
+        Role::Demoted { successor } if own.following()?.bid == Some(*successor) => {
+            Some("its promotion is unfinished; run it again".to_owned())
+        }
+        Role::Demoted { .. } => {
+            Some("its source has been demoted; follow the new primary".to_owned())
+        }
+        Role::Backup { .. } => Some("its source is a backup; follow the primary".to_owned()),
+        Role::Replica(following) => following
+            .complaint(wall)
+            .map(|why| format!("its source is an unhealthy replica: {why:.300}")),
+    }
 }
 
 pub(super) fn judge(own: &Standing, Feed { standing: source, entries }: &Feed) -> Result<Relation> {

@@ -22,9 +22,17 @@ impl Follower {
     /// Every grant is dropped, and tokens go on rising.
     pub async fn promote(&self) -> Result<Promotion> {
         let own = self.journal.standing().await?;
-        let successor = own.following().ok_or_else(|| not_a_replica(&own.role))?.id;
+        let following = own.following().ok_or_else(|| not_a_replica(&own.role))?;
+        if let Some(divergence) = &following.divergence {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("the replica is unhealthy: {divergence}"),
+            ));
+        }
         // First, to keep short the time in which neither takes writes, and to notice a fork.
         self.drain(false).await?;
+        let successor = following.bid.unwrap_or_else(|| rand::random::<u64>() >> 11);
+        self.note(move |following| following.bid = Some(successor)).await?;
         let last = self.transport.demote(successor).await?;
         self.drain(false).await?;
         let is_drained = move |own: &Standing| match &own.role {

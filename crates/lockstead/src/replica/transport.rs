@@ -110,10 +110,13 @@ impl FileTransport {
 
     /// An open connection would go on reading a file that has been deleted or replaced.
     async fn current(&self) -> Result<LocalTransport> {
+        let mut open = self.open.lock().await;
         let found = tokio::fs::metadata(&self.path).await.map_err(|error| {
+            // Holding on to a deleted file's log would keep a new store from taking its place.
+            *open = None;
             Error::unavailable(format!("cannot reach the source {}: {error}", self.path.display()))
         })?;
-        let (identity, mut open) = ((found.dev(), found.ino()), self.open.lock().await);
+        let identity = (found.dev(), found.ino());
         let (_, backend) = match open.take().filter(|(opened, _)| *opened == identity) {
             Some(same) => open.insert(same),
             None => open.insert((identity, SqliteBackend::open(&self.path).await?)),

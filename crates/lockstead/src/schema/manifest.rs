@@ -129,10 +129,7 @@ impl FromStr for Manifest {
 
     fn from_str(text: &str) -> Result<Self> {
         // The line's number, never its text: somebody may have put a password there.
-        let at = |offset: usize, error: Error| {
-            let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
-            error.context(format!("line {line}"))
-        };
+        let at = |offset, error: Error| error.context(format!("line {}", line_at(text, offset)));
         let file: File = toml::from_str(text).map_err(|e| {
             at(e.span().map_or(0, |span| span.start), Error::invalid(reworded(e.message())))
         })?;
@@ -213,8 +210,12 @@ fn is_variable(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')
 }
 
+pub(crate) fn line_at(text: &str, offset: usize) -> usize {
+    text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
+}
+
 /// Turns serde's "unknown field `a`, expected `b` or `c`" into a suggestion.
-fn reworded(message: &str) -> String {
+pub(crate) fn reworded(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown field")) {
         Some(key @ "token_env") => {

@@ -14,7 +14,7 @@ pub use apply::ApplyEvent;
 pub(crate) use draft::declarable_name;
 pub use lockstead_core::{FieldPath, IndexField, IndexShape, IndexSpec, seam::Progress};
 pub use manifest::Manifest;
-pub(crate) use manifest::Provision;
+pub(crate) use manifest::{Provision, line_at, reworded};
 pub(crate) use plan::{Action, Actual, PublishedView, lockable_key, plan, view_key};
 pub use plan::{Item, Resource, State};
 pub use spec::{CollectionSpec, TypeTag};

@@ -192,7 +192,7 @@ pub(crate) fn plan(
     desired: &[&CollectionSpec],
     observed: &Actual,
 ) -> Result<Vec<Item>> {
-    let Observed { namespace, narrows_indexes, collections } = &observed.storage;
+    let Observed { namespace, narrows_indexes, collections, .. } = &observed.storage;
     let sources: BTreeSet<_> =
         desired.iter().map(|spec| &spec.source).chain(collections.keys()).collect();
     let mut items = Vec::new();

@@ -11,12 +11,13 @@ use lockstead_core::{
     seam::{Durability, Loaded, Observed, OnExisting, Outcome, RecordWrite},
 };
 use serde::Serialize;
+use serde_json::json;
 
 use crate::{
     Collection, Service, grants, lock,
     manager::Wanted,
     schema::{CollectionSpec, declarable_name},
-    stored,
+    stored::{self, Format},
 };
 
 /// The ranges of records that are part of a service's data. The ledger, between the last two, is
@@ -45,8 +46,8 @@ pub struct CopyProgress<'a> {
 pub struct Copied {
     /// Each physical collection.
     pub collections: Vec<CopiedCollection>,
-    /// The indexes that Lockstead cannot declare, such as text indexes, and so left out.
-    pub skipped_indexes: Vec<String>,
+    /// What Lockstead cannot declare, such as a text index or a validator, and so left out.
+    pub left_out: Vec<String>,
     /// How many records of runs and public views there are.
     pub records: u64,
 }
@@ -141,13 +142,20 @@ struct Copy<'a, P> {
 impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     async fn run(mut self) -> Result<Copied> {
         let (observed, mut copied) = (self.source.observe_all().await?, Copied::default());
-        let wanted = self.storage(&observed, &mut copied.skipped_indexes)?;
+        if let Some(name) = observed.unnameable.first() {
+            return Err(Error::invalid(format!(
+                "its collection {name:?} has a name that Lockstead cannot use, and would be left behind; rename it"
+            )));
+        }
+        copied.left_out.clone_from(&observed.unmanaged);
+        let wanted = self.storage(&observed, &mut copied.left_out)?;
         let mut resumed = Vec::new();
         for Wanted { spec, .. } in &wanted {
             resumed.push(self.clear_the_way(&spec.name).await?);
         }
         self.clear_records().await?;
         self.target.keeper().ready(&wanted, false).await?;
+        self.check_distinct().await?;
 
         let mut tallies = Vec::new();
         for (Wanted { spec, .. }, is_resumed) in wanted.iter().zip(resumed) {
@@ -179,6 +187,26 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         Ok(copied)
     }
 
+    /// Two URLs can name one store, and whoever believes in that copy deletes the only one.
+    async fn check_distinct(&self) -> Result<()> {
+        let (source, target) = (self.source, self.target);
+        let (key, mark) =
+            (format!("copy/{:x}", rand::random::<u64>()), json!({ "format": Format }));
+        let place = (&*key, None);
+        let _ = stored::write(
+            target.backend(),
+            target.namespace(),
+            place,
+            &mark,
+            Durability::Durable,
+            &[],
+        )
+        .await?;
+        let seen = stored::fetch(source.backend(), source.namespace(), &key, false).await;
+        let _ = target.backend().write(|b| b.delete_record(target.namespace(), &key, None)).await?;
+        seen?.map_or(Ok(()), |_| Err(Error::invalid("the target is the source itself")))
+    }
+
     /// The collections and indexes that the source has.
     fn storage(&self, observed: &Observed, skipped: &mut Vec<String>) -> Result<Vec<Wanted>> {
         // MongoDB does not say which field of an index is an array, and a declaration does.
@@ -193,7 +221,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
                 let mut shapes = declared.get(name).into_iter().flatten().map(|one| &one.shape);
                 let Some(shape) = shapes.find(|one| index.serves(one)).or(index.shape.as_ref())
                 else {
-                    skipped.push(format!("{name} {}", index.name));
+                    skipped.push(format!("the index {} of `{name}`", index.name));
                     continue;
                 };
                 let unique_among =
@@ -322,7 +350,7 @@ fn changed(what: &str) -> Error {
 }
 
 fn in_the_way(what: &str) -> Error {
-    let advice = "--replace makes the target match the source";
+    let advice = "--replace overwrites or deletes it";
     Error::new(
         ErrorKind::Conflict,
         format!("the target has {what}, which the source does not have like that; {advice}"),

@@ -11,7 +11,7 @@ pub struct Args {
     /// Stop once the replica has all that the source had at the start
     #[arg(long)]
     once: bool,
-    /// If the store is a primary or has forked, keep its contents in a file beside it and start again from the source
+    /// If the store is a primary, has forked or has failed `verify`, keep its contents in a file beside it and start again from the source
     #[arg(long)]
     rejoin: bool,
 }

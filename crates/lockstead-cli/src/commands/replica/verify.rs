@@ -25,7 +25,7 @@ impl Args {
             found.differences.iter().map(|one| output::printable(&one.to_string())).collect();
         output::either(context.is_json, &found, lines.join("\n")).await?;
         Err(Failure::new(format!(
-            "{} at position {position}; follow the source into a new file",
+            "{} at position {position}; `replica follow --rejoin` starts again from a snapshot",
             output::counted(found.different, "difference")
         )))
     }

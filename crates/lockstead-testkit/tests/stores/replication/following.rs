@@ -89,7 +89,8 @@ async fn a_buffer_is_bounded_and_knows_a_fork(folder: &Path) {
         assert_eq!(buffer.push(stranger.clone()).await.unwrap(), Verdict::Forked);
         assert!(trouble(&replica).await.unwrap().contains("another history"));
     }
-    assert_eq!(standing(&replica).await.position, 1);
+    JournalBuffer::open(&replica).await.unwrap().flush().await.unwrap();
+    assert!(trouble(&replica).await.is_some() && standing(&replica).await.position == 1);
 }
 
 async fn a_replica_serves_reads_and_refuses_writes_and_locks(folder: &Path) {
@@ -191,6 +192,12 @@ async fn verify_names_what_differs_while_the_replica_lags(folder: &Path) {
         ]
     );
     assert!(found.documents == 4 && !has(&replica, "later").await);
+
+    follower(&replica, &primary).catch_up().await.unwrap();
+    assert!(trouble(&replica).await.unwrap().contains("differed"));
+    assert_fails(follower(&replica, &primary).promote().await, Conflict, "unhealthy");
+    follower(&replica, &primary).rejoin().catch_up().await.unwrap();
+    assert_converges(&replica, &primary).await;
 }
 
 async fn a_file_of_format_1_opens_whole(folder: &Path) {

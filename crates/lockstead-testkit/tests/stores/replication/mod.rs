@@ -44,7 +44,8 @@ async fn standing(store: &Store) -> Standing {
 }
 
 async fn trouble(store: &Store) -> Option<String> {
-    standing(store).await.following().unwrap().trouble.clone()
+    let following = standing(store).await.following().cloned().unwrap();
+    following.divergence.or(following.trouble)
 }
 
 async fn entries(store: &Store) -> Vec<Entry> {

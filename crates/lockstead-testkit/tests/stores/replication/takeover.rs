@@ -21,6 +21,8 @@ pub const CASES: Cases = named_async![
     a_fork_is_found_after_the_journal_has_moved_on,
     copies_of_one_file_that_were_both_written_to_are_a_fork,
     after_a_takeover_tokens_rise_and_old_guards_and_revisions_are_refused,
+    a_primary_that_rejoins_beyond_the_journal_is_kept_first,
+    a_backup_is_not_changed_by_being_read_and_replaces_nobody,
     a_backup_is_consistent_while_writers_run,
     a_failed_restore_leaves_the_target_untouched,
 ];
@@ -50,9 +52,18 @@ async fn a_promotion_demotes_and_drains_the_old_primary(folder: &Path) {
 }
 
 async fn only_one_of_two_replicas_can_be_promoted(folder: &Path) {
-    let ((primary, first), second) = (pair(folder).await, open(folder, "second").await);
-    follower(&second, &primary).catch_up().await.unwrap();
+    let (primary, seed) = pair(folder).await;
+    seed.shutdown().await.unwrap();
+    fs::copy(folder.join("replica"), folder.join("second")).unwrap();
+    let (first, second) = (open(folder, "replica").await, open(folder, "second").await);
+    let guard = primary.service("shop").unwrap().lock("l").acquire().await.unwrap();
     follower(&first, &primary).promote().await.unwrap();
+    follower(&second, &primary).catch_up().await.unwrap();
+    assert!(trouble(&second).await.unwrap().contains("has been demoted"));
+    // Its next write to the lock tells the old holder.
+    assert!(
+        primary.service("shop").unwrap().lock("l").acquire().await.is_err() && !guard.is_held()
+    );
     assert_fails(follower(&second, &primary).promote().await, Conflict, "another replica");
     assert_converges(&second, &first).await;
 }
@@ -67,6 +78,9 @@ async fn assert_fork_is_kept(folder: &Path, old: &Store, new: &Store, shared: u6
     assert_fails(follower(old, new).run().await, Conflict, &format!("after position {shared}:"));
     assert!(trouble(old).await.unwrap().contains("forked") && has(old, "extra").await);
     assert_fails(items(old).delete("extra").await, Denied, "a replica");
+    let chained = Store::open("memory:").await.unwrap();
+    follower(&chained, old).catch_up().await.unwrap();
+    assert!(trouble(&chained).await.unwrap().contains("an unhealthy replica"));
     let listed = fs::read_to_string(kept(folder, "jsonl")).unwrap();
     assert!(listed.contains(r#"{"put":"items","key":"extra""#) && !listed.contains("first"));
 
@@ -146,6 +160,33 @@ async fn after_a_takeover_tokens_rise_and_old_guards_and_revisions_are_refused(f
         }
         assert_fails(items(&store).replace("k", json!({}), lost[9]).await, Conflict, "has changed");
     }
+}
+
+async fn a_primary_that_rejoins_beyond_the_journal_is_kept_first(folder: &Path) {
+    let original = open(folder, "one").await;
+    put(&original, "first").await;
+    original.journal().unwrap().retain(500).await.unwrap();
+    original.shutdown().await.unwrap();
+    fs::copy(folder.join("one"), folder.join("two")).unwrap();
+    let (one, two) = (open(folder, "one").await, open(folder, "two").await);
+    put(&two, "extra").await;
+    for key in 0..30 {
+        put(&one, &key.to_string()).await;
+    }
+    follower(&two, &one).rejoin().catch_up().await.unwrap();
+    assert!(has(&Store::open(kept(folder, "db").to_str().unwrap()).await.unwrap(), "extra").await);
+}
+
+async fn a_backup_is_not_changed_by_being_read_and_replaces_nobody(folder: &Path) {
+    let (primary, replica) = pair(folder).await;
+    primary.service("shop").unwrap().lock("l").acquire().await.unwrap().release().await.unwrap();
+    primary.backup(folder.join("backup")).await.unwrap();
+    let (backup, drill) = (open(folder, "backup").await, open(folder, "drill").await);
+    follower(&replica, &backup).catch_up().await.unwrap();
+    assert_fails(follower(&backup, &primary).catch_up().await, Invalid, "is a backup");
+    drill.restore(folder.join("backup"), false).await.unwrap();
+    assert_fails(follower(&primary, &drill).catch_up().await, Invalid, "check which is which");
+    put(&primary, "still the primary").await;
 }
 
 async fn a_backup_is_consistent_while_writers_run(folder: &Path) {

@@ -24,8 +24,8 @@ use lockstead_core::{
 };
 use tokio::sync::oneshot;
 
-pub(crate) use self::ticket::Intent;
-pub(super) use self::ticket::{Grant, Reply, Request, grace};
+pub(super) use self::ticket::{Grant, Reply, Request};
+pub(crate) use self::ticket::{Intent, check_lease, grace};
 use self::ticket::{Phase, Ticket};
 use super::{
     LockId, MAX_QUEUE, busy,

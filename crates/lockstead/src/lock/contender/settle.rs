@@ -5,8 +5,11 @@ use std::{
     time::Duration,
 };
 
-use super::{Contender, Phase};
+use super::{Contender, Phase, View};
 use crate::lock::record::Entry;
+
+/// A relay asks nobody, and so would miss that the store has been restored or replaced since.
+const RELAY_WINDOW: Duration = Duration::from_millis(100);
 
 impl Contender {
     /// Hands out grants, extends and ends holds, and finishes releases. Says whether a grant is
@@ -20,8 +23,11 @@ impl Contender {
 
         self.tickets.retain_mut(|ticket| {
             let entry = own.get(&ticket.id).copied();
-            let token = |entry: &Entry| {
-                if ticket.is_waiting() { entry.token } else { entry.token_or_reserved() }
+            let token = |entry: &Entry| match ticket.phase {
+                Phase::Holding { token, .. } => {
+                    entry.token_or_reserved().filter(|own| *own == token)
+                }
+                _ => entry.token,
             };
             let held =
                 entry.filter(|entry| !entry.revoked).and_then(|entry| Some((entry, token(entry)?)));
@@ -38,7 +44,7 @@ impl Contender {
             match &ticket.phase {
                 Phase::Leaving { .. } => return entry.is_some() || self.in_doubt.is_some(),
                 Phase::Holding { deadline, .. } if held.is_none() => deadline.cut_short(),
-                Phase::Holding { deadline, hold_ends } => {
+                Phase::Holding { deadline, hold_ends, .. } => {
                     if let Some((_, beat)) = proven {
                         deadline.extend_to(ticket.relied_on_until(beat).min(*hold_ends));
                         ticket.beat = ticket.beat.max(Some(beat));
@@ -61,7 +67,11 @@ impl Contender {
     /// Passes the lock to a waiter of this process whose token is durably reserved, if all before it
     /// have gone and can have no fence that would have to be deleted first.
     pub(super) fn relay(&mut self) {
-        let Some(view) = self.view.as_ref().filter(|view| view.is_committed) else { return };
+        let is_fresh = |view: &&View| self.client.clock.now() < view.seen + RELAY_WINDOW;
+        let Some(view) = self.view.as_ref().filter(|view| view.is_committed).filter(is_fresh)
+        else {
+            return;
+        };
         let gone: HashSet<u64> =
             self.tickets.iter().filter(|own| own.left_no_fence).map(|own| own.id).collect();
         if let Some(next) = view.record.entries.iter().find(|entry| !gone.contains(&entry.ticket))

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use lockstead_core::{
-    Error, Result,
+    Error, ErrorKind, Result,
     time::{Clock, Deadline},
 };
 use tokio::sync::oneshot;
@@ -48,19 +48,8 @@ impl Default for Request {
 
 impl Request {
     pub(in crate::lock) fn check(&self) -> Result<()> {
-        let shown = humantime::format_duration;
-        let fault = if self.lease < MIN_LEASE {
-            format!(
-                "a lease of {} is too short to renew; use at least {}",
-                shown(self.lease),
-                shown(MIN_LEASE)
-            )
-        } else if self.lease > MAX_LEASE {
-            format!(
-                "a lease is at most {}; it renews itself, so it need not cover the work",
-                shown(MAX_LEASE)
-            )
-        } else if self.max_hold.is_some_and(|limit| limit < Duration::from_millis(1)) {
+        check_lease(self.lease)?;
+        let fault = if self.max_hold.is_some_and(|limit| limit < Duration::from_millis(1)) {
             "a maximum hold is at least 1ms".to_owned()
         } else if matches!(self.mode, Mode::Permits(n) if !(1..=MAX_QUEUE).contains(&(n as usize)))
         {
@@ -72,9 +61,21 @@ impl Request {
     }
 }
 
+pub(crate) fn check_lease(lease: Duration) -> Result<()> {
+    let [asked, least, most] = [lease, MIN_LEASE, MAX_LEASE].map(humantime::format_duration);
+    let fault = if lease < MIN_LEASE {
+        format!("a lease of {asked} is too short to renew; use at least {least}")
+    } else if lease > MAX_LEASE {
+        format!("a lease is at most {most}; it renews itself, so it need not cover the work")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(fault))
+}
+
 /// The last part of a lease, which the holder does not rely on. It absorbs differences in the
 /// clocks' rates, and gives work time to stop.
-pub(in crate::lock) fn grace(lease: Duration) -> Duration {
+pub(crate) fn grace(lease: Duration) -> Duration {
     lease / 6
 }
 
@@ -88,7 +89,7 @@ pub(in crate::lock) type Reply = oneshot::Sender<Result<Grant>>;
 
 pub(super) enum Phase {
     Waiting(Reply),
-    Holding { deadline: Arc<Deadline>, hold_ends: Duration },
+    Holding { token: u64, deadline: Arc<Deadline>, hold_ends: Duration },
     Leaving { since: Duration, done: Vec<oneshot::Sender<Error>> },
 }
 
@@ -165,7 +166,7 @@ impl Ticket {
             self.request.max_hold.map_or(Duration::MAX, |limit| now.saturating_add(limit));
         let until = self.relied_on_until(beat).min(hold_ends);
         let deadline = Arc::new(Deadline::new(Arc::clone(clock), until));
-        let holding = Phase::Holding { deadline: Arc::clone(&deadline), hold_ends };
+        let holding = Phase::Holding { token, deadline: Arc::clone(&deadline), hold_ends };
         self.beat = Some(beat);
         if let Phase::Waiting(reply) = std::mem::replace(&mut self.phase, holding) {
             // A caller that has gone withdraws its ticket by itself.
@@ -196,6 +197,10 @@ impl Ticket {
     /// Gives an error to whoever waits to get the lock or to be rid of it.
     pub(super) fn fail(&mut self, error: Error, now: Duration) {
         match &mut self.phase {
+            // A primary that has made way takes no renewal ever again, and its successor grants anew.
+            Phase::Holding { deadline, .. } if error.kind() == ErrorKind::Denied => {
+                deadline.cut_short()
+            }
             Phase::Holding { .. } => {}
             Phase::Leaving { done, .. } => {
                 done.drain(..).for_each(|done| drop(done.send(error.clone())))

@@ -1,0 +1,98 @@
+//! `lockstead workflow work`.
+
+use std::{ffi::OsString, sync::Arc, time::Duration};
+
+use lockstead::{
+    ServiceName, Value, json,
+    workflow::{Attempt, Consequence, Failure, MAX_RESULT_BYTES},
+};
+use serde::de::IgnoredAny;
+
+use crate::{
+    context::Context,
+    failure::Outcome,
+    supervise::{Output, Signals, find_program, run_piped},
+};
+
+/// Leaves room for indentation.
+const MAX_OUTPUT_BYTES: usize = 4 * MAX_RESULT_BYTES;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The command gets the task as JSON on standard input, and prints its result. \
+    Exit code 0 is success, 65 fails the task and stops the run, 66 fails it and lets the run continue, \
+    and any other is retried."
+)]
+pub struct Args {
+    service: ServiceName,
+    /// The type of task to do
+    #[arg(long = "type", value_name = "TYPE")]
+    kind: String,
+    /// The version of that type
+    #[arg(long, default_value = "1")]
+    version: String,
+    /// How many tasks to do at once
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    concurrency: usize,
+    /// The lease: how long a task waits for this process if it dies. It renews itself
+    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    ttl: Duration,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        // A mistyped command would otherwise use up the attempts of every waiting task.
+        find_program(&self.command)?;
+        let command: Arc<[OsString]> = self.command.into();
+        let handler = move |attempt: Attempt, _: IgnoredAny| {
+            let command = Arc::clone(&command);
+            async move {
+                let input = format!("{}\n", json!(*attempt));
+                let output =
+                    run_piped(&command, &attempt, input.as_bytes(), MAX_OUTPUT_BYTES).await;
+                ending(
+                    output.map_err(|failure| failure.into_message())?.ok_or("its lease ran out")?,
+                )
+            }
+        };
+        let worker = context.store.service(self.service.as_str())?.workflows().worker();
+        let worker = worker.lease(self.ttl).cooperative();
+        let worker = worker.handle((&*self.kind, &*self.version), self.concurrency, handler);
+
+        let (mut signals, (stop, stopped)) =
+            (Signals::listen().await?, tokio::sync::oneshot::channel());
+        let mut work = std::pin::pin!(worker.run_until(async { drop(stopped.await) }));
+        if let Ok(ended) = signals.interrupt(&mut work).await {
+            return Ok(ended?);
+        }
+        let _ = stop.send(());
+        // The first signal drains, and a second one does not wait for that.
+        Ok(signals.interrupt(work).await??)
+    }
+}
+
+fn ending(Output { status, stdout, stderr }: Output) -> Result<Value, Failure> {
+    let consequence = match status.code() {
+        Some(0) if stdout.len() > MAX_OUTPUT_BYTES => {
+            let fault = format!("the result is over the limit of {} MiB", MAX_RESULT_BYTES >> 20);
+            return Err(Failure::new(Consequence::GiveUp, fault));
+        }
+        Some(0) => {
+            let text = String::from_utf8(stdout)
+                .map_err(|_| Failure::new(Consequence::GiveUp, "the result is not UTF-8 text"))?;
+            return Ok(match text.trim() {
+                "" => Value::Null,
+                text => text.parse().unwrap_or_else(|_| text.into()),
+            });
+        }
+        Some(65) => Consequence::Stop,
+        Some(66) => Consequence::Continue,
+        _ => Consequence::Retry,
+    };
+    let stderr = String::from_utf8_lossy(&stderr);
+    let last_words =
+        stderr.trim().lines().last().map(|line| format!("; {line}")).unwrap_or_default();
+    Err(Failure::new(consequence, format!("{status}{last_words}")))
+}

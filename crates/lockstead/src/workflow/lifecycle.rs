@@ -1,0 +1,374 @@
+//! A run's definition over its life: submitted, archived, retried and removed.
+
+use std::sync::Arc;
+
+use futures_util::{TryStreamExt, future::BoxFuture};
+use lockstead_core::{
+    Error, ErrorKind, Result,
+    seam::{Durability, Outcome, Record, Version},
+};
+use serde::Serialize;
+
+use super::{
+    Graph, MAX_GRAPH_BYTES, RunState,
+    board::{Reply, View},
+    engine::Engine,
+    graph::{Edges, check_id},
+    records::{
+        Definition, ENDED_KEYS, Ended, Live, Plan, Stage, TOPIC, ended_key, live_key, random_id,
+        results_key, run_key,
+    },
+    transition::{Answer, Request},
+};
+use crate::stored::{self, Format, millis};
+
+/// A run as it was at one time.
+pub(super) struct Snapshot {
+    pub plan: Plan,
+    state: Live,
+    /// Its live record, unless it has been archived.
+    pub record: Option<Record>,
+}
+
+impl Snapshot {
+    pub(super) fn state(&self) -> &Live {
+        &self.state
+    }
+}
+
+/// Refuses a graph that cannot run or is too large.
+pub(super) fn check(graph: &Graph) -> Result<Edges> {
+    let edges = Edges::of(graph)?;
+    let size = stored::encode(graph).len();
+    if size <= MAX_GRAPH_BYTES {
+        return Ok(edges);
+    }
+    Err(Error::invalid(format!(
+        "the graph is {size} bytes of JSON, over the limit of {} MiB; keep large inputs in documents",
+        MAX_GRAPH_BYTES >> 20
+    )))
+}
+
+fn damaged(id: &str, cause: &Error) -> Error {
+    match cause.kind() {
+        ErrorKind::Incompatible => cause.clone().context(format_args!("the run {id:?} is damaged")),
+        _ => cause.clone(),
+    }
+}
+
+impl Engine {
+    async fn put(
+        &self,
+        place: (&str, Option<Version>),
+        value: &(impl Serialize + Sync),
+        commits: bool,
+    ) -> Result<Outcome<Version>> {
+        let (durability, topics) = if commits {
+            (Durability::Durable, &[TOPIC][..])
+        } else {
+            (Durability::Relaxed, &[][..])
+        };
+        stored::write(&self.table.backend, &self.table.namespace, place, value, durability, topics)
+            .await
+    }
+
+    pub(super) async fn plan_of(&self, id: &str, is_certain: bool) -> Result<Option<Plan>> {
+        let record = self.read(&run_key(id), is_certain).await?;
+        record.as_ref().map(Plan::decode).transpose().map_err(|error| damaged(id, &error))
+    }
+
+    async fn require(&self, id: &str, is_certain: bool) -> Result<Plan> {
+        check_id("a run's id", id)?;
+        let missing = || {
+            Error::new(ErrorKind::NotFound, format!("{} has no run {id:?}", self.table.namespace))
+        };
+        self.plan_of(id, is_certain).await?.ok_or_else(missing)
+    }
+
+    pub(super) async fn snapshot(&self, id: &str, is_certain: bool) -> Result<Snapshot> {
+        self.snapshot_of(id, self.require(id, is_certain).await?, is_certain).await
+    }
+
+    pub(super) async fn snapshot_of(
+        &self,
+        id: &str,
+        mut plan: Plan,
+        is_certain: bool,
+    ) -> Result<Snapshot> {
+        let mut is_confirmed = false;
+        loop {
+            if let Some(state) = plan.definition.outcome.take() {
+                return Ok(Snapshot { plan, state, record: None });
+            }
+            let key = live_key(plan.definition.live);
+            if let Some(record) = self.read(&key, is_certain || is_confirmed).await? {
+                let state =
+                    stored::decode(&record).and_then(|state| plan.check(&state).map(|()| state));
+                return Ok(Snapshot {
+                    state: state.map_err(|e| damaged(id, &e))?,
+                    plan,
+                    record: Some(record),
+                });
+            }
+            // It has usually just been archived.
+            let later = self.require(id, true).await?;
+            if is_confirmed && later.version == plan.version {
+                return Err(damaged(id, &Error::incompatible("its state is missing")));
+            }
+            (plan, is_confirmed) = (later, true);
+        }
+    }
+
+    /// Starts a run, unless one with this id and graph exists.
+    pub(super) async fn submit(
+        self: &Arc<Self>,
+        id: &str,
+        graph: &Graph,
+        parent: Option<(String, u64)>,
+    ) -> Result<()> {
+        check_id("a run's id", id)?;
+        let (edges, wall, root) = (check(graph)?, self.wall(), random_id());
+        self.table.start_sweeping();
+        let (graph, submitted) = (graph.clone(), millis(wall));
+        let state = Live::new(id.to_owned(), graph.tasks.len(), wall);
+        let definition = Definition {
+            format: Format,
+            graph,
+            root,
+            live: root,
+            submitted,
+            parent,
+            outcome: None,
+        };
+        let plan = Plan { version: Version(0), definition, edges };
+        match self.launch(&plan, None, state).await? {
+            Some(existing) if existing.definition.graph != plan.definition.graph => {
+                Err(Error::new(
+                    ErrorKind::Conflict,
+                    format!(
+                        "the run {id:?} exists with another graph; choose another id, or remove that run"
+                    ),
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Writes a live record, and commits it with a definition over `expect`. If another definition
+    /// got there first, that is returned.
+    async fn launch(
+        &self,
+        plan: &Plan,
+        expect: Option<Version>,
+        mut state: Live,
+    ) -> Result<Option<Plan>> {
+        let _dependent = self.table.backend.lifecycle().dependent();
+        state.advance(plan, self.wall());
+        let (live, state) = (plan.definition.live, Arc::new(state));
+        let (live_key, run_key) = (live_key(live), run_key(&state.id));
+        let attempt = async |is_retry: bool| {
+            loop {
+                // After a lost reply the run may have come and gone, and must not come again.
+                let existing = if is_retry { self.plan_of(&state.id, true).await? } else { None };
+                if let Some(existing) = existing.filter(|existing| Some(existing.version) != expect)
+                {
+                    return Ok(Some(existing));
+                }
+                let created = self.put((&live_key, None), &*state, false).await?;
+                match (created, self.put((&run_key, expect), &plan.definition, true).await?) {
+                    (Outcome::Applied(version), Outcome::Applied(defined))
+                        if self.board().is_mirror =>
+                    {
+                        let plan = Plan { version: defined, ..plan.clone() };
+                        self.welcome(
+                            plan,
+                            View { version, live: Arc::clone(&state), is_own: true },
+                        );
+                        return Ok(None);
+                    }
+                    (_, Outcome::Applied(_)) => return Ok(None),
+                    (_, Outcome::Conflict) => match self.plan_of(&state.id, true).await? {
+                        None if expect.is_none() => {}
+                        None => return self.require(&state.id, true).await.map(Some),
+                        existing => return Ok(existing),
+                    },
+                }
+            }
+        };
+        let existing = self.table.persist(attempt).await?;
+        if existing.as_ref().is_some_and(|existing| existing.definition.live != live) {
+            // One that stays is removed as an orphan.
+            let _ = self.delete(&live_key).await;
+        }
+        Ok(existing)
+    }
+
+    /// Moves the last state of a run into its definition. Any process may, and again after a crash.
+    pub(super) async fn archive(self: &Arc<Self>, plan: &Plan, state: &Live) -> Result<()> {
+        let (&Definition { live, root, .. }, id) = (&plan.definition, &state.id);
+        if state.is_cancelled {
+            for sub_run in state.tasks.iter().flat_map(|slot| &slot.sub_runs) {
+                match self.cancel(sub_run).await {
+                    Err(error) if error.is_transient() => return Err(error),
+                    _ => {}
+                }
+            }
+        }
+        let listing = ended_key(state.expires(&plan.definition.graph), live);
+        let _ = self
+            .put((&listing, None), &Ended { format: Format, id: id.clone(), root, live }, false)
+            .await?;
+        let definition = Definition { outcome: Some(state.clone()), ..plan.definition.clone() };
+        let mut version = Some(plan.version);
+        while version.is_some()
+            && self.put((&run_key(id), version), &definition, true).await? == Outcome::Conflict
+        {
+            let current = self.plan_of(id, true).await?;
+            let is_open =
+                |plan: &Plan| plan.definition.live == live && plan.definition.outcome.is_none();
+            version = current.filter(is_open).map(|plan| plan.version);
+        }
+        self.delete(&live_key(live)).await?;
+        self.forget(live);
+        plan.definition.parent.iter().for_each(|(_, parent)| self.tell(*parent, Request::Tend));
+        Ok(())
+    }
+
+    /// Boxed, since cancelling a run cancels its sub-runs.
+    pub(super) fn cancel<'a>(self: &'a Arc<Self>, id: &'a str) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let plan = self.require(id, true).await?;
+            let live = plan.definition.live;
+            match self.snapshot(id, true).await {
+                Ok(Snapshot { record: None, .. }) => Ok(()),
+                Ok(_) => {
+                    let [cancelled] = self.ask(live, [Request::Cancel]);
+                    cancelled.await.map(drop)
+                }
+                // Nothing is known of its tasks any more, so a retry starts from the beginning.
+                Err(error) if error.kind() == ErrorKind::Incompatible => {
+                    let mut state = Live::new(id.to_owned(), plan.tasks().len(), self.wall());
+                    state.is_cancelled = true;
+                    state.advance(&plan, self.wall());
+                    self.archive(&plan, &state).await
+                }
+                Err(error) => Err(error),
+            }
+        })
+    }
+
+    /// Boxed, since retrying a run retries its sub-runs.
+    pub(super) fn retry<'a>(self: &'a Arc<Self>, id: &'a str) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let refusal =
+                |why| Err(Error::new(ErrorKind::Conflict, format!("the run {id:?} {why}")));
+            loop {
+                let Snapshot { mut plan, state, record } = self.snapshot(id, true).await?;
+                match state.state() {
+                    RunState::Succeeded => return refusal("has succeeded"),
+                    RunState::Running
+                        if state.tasks.iter().any(|slot| slot.stage == Stage::Parked) =>
+                    {
+                        let [unparked] = self.ask(plan.definition.live, [Request::Unpark]);
+                        if let Reply::Answer(Answer::Done) = unparked.await? {
+                            return Ok(());
+                        }
+                    }
+                    RunState::Running => {
+                        return refusal("is still running, and has no parked task");
+                    }
+                    _ if record.is_some() => self.archive(&plan, &state).await?,
+                    _ => {
+                        let state = state.retried(self.wall());
+                        let unfinished = state
+                            .tasks
+                            .iter()
+                            .filter(|slot| matches!(slot.stage, Stage::Waiting | Stage::Joining));
+                        for sub_run in unfinished.flat_map(|slot| &slot.sub_runs) {
+                            match self.retry(sub_run).await {
+                                Err(error) if error.is_transient() => return Err(error),
+                                _ => {}
+                            }
+                        }
+                        plan.definition.live = random_id();
+                        return self.launch(&plan, Some(plan.version), state).await.map(drop);
+                    }
+                }
+            }
+        })
+    }
+
+    /// Removes a run that has ended or whose definition is damaged, with its results.
+    pub(super) async fn remove(self: &Arc<Self>, id: &str) -> Result<()> {
+        let snapshot = match self.require(id, true).await {
+            Err(error) if error.kind() == ErrorKind::Incompatible => {
+                return self.delete(&run_key(id)).await;
+            }
+            plan => {
+                self.snapshot_of(id, plan?, true).await.map_err(|e| e.context("cancel it first"))?
+            }
+        };
+        let Snapshot { plan, state, record } = snapshot;
+        let Definition { root, live, ref graph, .. } = plan.definition;
+        if state.ended.is_none() {
+            let fault = format!("the run {id:?} is still running; cancel it first");
+            return Err(Error::new(ErrorKind::Conflict, fault));
+        }
+        if record.is_some() {
+            self.archive(&plan, &state).await?;
+        }
+        let ended = Ended { format: Format, id: id.to_owned(), root, live };
+        self.purge(&ended_key(state.expires(graph), live), &ended, false).await.map(drop)
+    }
+
+    /// Removes the runs whose time is up, and returns how many.
+    pub(super) async fn clean(&self) -> Result<u64> {
+        let (now, mut removed) = (ended_key(millis(self.wall()) + 1, u64::MAX), 0);
+        let mut expired = self.records([&now, ENDED_KEYS[1]], 128);
+        while let Some(record) = expired.try_next().await? {
+            let purged = async { self.purge(&record.key, &stored::decode(&record)?, true).await };
+            match purged.await {
+                Err(error) if error.kind() == ErrorKind::Incompatible => {}
+                purged => removed += u64::from(purged?),
+            }
+        }
+        Ok(removed)
+    }
+
+    /// The listing goes last, so that an interrupted removal is finished by the next clean-up.
+    async fn purge(&self, listing: &str, ended: &Ended, spares_awaited: bool) -> Result<bool> {
+        let plan =
+            self.plan_of(&ended.id, true).await?.filter(|plan| plan.definition.root == ended.root);
+        let is_removed = plan.is_some();
+        if let Some(Plan { version, definition, .. }) = plan {
+            // It has been retried, and is listed again when it ends.
+            if definition.live != ended.live {
+                return self.delete(listing).await.map(|()| false);
+            }
+            let is_awaited = match definition.parent.filter(|_| spares_awaited) {
+                Some((parent, _)) => self
+                    .plan_of(&parent, true)
+                    .await?
+                    .is_some_and(|p| p.definition.outcome.is_none()),
+                None => false,
+            };
+            let (table, key) = (&self.table, run_key(&ended.id));
+            if is_awaited
+                || definition.outcome.is_none()
+                || table
+                    .backend
+                    .write(|b| b.delete_record(&table.namespace, &key, Some(version)))
+                    .await?
+                    == Outcome::Conflict
+            {
+                return Ok(false);
+            }
+        }
+        let [first, last] = ["/", "0"].map(|end| results_key(ended.root) + end);
+        let mut results = self.records([&first, &last], 16);
+        while let Some(result) = results.try_next().await? {
+            self.delete(&result.key).await?;
+        }
+        self.delete(listing).await.map(|()| is_removed)
+    }
+}

@@ -1,0 +1,156 @@
+//! Workflows: graphs of tasks, done by workers in any number of processes, with no leader.
+//!
+//! ```
+//! use lockstead::{json, workflow::{Attempt, Graph, RunState, Task}};
+//!
+//! # #[tokio::main] async fn main() -> lockstead::Result<()> {
+//! # let service = lockstead::Store::open("memory:").await?.service("media")?;
+//! let workflows = service.workflows();
+//! let double = async |_: Attempt, n: u64| Ok(2 * n);
+//! tokio::spawn(workflows.worker().handle("double", 4, double).run());
+//!
+//! let run = workflows.submit(&Graph::new([Task::new("first", "double").input(json!(21))])).await?;
+//! assert_eq!(run.wait().await?.state, RunState::Succeeded);
+//! assert_eq!(run.result("first").await?, Some(json!(42)));
+//! # Ok(()) }
+//! ```
+//!
+//! A task may be started more than once, unless it says that it is not idempotent, and exactly one
+//! result is recorded. Writes under an attempt's [fence](Attempt::fence) stop when it loses its task.
+
+mod attempt;
+mod board;
+mod driver;
+mod engine;
+mod events;
+mod file;
+mod graph;
+mod lifecycle;
+mod records;
+mod run;
+mod status;
+mod transition;
+mod worker;
+
+use std::{sync::Arc, time::SystemTime};
+
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
+use lockstead_core::{Error, ErrorKind, Result};
+
+pub use self::{
+    attempt::{Assignment, Attempt, Claimant, Consequence, Failure, MAX_RESULT_BYTES},
+    events::Event,
+    graph::{Graph, MAX_GRAPH_BYTES, MAX_ID_BYTES, MAX_TASKS, OnFailure, Task, TaskType},
+    records::Progress,
+    run::Run,
+    status::{RunState, RunStatus, TaskState, TaskStatus},
+    transition::{MAX_RUN_RESULT_BYTES, MAX_SUB_RUNS},
+    worker::{MAX_CONCURRENCY, Worker},
+};
+pub(crate) use self::{
+    engine::Engine,
+    records::{Live, live_key, without_claims},
+};
+use self::{
+    lifecycle::Snapshot,
+    records::{ENDED_KEYS, Ended, LIVE_KEYS, Plan, RUN_KEYS, run_key},
+};
+use crate::{Service, stored};
+
+/// Graphs can be large, so few are read at a time.
+const PAGE: usize = 32;
+
+/// One service's runs. They need no declaration. Clones are cheap.
+#[derive(Clone)]
+pub struct Workflows(Service);
+
+impl Service {
+    /// The service's runs.
+    pub fn workflows(&self) -> Workflows {
+        Workflows(self.clone())
+    }
+}
+
+impl Workflows {
+    fn engine(&self) -> &Arc<Engine> {
+        self.0.engine()
+    }
+
+    /// Starts a run under a new id, which begins with the time.
+    pub async fn submit(&self, graph: &Graph) -> Result<Run> {
+        let time = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + self.engine().wall());
+        let time = time.to_string().replace(['-', ':', 'Z'], "").replace('T', "-");
+        self.submit_as(format!("{time}-{:012x}", rand::random::<u64>() >> 16), graph).await
+    }
+
+    /// Starts a run, unless it has been started: submitting one graph under one id again changes
+    /// nothing, for as long as the run is kept. Another graph is a [`Conflict`](ErrorKind::Conflict).
+    pub async fn submit_as(&self, id: impl Into<String>, graph: &Graph) -> Result<Run> {
+        let run = self.run(id);
+        self.engine().submit(&run.id, graph, None).await.map(|()| run)
+    }
+
+    /// The run with this id.
+    pub fn run(&self, id: impl Into<String>) -> Run {
+        Run { workflows: self.clone(), id: id.into() }
+    }
+
+    /// Every run that is kept, damaged ones too, in the order of their ids: all, or those after one.
+    pub fn list(&self, after: Option<&str>) -> BoxStream<'static, Result<RunStatus>> {
+        let start = (self.clone(), Some(run_key(after.unwrap_or_default())));
+        let pages = futures_util::stream::try_unfold(start, async |(workflows, after)| {
+            let Some(after) = after else { return Ok::<_, Error>(None) };
+            let (engine, mut page) = (workflows.engine(), Vec::new());
+            let records: Vec<_> =
+                engine.records([&after, RUN_KEYS[1]], PAGE).take(PAGE).try_collect().await?;
+            for record in &records {
+                let id = record.key.strip_prefix(RUN_KEYS[0]).unwrap_or_default();
+                let snapshot = async { engine.snapshot_of(id, Plan::decode(record)?, false).await };
+                match workflows.describe(id, snapshot.await) {
+                    Err(removed) if removed.kind() == ErrorKind::NotFound => {}
+                    status => page.push(Ok(status?)),
+                }
+            }
+            let next = records.get(PAGE - 1).map(|last| last.key.clone());
+            Ok(Some((futures_util::stream::iter(page), (workflows, next))))
+        });
+        pages.try_flatten().boxed()
+    }
+
+    /// Up to `limit` runs that are going, and as many of those that ended last, however many are kept.
+    pub async fn recent(&self, limit: usize) -> Result<Vec<RunStatus>> {
+        let (engine, mut ids, mut runs) = (self.engine(), Vec::new(), Vec::new());
+        let mut live = engine.records(LIVE_KEYS, limit.max(1)).take(limit);
+        while let Some(record) = live.try_next().await? {
+            ids.extend(stored::decode::<Live>(&record).map(|state| state.id));
+        }
+        let mut ended = engine.records(ENDED_KEYS, limit.max(1)).take(limit);
+        while let Some(record) = ended.try_next().await? {
+            let id = stored::decode::<Ended>(&record).map(|ended| ended.id);
+            ids.extend(id.ok().filter(|id| !ids.contains(id)));
+        }
+        for id in ids {
+            match self.run(id).status().await {
+                Err(removed) if removed.kind() == ErrorKind::NotFound => {}
+                status => runs.push(status?),
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Removes the runs that have been kept for as long as their graphs say, and returns how many.
+    /// A process with workers does this by itself every ten minutes.
+    pub async fn clean(&self) -> Result<u64> {
+        self.engine().clean().await
+    }
+
+    fn describe(&self, id: &str, snapshot: Result<Snapshot>) -> Result<RunStatus> {
+        match snapshot {
+            Ok(run) => Ok(RunStatus::of(&run.plan, run.state(), self.engine().wall())),
+            Err(error) if error.kind() == ErrorKind::Incompatible => {
+                Ok(RunStatus::damaged(id, &error))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

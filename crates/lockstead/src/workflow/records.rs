@@ -1,0 +1,265 @@
+//! How runs are stored.
+//!
+//! A run's *definition* is written at its start and its end, and names the one *live* record that
+//! holds its state in between. Workers look only at live records, so runs that have ended cost them
+//! nothing. Submitting writes a live record first: the definition is what commits it.
+
+use std::time::Duration;
+
+use lockstead_core::{
+    Error, Result,
+    seam::{Record, Version},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Graph, Task, TaskType, graph::Edges};
+use crate::stored::{self, Format, is_default, millis};
+
+/// What workers and waiters watch.
+pub(super) const TOPIC: &str = "workflow";
+
+pub(super) const RUN_KEYS: [&str; 2] = ["workflow/run/", "workflow/run0"];
+pub(super) const LIVE_KEYS: [&str; 2] = ["workflow/live/", "workflow/live0"];
+pub(super) const ENDED_KEYS: [&str; 2] = ["workflow/ended/", "workflow/ended0"];
+
+pub(super) fn run_key(id: &str) -> String {
+    [RUN_KEYS[0], id].concat()
+}
+
+pub(crate) fn live_key(live: u64) -> String {
+    format!("{}{live:x}", LIVE_KEYS[0])
+}
+
+pub(super) fn parse_live_key(key: &str) -> Option<u64> {
+    u64::from_str_radix(key.strip_prefix(LIVE_KEYS[0])?, 16).ok()
+}
+
+/// Sorts the run that expires last first.
+pub(super) fn ended_key(expires: u64, live: u64) -> String {
+    format!("{}{:016x}/{live:x}", ENDED_KEYS[0], u64::MAX - expires)
+}
+
+/// Followed by a slash and a token, it is the key of a result.
+pub(super) fn results_key(root: u64) -> String {
+    format!("workflow/result/{root:x}")
+}
+
+/// 53 bits, so that any JSON tool can show a record exactly.
+pub(super) fn random_id() -> u64 {
+    rand::random::<u64>() >> 11
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Definition {
+    pub format: Format,
+    pub graph: Graph,
+    /// Tells this run from an earlier one with the same id.
+    pub root: u64,
+    /// Names its live record. A retry makes another.
+    pub live: u64,
+    pub submitted: u64,
+    /// The id and live record of the run that waits for this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<(String, u64)>,
+    /// Its last state, once it has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Live>,
+}
+
+/// Lists a run that has ended, by when it expires.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Ended {
+    pub format: Format,
+    pub id: String,
+    pub root: u64,
+    pub live: u64,
+}
+
+/// A definition as it was read, and its graph's edges.
+#[derive(Clone)]
+pub(super) struct Plan {
+    pub version: Version,
+    pub definition: Definition,
+    pub edges: Edges,
+}
+
+impl Plan {
+    pub(super) fn decode(record: &Record) -> Result<Self> {
+        let definition: Definition = stored::decode(record)?;
+        let edges = Edges::of(&definition.graph).map_err(|e| Error::incompatible(e.to_string()))?;
+        let plan = Self { version: record.version, definition, edges };
+        plan.definition.outcome.iter().try_for_each(|outcome| plan.check(outcome))?;
+        Ok(plan)
+    }
+
+    /// Refuses a state that is not of this graph, so that a place in one is a place in the other.
+    pub(super) fn check(&self, live: &Live) -> Result<()> {
+        if live.tasks.len() == self.tasks().len() {
+            return Ok(());
+        }
+        Err(Error::incompatible("its state does not fit its graph"))
+    }
+
+    pub(super) fn tasks(&self) -> &[Task] {
+        &self.definition.graph.tasks
+    }
+}
+
+/// The state of a run. Times are by wall clock, in milliseconds, and decide nothing that must be safe.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Live {
+    pub(super) format: Format,
+    pub(super) id: String,
+    pub(super) created: u64,
+    /// Counts writes, to tell a stale sight of the record from a fresh one.
+    pub writes: u64,
+    pub(super) last_token: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) is_cancelled: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) ended: Option<u64>,
+    /// One for each task of the graph, in its order.
+    pub(super) tasks: Vec<Slot>,
+}
+
+/// The state of a task.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Slot {
+    #[serde(skip_serializing_if = "is_default")]
+    pub stage: Stage,
+    #[serde(skip_serializing_if = "is_default")]
+    pub attempts: u32,
+    /// The attempts before the last retry by hand, which no longer count against it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forgiven: u32,
+    /// When its last attempt started, and how long that took.
+    #[serde(skip_serializing_if = "is_default")]
+    pub started: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub took: Option<u64>,
+    /// The token of the last attempt whose ending was recorded, so that a repeated report is known.
+    #[serde(skip_serializing_if = "is_default")]
+    pub settled: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub result: Option<Kept>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub error: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sub_runs: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Stage {
+    #[default]
+    Waiting,
+    /// It repeats the graph's type and priority, so that a worker can choose without the graph.
+    Ready {
+        kind: TaskType,
+        priority: i32,
+        due: u64,
+    },
+    Running(Box<Claim>),
+    /// Its attempt succeeded, and its sub-runs have yet to.
+    Joining,
+    Succeeded,
+    Failed {
+        stops: bool,
+    },
+    Parked,
+    Skipped,
+    Cancelled,
+}
+
+/// One attempt's lease on its task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Claim {
+    pub token: u64,
+    /// Chosen by the claimant, which looks for it after a lost reply.
+    pub ticket: u64,
+    pub worker: String,
+    pub lease_ms: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timeout_ms: Option<u64>,
+    /// Counts renewals.
+    pub beat: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub progress: Option<Progress>,
+    /// Its fence record, once it has made a fenced write. That must go before the claim does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fence: Option<u64>,
+    /// The store has been restored, promoted or copied since it was made.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_void: bool,
+}
+
+impl Claim {
+    pub(super) fn lease(&self) -> Duration {
+        Duration::from_millis(self.lease_ms)
+    }
+}
+
+/// How far a running task says that it has come.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Progress {
+    /// From 0 to 100.
+    #[cfg_attr(feature = "openapi", schema(maximum = 100))]
+    pub percent: u8,
+    /// What it is doing.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub note: String,
+}
+
+/// A task's result.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Kept {
+    Here(Value),
+    /// In a record of its own, under the token that settled the task. This many bytes.
+    Apart(usize),
+}
+
+impl Live {
+    pub(super) fn expires(&self, graph: &Graph) -> u64 {
+        self.ended.unwrap_or(self.created).saturating_add(millis(graph.keep))
+    }
+
+    pub(super) fn claims(&self) -> impl Iterator<Item = (usize, &Claim)> {
+        self.tasks.iter().enumerate().filter_map(|(place, slot)| match &slot.stage {
+            Stage::Running(claim) => Some((place, &**claim)),
+            _ => None,
+        })
+    }
+
+    pub(super) fn claims_mut(&mut self) -> impl Iterator<Item = (usize, &mut Claim)> {
+        self.tasks.iter_mut().enumerate().filter_map(|(place, slot)| match &mut slot.stage {
+            Stage::Running(claim) => Some((place, &mut **claim)),
+            _ => None,
+        })
+    }
+
+    /// The claim with this token, unless it is void.
+    pub(super) fn claim_mut(&mut self, token: u64) -> Option<(usize, &mut Claim)> {
+        self.claims_mut().find(|(_, claim)| claim.token == token && !claim.is_void)
+    }
+
+    /// Where the claim with this token keeps the id of its fence record.
+    pub(crate) fn fence_of(&mut self, token: u64) -> Option<&mut Option<u64>> {
+        self.claim_mut(token).map(|(_, claim)| &mut claim.fence)
+    }
+}
+
+/// A live record whose claims are all void, or `None` for any other record.
+pub(crate) fn without_claims(key: &str, value: &str) -> Option<String> {
+    let mut live: Live = parse_live_key(key).and_then(|_| serde_json::from_str(value).ok())?;
+    let mut claims = 0;
+    for (_, claim) in live.claims_mut().filter(|(_, claim)| !claim.is_void) {
+        (claim.is_void, claim.fence, claims) = (true, None, 1);
+    }
+    live.writes += claims;
+    Some(stored::encode(&live))
+}

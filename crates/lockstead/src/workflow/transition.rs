@@ -1,0 +1,360 @@
+//! Everything that can happen to a run, as a function of its state. Pure.
+//!
+//! Applying a request to a state that it has already changed gives the same answer again, so a
+//! write whose outcome is unknown is simply read back and retried.
+
+use std::{cmp::Reverse, time::Duration};
+
+use lockstead_core::{Error, ErrorKind, Result};
+
+use super::{
+    Failure, OnFailure, Progress, RunState, Task, TaskType,
+    attempt::Consequence,
+    records::{Claim, Kept, Live, Plan, Slot, Stage},
+};
+use crate::{
+    lock::token_after,
+    stored::{Format, millis},
+};
+
+/// The most bytes of JSON in all of a run's results together.
+pub const MAX_RUN_RESULT_BYTES: usize = 64 << 20;
+
+/// The most sub-runs of one task.
+pub const MAX_SUB_RUNS: usize = 64;
+
+/// Backoff doubles up to this, unless it starts higher.
+const MAX_BACKOFF: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug)]
+pub(super) enum Request {
+    Claim(Wish),
+    /// Gives back a claim whose work was never started.
+    Unclaim(u64),
+    Renew(u64, Option<Progress>),
+    End(u64, Result<Kept, Failure>),
+    /// Makes a task wait for the sub-run whose graph has this hash.
+    AddSubRun(u64, blake3::Hash),
+    Cancel,
+    /// Gives the parked tasks of a run that is still going new attempts.
+    Unpark,
+    /// Asks for nothing but what time and other runs have made due.
+    Tend,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Wish {
+    pub kind: TaskType,
+    pub worker: String,
+    pub lease: Duration,
+    pub ticket: u64,
+    /// Other runs have tasks of this priority waiting.
+    pub at_least: i32,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Answer {
+    /// Nothing depends on whether the state was current.
+    Nothing,
+    Done,
+    Claimed(u64),
+    Renewed(Duration),
+    SubRun(String),
+}
+
+pub(super) fn deposed() -> Error {
+    let causes = "its lease or timeout ran out, it has ended, or its run was cancelled";
+    Error::new(ErrorKind::LockLost, format!("the attempt no longer has its task: {causes}"))
+}
+
+/// Errors and notes are written with every later change to the run.
+fn shortened(text: &str) -> String {
+    const MAX_BYTES: usize = 500;
+    let end = text.floor_char_boundary(MAX_BYTES);
+    [&text[..end], if end < text.len() { "…" } else { "" }].concat()
+}
+
+impl Live {
+    pub(super) fn new(id: String, tasks: usize, wall: Duration) -> Self {
+        Self {
+            format: Format,
+            id,
+            created: millis(wall),
+            writes: 0,
+            last_token: 0,
+            is_cancelled: false,
+            ended: None,
+            tasks: vec![Slot::default(); tasks],
+        }
+    }
+
+    fn has(&self, is_it: impl Fn(&Stage) -> bool) -> bool {
+        self.tasks.iter().any(|slot| is_it(&slot.stage))
+    }
+
+    pub(super) fn state(&self) -> RunState {
+        match self.ended {
+            None => RunState::Running,
+            Some(_) if self.is_cancelled => RunState::Cancelled,
+            Some(_) if self.has(|stage| *stage == Stage::Failed { stops: true }) => {
+                RunState::Failed
+            }
+            Some(_) if self.has(|stage| *stage == Stage::Parked) => RunState::Parked,
+            Some(_) => RunState::Succeeded,
+        }
+    }
+
+    /// The place of the task that a wish would get.
+    pub(super) fn best_for(&self, wish: &Wish, wall: Duration) -> Option<usize> {
+        let ready = self.tasks.iter().enumerate().filter_map(|(place, slot)| match &slot.stage {
+            Stage::Ready { kind, priority, due } => {
+                (*kind == wish.kind && *priority >= wish.at_least && *due <= millis(wall))
+                    .then_some((Reverse(*priority), place))
+            }
+            _ => None,
+        });
+        ready.min().map(|(.., place)| place)
+    }
+
+    pub(super) fn apply(
+        &mut self,
+        plan: &Plan,
+        request: &Request,
+        wall: Duration,
+    ) -> Result<Answer> {
+        match request {
+            Request::Claim(wish) => {
+                // A task whose parent has just ended can go into the same write.
+                self.advance(plan, wall);
+                Ok(self.claim(plan, wish, wall).map_or(Answer::Nothing, Answer::Claimed))
+            }
+            Request::Unclaim(token) => {
+                if let Some((place, _)) = self.claim_mut(*token) {
+                    let slot = &mut self.tasks[place];
+                    slot.make_ready(&plan.tasks()[place], Duration::ZERO, wall);
+                    (slot.attempts, slot.started) = (slot.attempts.saturating_sub(1), None);
+                }
+                Ok(Answer::Nothing)
+            }
+            Request::Renew(token, progress) => {
+                let (_, claim) = self.claim_mut(*token).ok_or_else(deposed)?;
+                claim.beat += 1;
+                if let Some(Progress { percent, note }) = progress {
+                    claim.progress =
+                        Some(Progress { percent: *percent.min(&100), note: shortened(note) });
+                }
+                Ok(Answer::Renewed(claim.lease()))
+            }
+            Request::End(token, _) if self.has_settled(*token) => Ok(Answer::Done),
+            Request::End(token, ending) => {
+                self.end(plan, *token, ending, wall).map(|()| Answer::Done)
+            }
+            Request::AddSubRun(token, graph) => self.add_sub_run(plan, *token, graph),
+            Request::Cancel => {
+                self.is_cancelled |= self.ended.is_none();
+                Ok(Answer::Done)
+            }
+            Request::Unpark if self.ended.is_some() || self.is_cancelled => Ok(Answer::Nothing),
+            Request::Unpark => {
+                self.start_over(|stage| matches!(stage, Stage::Parked | Stage::Skipped));
+                Ok(Answer::Done)
+            }
+            Request::Tend => Ok(Answer::Nothing),
+        }
+    }
+
+    pub(super) fn has_settled(&self, token: u64) -> bool {
+        self.tasks.iter().any(|slot| slot.settled == Some(token))
+    }
+
+    fn claim(&mut self, plan: &Plan, wish: &Wish, wall: Duration) -> Option<u64> {
+        if let Some((_, earlier)) = self.claims().find(|(_, claim)| claim.ticket == wish.ticket) {
+            return Some(earlier.token).filter(|_| !earlier.is_void);
+        }
+        let (place, token) = (self.best_for(wish, wall)?, token_after(self.last_token, wall));
+        let slot = &mut self.tasks[place];
+        slot.stage = Stage::Running(Box::new(Claim {
+            token,
+            ticket: wish.ticket,
+            worker: wish.worker.clone(),
+            lease_ms: millis(wish.lease),
+            timeout_ms: plan.tasks()[place].timeout.map(millis),
+            beat: 0,
+            progress: None,
+            fence: None,
+            is_void: false,
+        }));
+        // Counted now, since a task that kills its worker reports nothing later.
+        slot.attempts = slot.attempts.saturating_add(1);
+        (slot.started, slot.took, self.last_token) = (Some(millis(wall)), None, token);
+        Some(token)
+    }
+
+    fn end(
+        &mut self,
+        plan: &Plan,
+        token: u64,
+        ending: &Result<Kept, Failure>,
+        wall: Duration,
+    ) -> Result<()> {
+        let (place, _) = self.claim_mut(token).ok_or_else(deposed)?;
+        let size = |kept: &Kept| if let Kept::Apart(bytes) = kept { *bytes } else { 0 };
+        let results =
+            self.tasks.iter().filter_map(|slot| slot.result.as_ref()).chain(ending.iter());
+        if results.map(size).sum::<usize>() > MAX_RUN_RESULT_BYTES {
+            let limit = MAX_RUN_RESULT_BYTES >> 20;
+            return Err(Error::invalid(format!("a run's results are at most {limit} MiB in all")));
+        }
+        let (slot, task) = (&mut self.tasks[place], &plan.tasks()[place]);
+        slot.settled = Some(token);
+        match ending {
+            Ok(result) => {
+                (slot.result, slot.error) = (Some(result.clone()), None);
+                slot.close(
+                    if slot.sub_runs.is_empty() { Stage::Succeeded } else { Stage::Joining },
+                    wall,
+                );
+            }
+            Err(Failure { message, consequence }) => {
+                let stops = match consequence {
+                    Consequence::Retry | Consequence::GiveUp => task.on_failure == OnFailure::Stop,
+                    Consequence::Continue => false,
+                    Consequence::Stop => true,
+                };
+                let may_retry = *consequence == Consequence::Retry;
+                slot.fail(task, message, may_retry, Stage::Failed { stops }, wall);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_sub_run(&mut self, plan: &Plan, token: u64, graph: &blake3::Hash) -> Result<Answer> {
+        let (place, _) = self.claim_mut(token).ok_or_else(deposed)?;
+        // The same for every attempt, so that a second one starts no second sub-run.
+        let identity = format!("{} {place} {graph}", plan.definition.root);
+        let id = format!("sub-{:.16}", blake3::hash(identity.as_bytes()).to_hex());
+        let sub_runs = &mut self.tasks[place].sub_runs;
+        if !sub_runs.contains(&id) {
+            if sub_runs.len() >= MAX_SUB_RUNS {
+                return Err(Error::invalid(format!("a task has at most {MAX_SUB_RUNS} sub-runs")));
+            }
+            sub_runs.push(id.clone());
+        }
+        Ok(Answer::SubRun(id))
+    }
+
+    /// Takes a task from a worker that has stopped renewing, or has run out of time.
+    pub(super) fn depose(&mut self, plan: &Plan, place: usize, is_timeout: bool, wall: Duration) {
+        let (slot, task) = (&mut self.tasks[place], &plan.tasks()[place]);
+        let Stage::Running(claim) = &slot.stage else { return };
+        let (message, last) = if is_timeout {
+            (timed_out(task), Stage::Failed { stops: task.on_failure == OnFailure::Stop })
+        } else {
+            (format!("its worker, {}, died or lost touch", claim.worker), Stage::Parked)
+        };
+        slot.fail(task, &message, true, last, wall);
+    }
+
+    /// Ends a task whose sub-runs have all ended. `setback` is one that did not succeed.
+    pub(super) fn join(
+        &mut self,
+        plan: &Plan,
+        place: usize,
+        setback: Option<String>,
+        wall: Duration,
+    ) {
+        let (slot, stops) =
+            (&mut self.tasks[place], plan.tasks()[place].on_failure == OnFailure::Stop);
+        slot.close(
+            if setback.is_some() { Stage::Failed { stops } } else { Stage::Succeeded },
+            wall,
+        );
+        slot.error = setback;
+    }
+
+    /// The state that a retry by hand starts from. What has succeeded stays done.
+    pub(super) fn retried(mut self, wall: Duration) -> Self {
+        self.start_over(|stage| {
+            !matches!(stage, Stage::Succeeded | Stage::Failed { stops: false })
+        });
+        Self { created: millis(wall), writes: 0, is_cancelled: false, ended: None, ..self }
+    }
+
+    fn start_over(&mut self, is_meant: impl Fn(&Stage) -> bool) {
+        for slot in self.tasks.iter_mut().filter(|slot| is_meant(&slot.stage)) {
+            // One that only its sub-runs held back is not run again.
+            slot.stage = if slot.result.is_some() { Stage::Joining } else { Stage::Waiting };
+            slot.forgiven = slot.attempts;
+        }
+    }
+
+    /// Draws the consequences: readies the tasks whose parents have ended, skips those that can
+    /// never start, and ends the run when nothing is left.
+    pub(super) fn advance(&mut self, plan: &Plan, wall: Duration) {
+        let is_stopped = self.has(|stage| *stage == Stage::Failed { stops: true });
+        for &place in &plan.edges.order {
+            let parents =
+                || plan.edges.parents[place].iter().map(|parent| &self.tasks[*parent].stage);
+            let next = match self.tasks[place].stage {
+                Stage::Running(_) | Stage::Joining if self.is_cancelled => {
+                    self.tasks[place].close(Stage::Cancelled, wall);
+                    continue;
+                }
+                Stage::Waiting | Stage::Ready { .. } if self.is_cancelled => Stage::Cancelled,
+                Stage::Waiting | Stage::Ready { .. } if is_stopped => Stage::Skipped,
+                Stage::Waiting
+                    if parents().any(|p| matches!(p, Stage::Parked | Stage::Skipped)) =>
+                {
+                    Stage::Skipped
+                }
+                Stage::Waiting
+                    if parents().all(|p| matches!(p, Stage::Succeeded | Stage::Failed { .. })) =>
+                {
+                    let task = &plan.tasks()[place];
+                    self.tasks[place].make_ready(task, task.delay, wall);
+                    continue;
+                }
+                _ => continue,
+            };
+            self.tasks[place].stage = next;
+        }
+        let is_open = |stage: &Stage| {
+            matches!(
+                stage,
+                Stage::Waiting | Stage::Ready { .. } | Stage::Running(_) | Stage::Joining
+            )
+        };
+        if !self.has(is_open) {
+            self.ended.get_or_insert(millis(wall));
+        }
+    }
+}
+
+pub(super) fn timed_out(task: &Task) -> String {
+    format!("timed out after {}", humantime::format_duration(task.timeout.unwrap_or_default()))
+}
+
+impl Slot {
+    fn make_ready(&mut self, task: &Task, wait: Duration, wall: Duration) {
+        // One that need not wait must not depend on the clock of whoever claims it.
+        let due = if wait.is_zero() { 0 } else { millis(wall + wait) };
+        self.stage = Stage::Ready { kind: task.task_type(), priority: task.priority, due };
+    }
+
+    fn close(&mut self, stage: Stage, wall: Duration) {
+        self.stage = stage;
+        self.took = self.started.map(|started| millis(wall).saturating_sub(started));
+    }
+
+    /// Ends an attempt, and either readies another or moves on to `last`.
+    fn fail(&mut self, task: &Task, message: &str, may_retry: bool, last: Stage, wall: Duration) {
+        self.error = Some(shortened(message));
+        self.close(last, wall);
+        let spent = self.attempts.saturating_sub(self.forgiven);
+        if may_retry && task.idempotent && spent <= task.retries {
+            let doubled =
+                task.backoff.saturating_mul(2_u32.saturating_pow(spent.saturating_sub(1)));
+            self.make_ready(task, doubled.min(MAX_BACKOFF.max(task.backoff)), wall);
+        }
+    }
+}
