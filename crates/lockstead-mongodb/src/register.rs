@@ -11,7 +11,7 @@ use lockstead_core::{
     Error, ErrorKind, Namespace, Result,
     seam::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version},
 };
-use mongodb::{Collection, options::ReadConcern};
+use mongodb::{Collection, Database, options::ReadConcern};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -70,16 +70,33 @@ fn selector(key: &str, expect: Option<Version>) -> Document {
     }
 }
 
+/// A linearizable read waits for a write of the server's own to reach the journal, which an idle
+/// server flushes only every 100 ms. A durable write that matches nothing makes it flush now.
+async fn hasten_journal<T>(database: &Database) -> T {
+    for pause in [1, 4, 16] {
+        tokio::time::sleep(Duration::from_millis(pause)).await;
+        let (database, nothing) = (database.clone(), rawdoc! { "q": { "_id": false }, "u": {} });
+        // On a task of its own, since the driver closes the connection of a request that is dropped.
+        let flush = async move {
+            update::run(&database, COLLECTION, [nothing].into_iter().collect(), true).await
+        };
+        let _ = tokio::spawn(tokio::time::timeout(READ_LIMIT, flush)).await;
+    }
+    std::future::pending().await
+}
+
 #[async_trait::async_trait]
 impl Register for MongoBackend {
     async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
         let records = self.records(namespace);
         let find = records.find_one(selector(key, None)).read_concern(ReadConcern::linearizable());
-        find.max_time(READ_LIMIT)
-            .await
-            .map_err(error::of_read)?
-            .map(Stored::into_record)
-            .transpose()
+        let database = self.database(namespace);
+        let found = tokio::select! {
+            biased;
+            found = find.max_time(READ_LIMIT).into_future() => found,
+            never = hasten_journal(&database) => never,
+        };
+        found.map_err(error::of_read)?.map(Stored::into_record).transpose()
     }
 
     async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
