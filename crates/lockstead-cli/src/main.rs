@@ -25,21 +25,26 @@ struct Cli {
     command: Command,
 }
 
+/// Only our own lines: a driver's repeat what our errors say.
+fn start_logging(command: &Command) {
+    let lines = || tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let (lines, level) = match command {
+        Command::Serve(serve) => (lines().json().flatten_event(true).boxed(), serve.log),
+        _ => (lines().without_time().boxed(), Level::WARN),
+    };
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(Targets::new().with_target("lockstead", level))
+        .init();
+}
+
 fn main() -> ExitCode {
     if arguments::has_misplaced_url(std::env::args_os()) {
         let message = "a URL with a password is out of place; a store's URL goes after --store";
         return Failure::new(message).with_code(2).report(false);
     }
     let Cli { options, command } = Cli::parse();
-    // Only our own warnings: a driver's repeat what our errors say.
-    let warnings = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .without_time()
-        .with_target(false);
-    tracing_subscriber::registry()
-        .with(warnings)
-        .with(Targets::new().with_target("lockstead", Level::WARN))
-        .init();
+    start_logging(&command);
 
     let is_json = options.json;
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {

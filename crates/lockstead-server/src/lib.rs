@@ -1,1 +1,22 @@
-//! Lockstead's HTTP API.
+//! Lockstead over HTTP, for services in any language: documents, queries, locks, elections and
+//! workflows on any store, with metrics and a dashboard. `lockstead serve` runs it.
+//!
+//! The server keeps nothing that a client depends on, so any instance can serve any request.
+
+mod access;
+mod app;
+mod dashboard;
+mod extract;
+mod listener;
+mod metrics;
+mod observers;
+mod problem;
+mod routes;
+mod transport;
+
+pub use self::{
+    access::Tokens,
+    app::Limits,
+    listener::{Server, Tls},
+    transport::HttpTransport,
+};

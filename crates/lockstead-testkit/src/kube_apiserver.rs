@@ -107,6 +107,13 @@ impl KubeApiServer {
         Client::try_from(config).ok()
     }
 
+    /// Creates an object from YAML, refusing any field that the server does not know.
+    pub async fn create(&self, path: &str, yaml: &str) -> Result<(), String> {
+        let request = http::Request::post(format!("{path}?fieldValidation=Strict"));
+        let request = request.header("content-type", "application/yaml").body(yaml.into()).unwrap();
+        self.client(ADMIN).await.request_text(request).await.map(drop).map_err(|e| e.to_string())
+    }
+
     /// Makes a namespace in which [`CANDIDATE`] may use `verbs` on Leases, and returns its name.
     pub async fn namespace(&self, verbs: &[&str]) -> String {
         let (admin, name) = (self.client(ADMIN).await, format!("test-{:x}", rand::random::<u64>()));

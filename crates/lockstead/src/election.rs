@@ -62,6 +62,12 @@ impl Service {
         })
     }
 
+    /// The lock that the election of this name is, for standing on behalf of a client elsewhere. Its
+    /// [label](Lock::label) is the candidate's identity.
+    pub fn election_lock(&self, name: impl Into<String>) -> Lock {
+        self.lock_on(LockId::Election(name.into()))
+    }
+
     /// A candidate in an election that is held on `seat`, whose terms also fence writes to this
     /// service. Every candidate must give the same `name`.
     pub fn election_on(&self, name: impl Into<String>, seat: impl Seat) -> Election {
@@ -127,10 +133,7 @@ impl Election {
     async fn stand(&self) -> Result<Leadership> {
         match &self.venue {
             Venue::Store { service, name, identity, lease } => {
-                LockId::Named(identity.clone())
-                    .check()
-                    .map_err(|e| e.context("the candidate's identity"))?;
-                let lock = service.lock_on(LockId::Election(name.clone())).label(identity.clone());
+                let lock = service.election_lock(name).label(identity);
                 let tenure = Arc::new(StoreTenure {
                     guard: lock.lease(*lease).acquire().await?,
                     identity: identity.clone(),
@@ -228,7 +231,7 @@ impl Election {
         match &self.venue {
             Venue::Outside { seat, .. } => seat.leader().await,
             Venue::Store { service, name, .. } => {
-                let status = service.lock_on(LockId::Election(name.clone())).status().await?;
+                let status = service.election_lock(name).status().await?;
                 let holder = status.holders.into_iter().find(|holder| !holder.is_revoked);
                 Ok(holder.and_then(|holder| {
                     Some(Leader { identity: holder.identity, term: holder.token? })

@@ -62,5 +62,5 @@ pub use lockstead_derive::{Document, Fields, repository};
 pub use repository::{Document, Fields, Repository, Stored};
 pub use serde_json::{Value, json};
 pub use service::Service;
-pub use store::{Store, StoreBuilder};
+pub use store::{Counters, Store, StoreBuilder};
 pub use transaction::{LockedDocument, Transaction};

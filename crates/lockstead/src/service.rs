@@ -32,6 +32,7 @@ struct Shared {
     engine: OnceLock<Arc<Engine>>,
     presence: Arc<Presence>,
     undeclared: Undeclared,
+    in_manifest: Vec<CollectionSpec>,
     collections: Mutex<BTreeMap<CollectionName, Arc<Known>>>,
 }
 
@@ -83,8 +84,9 @@ impl Service {
                 Undeclared::RefuseService(undeclared_service(&name, manifest))
             }
         };
-        let declared = spec.iter().flat_map(|spec| &spec.collections);
-        let collections = declared.map(|spec| (spec.name.clone(), Known::new(spec.clone(), true)));
+        let in_manifest = spec.map(|spec| spec.collections.clone()).unwrap_or_default();
+        let collections =
+            in_manifest.iter().map(|spec| (spec.name.clone(), Known::new(spec.clone(), true)));
         let collections = Mutex::new(collections.collect());
         let table = LockTable::new(namespace.clone(), &cluster.backend, cluster.locks.clone());
         let presence =
@@ -106,6 +108,7 @@ impl Service {
             engine,
             presence,
             undeclared,
+            in_manifest,
             collections,
         }))
     }
@@ -162,6 +165,26 @@ impl Service {
         let collection = Collection::new(self.clone(), known);
         collection.prepare().await?;
         Ok(collection)
+    }
+
+    /// A declaration together with the manifest's.
+    pub(crate) fn over_manifest(&self, spec: &CollectionSpec) -> Result<CollectionSpec> {
+        let fixed = self.0.in_manifest.iter().find(|fixed| fixed.name == spec.name);
+        fixed.map_or(Ok(spec.clone()), |fixed| fixed.merged(spec))
+    }
+
+    /// Makes a declaration the one in force, and sets the manager to work on it.
+    pub(crate) fn redeclare(&self, spec: CollectionSpec) -> Collection {
+        let known = {
+            let mut collections = locked(&self.0.collections);
+            let same =
+                collections.get(&spec.name).filter(|known| known.is_declared && known.spec == spec);
+            let known = same.cloned().unwrap_or_else(|| Known::new(spec, true));
+            collections.insert(known.spec.name.clone(), Arc::clone(&known));
+            known
+        };
+        self.keeper().want(&[known.wanted()]);
+        Collection::new(self.clone(), known)
     }
 
     /// Every declared collection.

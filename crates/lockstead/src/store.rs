@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering},
     time::Duration,
 };
 
@@ -109,6 +109,16 @@ impl StoreBuilder {
     }
 }
 
+/// See [`Store::counters`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Requests to servers' management interfaces.
+    pub management_calls: u64,
+    /// Holders that it has removed from locks because their leases ran out.
+    pub deposed_holders: u64,
+}
+
 /// A connection to one store. Clones share it.
 #[derive(Clone)]
 pub struct Store(Arc<Shared>);
@@ -135,7 +145,11 @@ impl Store {
             environment: Environment::default(),
             budget: Budget::default(),
             call_timeout: Duration::from_secs(30),
-            locks: LockSettings { clock: Arc::new(SystemClock), poll: Duration::from_secs(1) },
+            locks: LockSettings {
+                clock: Arc::new(SystemClock),
+                poll: Duration::from_secs(1),
+                deposed: Arc::default(),
+            },
         }
     }
 
@@ -190,6 +204,21 @@ impl Store {
     #[cfg(feature = "embedded")]
     pub(crate) fn home_backend(&self) -> Option<&dyn Backend> {
         self.0.home.backend.if_connected()
+    }
+
+    /// What this store has done since it was opened, for monitoring.
+    pub fn counters(&self) -> Counters {
+        let throttles =
+            self.clusters().filter_map(|cluster| cluster.backend.if_connected()?.throttle());
+        Counters {
+            management_calls: throttles.map(|throttle| throttle.total()).sum(),
+            deposed_holders: self.0.settings.locks.deposed.load(Ordering::Relaxed),
+        }
+    }
+
+    /// The manifest that it was opened with.
+    pub fn manifest(&self) -> Option<&Manifest> {
+        self.0.settings.manifest.as_ref()
     }
 
     /// The clock that its leases run on.

@@ -17,10 +17,13 @@ mod put;
 mod query;
 mod replica;
 mod restore;
+mod serve;
 mod status;
 mod workflow;
 
-use crate::{context::Options, failure::Outcome, supervise};
+use clap::CommandFactory;
+
+use crate::{context::Options, failure::Outcome, output, supervise};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -58,6 +61,8 @@ pub enum Command {
     /// List and remove branch environments
     #[command(subcommand)]
     Env(env::Command),
+    /// Serve the HTTP API, metrics and the dashboard
+    Serve(serve::Args),
     /// Follow, verify and promote a replica of an embedded store
     #[command(subcommand)]
     Replica(replica::Command),
@@ -67,6 +72,8 @@ pub enum Command {
     Restore(restore::Args),
     /// Copy services to another store of any kind, and verify them
     Copy(copy::Args),
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
     #[command(name = supervise::WATCHDOG_COMMAND, hide = true)]
     Watchdog,
     #[command(name = demo::WORKER_COMMAND, hide = true)]
@@ -105,6 +112,17 @@ impl Command {
             Self::Copy(args) => args.run(options).await,
             Self::Workflow(command) => {
                 options.with_store(async |context| command.run(context).await).await
+            }
+            Self::Serve(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    shell,
+                    &mut crate::Cli::command(),
+                    "lockstead",
+                    &mut script,
+                );
+                output::line(String::from_utf8_lossy(&script).trim_end()).await
             }
             Self::Watchdog => supervise::watchdog().await,
             Self::DemoWorker(args) => args.run().await,

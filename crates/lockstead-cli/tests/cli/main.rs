@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod couchbase;
+mod http;
 mod main_job;
 mod managing;
 mod real_data;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         workflows::CASES,
     ]
     .concat();
+    on_each_store.extend(http::ON_EACH_STORE.concat());
     if real_data::folder().is_dir() {
         on_each_store.extend(real_data::CASES);
     } else {
@@ -75,6 +77,7 @@ fn main() -> ExitCode {
         suite.add(format!("couchbase::{name}"), &[], case);
     }
     workflow_chaos::add(&mut suite);
+    http::add(&mut suite);
     drop(mongod);
     suite.run()
 }

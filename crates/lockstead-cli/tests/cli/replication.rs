@@ -138,9 +138,9 @@ fn primary_and_follower_are_each_killed_a_hundred_times(shell: &Shell) {
             } else {
                 assert!(writer.try_wait().unwrap().is_none(), "the writer had ended by itself");
                 writer.kill().unwrap();
-                writer.wait().unwrap();
             }
         }
+        writer.wait().unwrap();
         acknowledged.extend(keys);
     }
     let survivor = replication(shell, "replica.db");

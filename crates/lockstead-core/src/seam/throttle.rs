@@ -1,6 +1,7 @@
 //! Keeping calls to a server's management interface under a rate.
 
 use std::{
+    collections::VecDeque,
     sync::{Mutex, MutexGuard},
     time::Duration,
 };
@@ -10,6 +11,8 @@ use tokio::time::Instant;
 /// A little over a second, so that uneven delays on the way cannot bunch calls up at the server.
 const WINDOW: Duration = Duration::from_millis(1100);
 
+const MAX_UNREPORTED: usize = 4096;
+
 /// Admits so many calls in any second. Processes that take turns pass the recent calls on, so that
 /// the limit holds for all of them together.
 pub struct Throttle(Mutex<State>);
@@ -18,12 +21,20 @@ struct State {
     per_second: usize,
     /// When each recent call was or will be admitted, in order, and whether it has been passed on.
     calls: Vec<(Instant, bool)>,
+    total: u64,
+    /// When the latest calls were admitted that nobody has asked about yet.
+    unreported: VecDeque<Instant>,
 }
 
 impl Default for Throttle {
     /// Without a limit.
     fn default() -> Self {
-        Self(Mutex::new(State { per_second: usize::MAX, calls: Vec::new() }))
+        Self(Mutex::new(State {
+            per_second: usize::MAX,
+            calls: Vec::new(),
+            total: 0,
+            unreported: VecDeque::new(),
+        }))
     }
 }
 
@@ -51,11 +62,26 @@ impl Throttle {
             let at = oldest.map_or(now, |(at, _)| *at + WINDOW);
             let place = state.calls.partition_point(|(other, _)| *other <= at);
             state.calls.insert(place, (at, false));
+            state.total += 1;
+            if state.unreported.len() == MAX_UNREPORTED {
+                state.unreported.pop_front();
+            }
+            state.unreported.push_back(at);
             (now, at)
         };
         if at > now {
             tokio::time::sleep_until(at).await;
         }
+    }
+
+    /// How many calls it has admitted.
+    pub fn total(&self) -> u64 {
+        self.state().total
+    }
+
+    /// The ages of the calls since this was last asked, for a chart.
+    pub fn report(&self) -> Vec<Duration> {
+        self.state().unreported.drain(..).map(|at| at.elapsed()).collect()
     }
 
     /// Whether a call is waiting, or was admitted less than `period` ago.

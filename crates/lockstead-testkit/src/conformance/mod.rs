@@ -1,6 +1,7 @@
 //! The conformance suite: what Lockstead promises, as tests that never ask which store they are on.
 
 mod copy;
+mod detached;
 mod documents;
 mod election;
 mod fences;
@@ -49,6 +50,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("copy", copy::CASES),
     ("locks", locks::CASES),
     ("locks", lock_faults::CASES),
+    ("locks", detached::CASES),
     ("fences", fences::CASES),
     ("transactions", transactions::CASES),
     ("election", election::CASES),

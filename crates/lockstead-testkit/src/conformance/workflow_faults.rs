@@ -36,6 +36,7 @@ pub(super) const CASES: Cases = named_async![
     a_lost_reply_at_any_write_starts_and_records_nothing_twice,
     a_claim_that_nobody_waits_for_is_given_back,
     wall_clocks_depose_nobody,
+    a_worker_that_thaws_leaves_a_healthy_ones_fence_alone,
     claiming_reads_nothing_of_runs_that_have_ended,
 ];
 
@@ -120,6 +121,9 @@ async fn a_deleted_or_corrupt_run_is_reported_and_holds_up_no_other(world: &Worl
     let (workflows, graph) =
         (client.service.workflows(), Graph::new([task("a"), task("b").after(["a"])]));
     client.faults.drop_notices(true);
+    workflows.submit_as("corrupt state", &graph).await.unwrap();
+    let fenced = client.collection("items").fenced(claim(&workflows).await.unwrap());
+    fenced.upsert("k", json!({})).await.unwrap();
     for id in ["corrupt graph", "corrupt state", "deleted"] {
         workflows.submit_as(id, &graph).await.unwrap();
     }
@@ -157,6 +161,10 @@ async fn a_deleted_or_corrupt_run_is_reported_and_holds_up_no_other(world: &Worl
         run.retry().await.unwrap();
         assert_eq!(ending(world, &run).await, "succeeded a:succeeded:1 b:succeeded:1");
     }
+    assert_fails(fenced.upsert("k", json!({})).await, LockLost, "refused the fence");
+    world.settle().await;
+    let live = backend.list_records(&namespace, "workflow/live/", "workflow/live0", 9).await;
+    assert_eq!(live.unwrap(), []);
 }
 
 async fn runs_end_although_the_store_goes_away_during_recovery(world: &World) {
@@ -224,6 +232,27 @@ async fn a_claim_that_nobody_waits_for_is_given_back(world: &World) {
     world.settle().await;
     assert_eq!(summary(&run.status().await.unwrap()), "running a:ready:0");
     assert_eq!(claim(&workflows).await.unwrap().attempt, 1);
+}
+
+async fn a_worker_that_thaws_leaves_a_healthy_ones_fence_alone(world: &World) {
+    let [healthy, frozen] = world.clients().await;
+    let (workflows, thawed) = (healthy.service.workflows(), frozen.service.workflows());
+    workflows.submit(&Graph::new([task("a"), task("b")])).await.unwrap();
+    let attempt = claim(&workflows).await.unwrap();
+    let items = healthy.collection("items").fenced(&attempt);
+    items.upsert("k", json!({})).await.unwrap();
+    let old = claim(&thawed).await.unwrap();
+    world.settle().await;
+    frozen.faults.set(|_| Some(Fault::Hang));
+    frozen.faults.drop_notices(true);
+    for _ in 0..3 {
+        world.pass(LEASE / 2).await;
+        workflows.heartbeat(attempt.fence(), None).await.unwrap();
+    }
+    // It acts on what it remembers, in which the other claim has stood still for a lease.
+    frozen.faults.set(|_| None);
+    let _ = world.until(thawed.heartbeat(old.fence(), None)).await;
+    items.upsert("k", json!({})).await.unwrap();
 }
 
 async fn wall_clocks_depose_nobody(world: &World) {

@@ -32,6 +32,7 @@ pub(super) const CASES: Cases = named_async![
     an_attempt_that_takes_too_long_is_dropped,
     cancelling_stops_workers_and_refuses_their_writes,
     a_task_waits_for_its_sub_run_through_a_retry_and_a_cancellation,
+    sub_runs_of_failed_attempts_are_not_awaited_and_end_with_their_parent,
     events_tell_the_story_of_a_run,
     a_worker_keeps_to_its_concurrency_and_drains,
     runs_are_listed_apart_from_other_services_and_cleaned_up,
@@ -272,6 +273,26 @@ async fn a_task_waits_for_its_sub_run_through_a_retry_and_a_cancellation(world: 
         succeed(&workflows, &attempt, Value::Null).await;
     }
     assert_eq!(ending(world, &run).await, "succeeded a:succeeded:1 b:succeeded:1");
+}
+
+async fn sub_runs_of_failed_attempts_are_not_awaited_and_end_with_their_parent(world: &World) {
+    let workflows = world.client().await.service.workflows();
+    let graph = Graph::new([task("a").with(|task| task.backoff = Duration::ZERO)]);
+    let (run, first) = (workflows.submit(&graph).await.unwrap(), claim(&workflows).await.unwrap());
+    let stray = first.start_sub_run(&Graph::new([Task::new("first", "other")])).await.unwrap();
+    workflows.complete(first.fence(), Err("no luck".into())).await.unwrap();
+
+    let second = claim(&workflows).await.unwrap();
+    let removed = second.start_sub_run(&Graph::new([Task::new("second", "other")])).await.unwrap();
+    removed.cancel().await.unwrap();
+    removed.remove().await.unwrap();
+    succeed(&workflows, &second, Value::Null).await;
+    assert_eq!(ending(world, &run).await, "failed a:failed:2");
+    assert_eq!(ending(world, &stray).await, "cancelled first:cancelled:0");
+
+    run.retry().await.unwrap();
+    succeed(&workflows, &claim(&workflows).await.unwrap(), Value::Null).await;
+    assert_eq!(ending(world, &run).await, "succeeded a:succeeded:3");
 }
 
 async fn events_tell_the_story_of_a_run(world: &World) {

@@ -19,6 +19,8 @@ pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<Slot>) {
     loop {
         let step = locked(&slot.contender).next_step();
         let result = match step {
+            // Detached holds are others' to watch from now on.
+            _ if table.is_closed() && locked(&slot.contender).is_idle() => return,
             Step::Exit if table.retire(&slot) => return,
             Step::Exit => continue,
             Step::Sleep(until) => {

@@ -18,7 +18,7 @@ use crate::Service;
 pub(super) struct Hold {
     table: Arc<LockTable>,
     claim: Claim,
-    fence: Fence,
+    pub fence: Fence,
     lease: Duration,
     pub mode: Mode,
     pub deadline: Arc<Deadline>,

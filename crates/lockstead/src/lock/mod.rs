@@ -15,6 +15,7 @@
 //! other systems, pass on the guard's [token](Guard::token) and have them refuse lower ones.
 
 mod contender;
+mod detached;
 mod driver;
 mod fence;
 mod guard;
@@ -35,10 +36,11 @@ pub(crate) use self::{
     fence::delete as delete_fence,
     id::LockId,
     record::token_after,
-    sweep::carry_floor,
+    sweep::{carry_floor, delete_fences_of},
     table::{LockSettings, LockTable},
 };
 pub use self::{
+    detached::Detached,
     fence::Fence,
     guard::{Guard, Guards},
     inspect::{Claimant, LockStatus},
@@ -124,8 +126,9 @@ impl Lock {
         self.table.backend.lifecycle().dependent()
     }
 
-    pub(crate) fn label(mut self, label: String) -> Self {
-        self.request.label = Some(label);
+    /// What [`status`](Self::status) calls this holder.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.request.label = Some(label.into());
         self
     }
 

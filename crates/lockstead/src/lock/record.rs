@@ -65,6 +65,12 @@ pub(super) struct Entry {
     pub pid: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
+    /// A hash of its request's id, if it is detached: once granted, it is no process's to renew.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
+    /// The maximum hold of a detached entry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold_ms: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Mode,
     pub lease_ms: u64,

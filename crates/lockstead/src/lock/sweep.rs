@@ -155,6 +155,22 @@ async fn delete_idle(table: &LockTable, idle: Duration) -> Result<u64> {
     Ok(deleted)
 }
 
+/// Ends every fence of something whose own record can no longer say which those are.
+pub(crate) async fn delete_fences_of(table: &LockTable, id: &LockId) -> Result<()> {
+    let mut fences = pages(table, FENCE_KEYS);
+    while let Some(page) = fences.try_next().await? {
+        for record in page {
+            if stored::decode(&record).is_ok_and(|FenceRecord { lock, .. }| lock == *id) {
+                let _ = table
+                    .backend
+                    .write(|b| b.delete_record(&table.namespace, &record.key, None))
+                    .await?;
+            }
+        }
+    }
+    Ok(())
+}
+
 fn looks_dead(lock: &LockRecord, wall: Duration) -> bool {
     lock.entries.iter().any(|entry| !entry.looks_fresh(wall))
 }

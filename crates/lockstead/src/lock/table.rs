@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Mutex, OnceLock, Weak,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -32,6 +32,8 @@ const CALL_LIMIT: Duration = Duration::from_secs(5);
 pub(crate) struct LockSettings {
     pub clock: Arc<dyn Clock>,
     pub poll: Duration,
+    /// Counts the holders that this store has removed for letting their leases run out.
+    pub deposed: Arc<AtomicU64>,
 }
 
 /// This process, as lock records name it.
@@ -40,6 +42,7 @@ pub(super) struct Client {
     pub host: String,
     pub clock: Arc<dyn Clock>,
     pub poll: Duration,
+    pub deposed: Arc<AtomicU64>,
 }
 
 /// One lock in use.
@@ -50,7 +53,7 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    fn update<T>(&self, change: impl FnOnce(&mut Contender) -> T) -> T {
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Contender) -> T) -> T {
         let result = change(&mut locked(&self.contender));
         self.changed.notify_one();
         result
@@ -123,7 +126,7 @@ impl LockTable {
     pub(crate) fn new(
         namespace: Namespace,
         backend: &Deadlines,
-        LockSettings { clock, poll }: LockSettings,
+        LockSettings { clock, poll, deposed }: LockSettings,
     ) -> Arc<Self> {
         static HOST: OnceLock<String> = OnceLock::new();
         let host =
@@ -131,7 +134,13 @@ impl LockTable {
         Arc::new(Self {
             namespace,
             backend: backend.at_most(CALL_LIMIT),
-            client: Arc::new(Client { id: rand::random::<u64>() >> 11, host, clock, poll }),
+            client: Arc::new(Client {
+                id: rand::random::<u64>() >> 11,
+                host,
+                clock,
+                poll,
+                deposed,
+            }),
             patience: backend.limit(),
             sweeping: tokio::sync::Mutex::default(),
             slots: Mutex::default(),
@@ -148,20 +157,30 @@ impl LockTable {
         request: Request,
     ) -> Result<(Claim, oneshot::Receiver<Result<Grant>>)> {
         let (reply, grant) = oneshot::channel();
-        // Held throughout, so that the slot can neither retire nor be shut down in between.
+        let claim = self.with_slot(id, |slot| {
+            let ticket = slot.update(|contender| contender.join(request, reply))?;
+            Ok::<_, Error>(Claim { slot: Arc::clone(slot), ticket, has_shown_fence: false.into() })
+        })??;
+        self.start_sweeping();
+        Ok((claim, grant))
+    }
+
+    /// Lends a lock's slot, which can neither retire nor be shut down meanwhile.
+    pub(super) fn with_slot<T>(
+        self: &Arc<Self>,
+        id: &LockId,
+        change: impl FnOnce(&Arc<Slot>) -> T,
+    ) -> Result<T> {
         let mut slots = locked(&self.slots);
         if self.is_closed() {
             return Err(Self::closed());
         }
-        let slot = slots.entry(id.key()).or_insert_with_key(|key| {
+        Ok(change(slots.entry(id.key()).or_insert_with_key(|key| {
             let contender = Mutex::new(Contender::new(id.clone(), Arc::clone(&self.client)));
             let slot = Arc::new(Slot { key: key.clone(), contender, changed: Notify::new() });
             tokio::spawn(drive(Arc::clone(self), Arc::clone(&slot)));
             slot
-        });
-        let ticket = slot.update(|contender| contender.join(request, reply))?;
-        self.start_sweeping();
-        Ok((Claim { slot: Arc::clone(slot), ticket, has_shown_fence: false.into() }, grant))
+        })))
     }
 
     /// Whoever stores records also helps to remove them.

@@ -11,7 +11,7 @@ use super::{
     round::{Occasion, Outcome},
     turn::Builds,
 };
-use crate::schema::{ApplyEvent, Item, Resource, State, lockable_key, view_key};
+use crate::schema::{ApplyEvent, Item, Resource, State, declaration_key, lockable_key, view_key};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -119,7 +119,9 @@ impl Keeper {
             for item in &items {
                 let step = match &item.resource {
                     Resource::Collection { collection } => {
-                        for key in [view_key(collection), lockable_key(collection)] {
+                        for key in
+                            [view_key, lockable_key, declaration_key].map(|key| key(collection))
+                        {
                             let _ =
                                 backend.write(|b| b.delete_record(namespace, &key, None)).await?;
                         }

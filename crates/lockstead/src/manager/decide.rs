@@ -105,9 +105,14 @@ impl Look<'_> {
             if !ledger.failed.contains_key(id)
                 && ledger.pending.get(id).is_none_or(|earlier| earlier.done != item.done())
             {
-                ledger
-                    .pending
-                    .insert(id.clone(), Pending { done: item.done(), since: millis(self.wall) });
+                ledger.pending.insert(
+                    id.clone(),
+                    Pending {
+                        done: item.done(),
+                        total: item.progress().map(|so_far| so_far.total),
+                        since: millis(self.wall),
+                    },
+                );
             }
         }
     }

@@ -97,6 +97,8 @@ pub(crate) struct Ledger {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Pending {
     pub done: Option<u64>,
+    #[serde(default)]
+    pub total: Option<u64>,
     /// When that last changed, by wall clock. Only for people to read.
     pub since: u64,
 }

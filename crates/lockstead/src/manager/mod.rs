@@ -9,6 +9,7 @@ mod budget;
 mod decide;
 mod keeper;
 mod ledger;
+mod report;
 mod round;
 mod turn;
 
@@ -26,6 +27,7 @@ pub(crate) use self::{
 pub use self::{
     budget::{Budget, BudgetScope},
     ledger::Readiness,
+    report::{Piece, StorageReport},
 };
 use crate::locked;
 

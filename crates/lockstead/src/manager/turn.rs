@@ -29,6 +29,8 @@ const TURN_LEASE: Duration = Duration::from_secs(10);
 /// A build that nobody has vouched for in this time no longer counts.
 const BUILD_MEMORY: Duration = Duration::from_secs(30);
 
+const HISTORY: Duration = Duration::from_secs(300);
+
 /// One connection to one database server, and the budget that it is used under.
 pub(crate) struct Cluster {
     pub backend: Deadlines,
@@ -52,6 +54,9 @@ struct Spending {
     format: Format,
     calls: Vec<u64>,
     builds: BTreeMap<String, u64>,
+    /// Calls by the second, only for people to look at.
+    #[serde(default)]
+    history: BTreeMap<u64, u32>,
 }
 
 impl Cluster {
@@ -84,6 +89,12 @@ impl Cluster {
             }
         }
         reach(BudgetScope::Environment, own.clone()).await
+    }
+
+    pub(super) async fn recent_calls(&self, control: &Control) -> Result<BTreeMap<u64, u32>> {
+        let (_, spending): (_, Spending) =
+            stored::read(&self.backend, &control.namespace, SPENDING_KEY).await?;
+        Ok(spending.history)
     }
 
     pub(super) fn turn_lock(&self, control: &Control) -> Lock {
@@ -119,8 +130,13 @@ impl Cluster {
             .iter()
             .flat_map(|throttle| throttle.pass_on())
             .map(|age| wall().saturating_sub(millis(age)));
+        let mut history = spending.history;
+        for age in throttle.iter().flat_map(|throttle| throttle.report()) {
+            *history.entry(wall().saturating_sub(millis(age)) / 1000).or_default() += 1;
+        }
+        history.retain(|second, _| second.abs_diff(wall() / 1000) < HISTORY.as_secs());
         let spending =
-            Spending { format: Format, calls: calls.collect(), builds: builds.in_flight };
+            Spending { format: Format, calls: calls.collect(), builds: builds.in_flight, history };
         // Losing either write costs the next turn a little accuracy or one lease, and no more.
         let _ = stored::write(
             &self.backend,

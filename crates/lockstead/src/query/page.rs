@@ -36,7 +36,22 @@ impl Selection {
 
     /// Up to `size` rows: the first ones, or those after the page that gave `cursor`.
     pub async fn page(&self, size: usize, cursor: Option<&str>) -> Result<Page<Value>> {
-        self.document_page(size, cursor).await?.try_map(|document| self.project(&document))
+        self.page_within(size, usize::MAX, cursor).await
+    }
+
+    /// A [page](Self::page) that also ends with the document that takes it past `bytes`.
+    pub async fn page_within(
+        &self,
+        size: usize,
+        bytes: usize,
+        cursor: Option<&str>,
+    ) -> Result<Page<Value>> {
+        self.bounded_page(size, bytes, cursor).await?.try_map(|document| self.project(&document))
+    }
+
+    /// Whether it can be paged, which it cannot with a LIMIT, an OFFSET or a count.
+    pub fn has_pages(&self) -> bool {
+        !self.query.is_count() && self.query.window() == Ok((0, None))
     }
 
     pub(crate) async fn document_page(
@@ -44,19 +59,35 @@ impl Selection {
         size: usize,
         cursor: Option<&str>,
     ) -> Result<Page<Document>> {
+        self.bounded_page(size, usize::MAX, cursor).await
+    }
+
+    async fn bounded_page(
+        &self,
+        size: usize,
+        mut room: usize,
+        cursor: Option<&str>,
+    ) -> Result<Page<Document>> {
         if !(1..=Self::MAX_PAGE).contains(&size) {
             return Err(Error::invalid(format!("a page has 1 to {} rows", Self::MAX_PAGE)));
         }
-        if self.query.is_count() || self.query.window()? != (0, None) {
+        if !self.has_pages() {
             return Err(Error::invalid("a query with LIMIT, OFFSET or COUNT(*) cannot be paged"));
         }
         let foreign =
             || Error::invalid("the cursor is not from this query; start again without one");
         let after = cursor.map(|cursor| self.decode(cursor).ok_or_else(foreign)).transpose()?;
-        let mut rows: Vec<_> =
-            self.matches((0, Some(size as u64 + 1)), after).await?.try_concat().await?;
-        let has_more = rows.len() > size;
-        rows.truncate(size);
+        let mut batches = self.matches((0, Some(size as u64 + 1)), after).await?;
+        let (mut rows, mut has_more) = (Vec::new(), false);
+        while !has_more && let Some(batch) = batches.try_next().await? {
+            for document in batch {
+                has_more = rows.len() == size || room == 0 && !rows.is_empty();
+                if !has_more {
+                    room = room.saturating_sub(document.body.as_str().len());
+                    rows.push(document);
+                }
+            }
+        }
         let last =
             rows.last().filter(|_| has_more).map(|last| position(&self.query, last)).transpose()?;
         Page { rows, next: last.map(|last| self.encode(last)) }

@@ -7,7 +7,7 @@ use lockstead_core::{CollectionName, Error, ErrorKind, Result, suggestion};
 use super::{Item, plan::lockable_key};
 use crate::{
     Collection, Service,
-    manager::{Budget, BudgetScope, Readiness, Wanted},
+    manager::{Budget, BudgetScope, Readiness, StorageReport, Wanted},
 };
 
 /// How long a first write waits for its collection's indexes.
@@ -64,6 +64,12 @@ impl Service {
         self.keeper().prune(&self.declared(), doomed).await
     }
 
+    /// How the manager last found this service's storage, and how its budget has been spent. Unlike
+    /// [`status`](Self::status) it makes no management call, and so suits a monitor.
+    pub async fn storage_report(&self) -> Result<StorageReport> {
+        self.keeper().report().await
+    }
+
     /// The budget that this service's storage is looked after under, and who shares it.
     pub async fn budget(&self) -> Result<(Budget, BudgetScope)> {
         Ok((self.cluster().budget.clone(), self.keeper().budget_scope().await?))
@@ -78,6 +84,11 @@ impl Collection {
     /// Whether this collection can be used; see [`Service::readiness`].
     pub fn readiness(&self) -> Readiness {
         self.service.keeper().readiness(&self.wanted())
+    }
+
+    /// Waits until this collection can be used, or has failed; see [`Service::ready`].
+    pub async fn ready(&self) -> Result<()> {
+        self.service.keeper().ready(&self.wanted(), true).await
     }
 
     /// Makes sure, once, that the collection's storage is ready. Says whether it is lockable, which

@@ -27,6 +27,7 @@ pub struct Manifest {
 pub(crate) struct ServiceSpec {
     pub bucket: Option<ServiceName>,
     pub cluster: Option<String>,
+    pub token_env: Option<String>,
     pub provision: Provision,
     pub collections: Vec<CollectionSpec>,
 }
@@ -46,6 +47,11 @@ impl Manifest {
         self.clusters.clear();
         self.services.values_mut().for_each(|service| service.cluster = None);
         self
+    }
+
+    /// Each service, and the environment variable with its token for the HTTP API, if it has one.
+    pub fn token_variables(&self) -> impl Iterator<Item = (&ServiceName, Option<&str>)> {
+        self.services.iter().map(|(name, spec)| (name, spec.token_env.as_deref()))
     }
 
     /// Reads a manifest file.
@@ -97,6 +103,7 @@ struct ServiceTable {
     ram_mb: Option<u32>,
     replicas: Option<u8>,
     password_env: Option<Spanned<String>>,
+    token_env: Option<Spanned<String>>,
     #[serde(default)]
     collections: BTreeMap<Spanned<CollectionName>, CollectionTable>,
 }
@@ -151,12 +158,18 @@ impl FromStr for Manifest {
                 ram_mb,
                 replicas,
                 password_env,
+                token_env,
                 collections: tables,
             } = table;
             if let Some(name) = password_env.as_ref().filter(|name| !is_variable(name.get_ref())) {
                 let fault = "`password_env` is the name of an environment variable, such as CATALOG_PASSWORD, and not the password";
                 return Err(at(name.span().start, Error::invalid(fault)));
             }
+            if let Some(name) = token_env.as_ref().filter(|name| !is_variable(name.get_ref())) {
+                let fault = "`token_env` is the name of an environment variable, such as CATALOG_TOKEN, and not the token";
+                return Err(at(name.span().start, Error::invalid(fault)));
+            }
+            let token_env = token_env.map(Spanned::into_inner);
             if let Some(name) =
                 cluster.as_ref().filter(|name| !clusters.contains_key(name.get_ref()))
             {
@@ -197,7 +210,7 @@ impl FromStr for Manifest {
             }
             services.insert(
                 service.into_inner(),
-                ServiceSpec { bucket, cluster, provision, collections },
+                ServiceSpec { bucket, cluster, token_env, provision, collections },
             );
         }
         Ok(Self { services, budget: file.budget, clusters })
@@ -218,9 +231,6 @@ pub(crate) fn line_at(text: &str, offset: usize) -> usize {
 pub(crate) fn reworded(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown field")) {
-        Some(key @ "token_env") => {
-            format!("this version of Lockstead does not support `{key}`")
-        }
         Some(key) => format!("unknown key `{key}`{}", suggestion(key, quoted)),
         None => message.trim_end().to_owned(),
     }

@@ -7,9 +7,10 @@ mod apply;
 mod draft;
 mod manifest;
 mod plan;
+mod shared;
 mod spec;
 
-pub use crate::manager::{Budget, BudgetScope, Readiness};
+pub use crate::manager::{Budget, BudgetScope, Piece, Readiness, StorageReport};
 pub use apply::ApplyEvent;
 pub(crate) use draft::declarable_name;
 pub use lockstead_core::{FieldPath, IndexField, IndexShape, IndexSpec, seam::Progress};
@@ -17,4 +18,5 @@ pub use manifest::Manifest;
 pub(crate) use manifest::{Provision, line_at, reworded};
 pub(crate) use plan::{Action, Actual, PublishedView, lockable_key, plan, view_key};
 pub use plan::{Item, Resource, State};
+pub(crate) use shared::declaration_key;
 pub use spec::{CollectionSpec, TypeTag};

@@ -126,12 +126,12 @@ impl Item {
     }
 
     /// How far its build has come.
+    pub(crate) fn progress(&self) -> Option<Progress> {
+        if let State::Building { progress } = self.state { progress } else { None }
+    }
+
     pub(crate) fn done(&self) -> Option<u64> {
-        if let State::Building { progress } = self.state {
-            progress.map(|progress| progress.done)
-        } else {
-            None
-        }
+        self.progress().map(|progress| progress.done)
     }
 
     pub(crate) fn describe(&self, service: &str) -> String {

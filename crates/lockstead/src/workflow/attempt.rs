@@ -130,7 +130,10 @@ impl Engine {
             found => found,
         };
         let record = record.ok_or_else(|| Error::incompatible("a task's result is missing"))?;
-        stored::decode(&record).map(|ResultRecord { result, .. }| Some(result))
+        let result = stored::decode(&record).map(|ResultRecord { result, .. }| Some(result));
+        // Decoding many in a row must leave room for renewals.
+        tokio::task::yield_now().await;
+        result
     }
 }
 
@@ -147,7 +150,7 @@ impl Grant {
     }
 
     /// The attempt, unless the claim, which was sent at `sent`, can no longer be relied on.
-    async fn begin(mut self, workflows: &Workflows, sent: Duration) -> Result<Option<Attempt>> {
+    async fn begin(mut self, workflows: &Workflows, mut sent: Duration) -> Result<Option<Attempt>> {
         let (engine, plan, state) =
             (Arc::clone(&self.engine), Arc::clone(&self.plan), Arc::clone(&self.state));
         let Some((place, claim)) = state.claims().find(|(_, claim)| claim.token == self.token)
@@ -176,7 +179,21 @@ impl Grant {
             let (engine, slot) = (&engine, &state.tasks[parent]);
             async move { Ok::<_, Error>((parent, engine.result(root, slot).await?)) }
         });
-        let results = match outcomes.buffered(16).try_collect::<Vec<_>>().await {
+        // Large results take a while to read.
+        let renew = async {
+            loop {
+                engine.table.sleep(lease / 4).await;
+                let asked = engine.now();
+                sent = workflows.heartbeat(&fence, None).await.map(|_| asked)?;
+            }
+        };
+        let results = tokio::select! {
+            biased;
+            failed = renew => failed,
+            results = outcomes.buffered(16).try_collect::<Vec<_>>() => results,
+        };
+        let results = match results {
+            Err(error) if error.kind() == ErrorKind::LockLost => return Ok(None),
             Err(error) if error.kind() == ErrorKind::Incompatible => {
                 self.is_taken = true;
                 let failure = Failure::new(Consequence::GiveUp, error);
@@ -447,6 +464,10 @@ impl Workflows {
         let [added] = engine.ask(live, [Request::AddSubRun(attempt.token(), hash)]);
         let Reply::Answer(Answer::SubRun(id)) = added.await? else { return Err(deposed()) };
         engine.submit(&id, graph, Some((parent.to_owned(), live))).await?;
+        // A run that ended meanwhile found nothing to cancel.
+        if engine.snapshot(parent, true).await?.state().ended.is_some() {
+            engine.cancel(&id).await?;
+        }
         Ok(self.run(id))
     }
 

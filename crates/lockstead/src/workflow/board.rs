@@ -44,8 +44,9 @@ pub(super) struct Pending {
 }
 
 impl Pending {
-    pub(super) fn is_claim(&self) -> bool {
-        matches!(self.request, Request::Claim(_))
+    /// The type that it asks for, if it is a claim.
+    pub(super) fn wished(&self) -> Option<&TaskType> {
+        if let Request::Claim(wish) = &self.request { Some(&wish.kind) } else { None }
     }
 }
 
@@ -104,7 +105,7 @@ impl Cell {
         let limit =
             claim.timeout_ms.map(|limit| Duration::from_millis(limit) + grace(claim.lease()));
         if claim.is_void || sighting.beat == claim.beat && now >= sighting.since + claim.lease() {
-            Some(false)
+            Some(claim.is_late)
         } else {
             limit.is_some_and(|limit| now >= sighting.first + limit).then_some(true)
         }
@@ -190,7 +191,8 @@ impl Board {
         true
     }
 
-    /// Lists a run's ready tasks afresh. Says whether it has any.
+    /// Lists a run's ready tasks afresh, but for those that queued claims are about to take. Says
+    /// whether it has any.
     pub(super) fn reoffer(&mut self, live: u64, wall: Duration) -> bool {
         let Some(cell) = self.cells.get_mut(&live) else { return false };
         for (kind, offer) in cell.offers.drain(..) {
@@ -201,8 +203,13 @@ impl Board {
         let Some(view) = cell.view.as_ref().filter(|_| self.is_mirror && !cell.is_dormant) else {
             return false;
         };
+        let mut wished: Vec<_> = cell.queue.iter().filter_map(Pending::wished).collect();
         for (place, slot) in view.live.tasks.iter().enumerate() {
             if let Stage::Ready { kind, priority, due } = &slot.stage {
+                if let Some(claim) = wished.iter().position(|wished| *wished == kind) {
+                    wished.swap_remove(claim);
+                    continue;
+                }
                 let due = if *due > millis(wall) { *due } else { 0 };
                 let (priority, created) = (Reverse(*priority), view.live.created);
                 let offer = Offer { priority, due, created, live, place };
@@ -254,6 +261,7 @@ impl Board {
     /// Forgets a run whose live record has gone, and returns its id.
     pub(super) fn clear(&mut self, live: u64) -> Option<String> {
         let cell = self.cells.get_mut(&live)?;
+        cell.was_reported = false;
         cell.held.drain().for_each(|(_, deadline)| deadline.cut_short());
         let (view, is_driven) = (cell.view.take(), cell.is_driven);
         self.reoffer(live, Duration::ZERO);

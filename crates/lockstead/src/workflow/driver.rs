@@ -14,7 +14,7 @@ use super::{
     attempt::Grant,
     board::{Board, Pending, Reply, View},
     engine::Engine,
-    records::{Live, Plan, Stage, TOPIC, live_key, run_key},
+    records::{Live, Plan, Stage, SubRun, TOPIC, live_key, run_key},
     transition::{Answer, Request, deposed},
 };
 use crate::{
@@ -68,21 +68,20 @@ impl Driver {
         let mut batch = std::mem::take(&mut cell.queue);
         batch.retain(|pending| {
             let is_abandoned = pending.reply.as_ref().is_some_and(|reply| reply.is_closed());
-            !(is_abandoned && pending.is_claim())
+            !(is_abandoned && pending.wished().is_some())
         });
         cell.is_driven = !batch.is_empty();
         let is_wanted = cell.view.is_some() || cell.was_reported;
         if batch.is_empty() && !is_wanted {
             board.clear(self.live);
-        } else {
-            self.reoffer(&mut board, &batch);
+        } else if batch.is_empty() {
+            self.reoffer(&mut board);
         }
         (!batch.is_empty()).then_some(batch)
     }
 
-    /// Lists the run's ready tasks, unless claims are about to take them.
-    fn reoffer(&self, board: &mut Board, next: &[Pending]) {
-        if !next.iter().any(Pending::is_claim) && board.reoffer(self.live, self.engine.wall()) {
+    fn reoffer(&self, board: &mut Board) {
+        if board.reoffer(self.live, self.engine.wall()) {
             self.engine.offered.notify_waiters();
         }
     }
@@ -98,12 +97,7 @@ impl Driver {
             Served { answers: requests.iter().map(|_| Err(error.clone())).collect(), state: None }
         });
         // Before the answers, so that whoever has ended a task finds its children.
-        {
-            let mut board = engine.board();
-            let next = std::mem::take(&mut board.cell(self.live).queue);
-            self.reoffer(&mut board, &next);
-            board.cell(self.live).queue = next;
-        }
+        self.reoffer(&mut engine.board());
         for (pending, answer) in batch.into_iter().zip(answers) {
             let reply = answer.map(|answer| match (answer, &state) {
                 (Answer::Claimed(token), Some((plan, state))) => {
@@ -112,6 +106,9 @@ impl Driver {
                 (answer, _) => Reply::Answer(answer),
             });
             pending.reply.map(|sender| sender.send(reply));
+        }
+        if state.iter().any(|(_, state)| state.claims().any(|(_, claim)| claim.is_void)) {
+            engine.tell(self.live, Request::Tend);
         }
         if let Some((plan, state)) = state.filter(|(_, state)| state.ended.is_some()) {
             // If this fails, the next scan of any process comes back to it.
@@ -255,24 +252,24 @@ impl Driver {
     }
 
     async fn join_sub_runs(&self, plan: &Plan, draft: &mut Live) -> Result<()> {
-        'tasks: for place in 0..draft.tasks.len() {
-            let (slot, mut setback) = (&draft.tasks[place], None);
+        for place in 0..draft.tasks.len() {
+            let (slot, mut setback, mut is_open) = (&mut draft.tasks[place], None, false);
             if slot.stage != Stage::Joining || draft.is_cancelled {
                 continue;
             }
-            for id in &slot.sub_runs {
-                let state = match self.engine.snapshot(id, true).await {
-                    Ok(sub_run) => sub_run.state().state(),
+            for id in slot.awaited().cloned().collect::<Vec<_>>() {
+                match self.engine.snapshot(&id, true).await.map(|sub_run| sub_run.state().state()) {
+                    Ok(RunState::Running) => is_open = true,
+                    Ok(RunState::Succeeded) => _ = slot.sub_runs.insert(id, SubRun::Succeeded),
+                    Ok(other) => setback = Some(format!("its sub-run {id} ended as {other}")),
                     Err(error) if error.is_transient() => return Err(error),
-                    Err(_) => RunState::Damaged,
-                };
-                match state {
-                    RunState::Running => continue 'tasks,
-                    RunState::Succeeded => {}
-                    other => setback = Some(format!("its sub-run {id} ended as {other}")),
+                    // Without its result, a retry runs the task again, which starts the sub-run anew.
+                    Err(error) => (slot.result, setback) = (None, Some(error.to_string())),
                 }
             }
-            draft.join(plan, place, setback, self.engine.wall());
+            if !is_open {
+                draft.join(plan, place, setback, self.engine.wall());
+            }
         }
         Ok(())
     }

@@ -24,8 +24,9 @@ use super::{
 };
 use crate::{lock::LockTable, locked, stored};
 
-/// A scan of many runs is followed by a pause this many times as long, to bound its share.
-const SCAN_SHARE: u32 = 20;
+/// A long backlog is scanned less often: one poll later for each so many runs, up to a limit.
+const RUNS_A_POLL: usize = 250;
+const MAX_POLLS_SKIPPED: usize = 30;
 
 /// How often a process with workers removes expired runs.
 const CLEAN_EVERY: Duration = Duration::from_secs(600);
@@ -302,19 +303,20 @@ async fn keep_scanning(engine: Weak<Engine>) {
     else {
         return;
     };
-    let (mut next_scan, mut next_clean) = (Duration::ZERO, Duration::ZERO);
+    let (mut skips, mut next_clean) = (0_usize, Duration::ZERO);
     loop {
         tokio::select! {
             () = table.next_poll() => {}
-            () = rescan.notified() => {}
+            () = rescan.notified() => skips = 0,
         }
         let Some(engine) = engine.upgrade().filter(|_| !table.is_closed()) else { return };
         let began = engine.now();
-        if began >= next_scan {
-            match engine.scan().await {
-                Ok(()) => next_scan = began + (engine.now() - began) * SCAN_SHARE,
+        match skips.checked_sub(1) {
+            Some(left) => skips = left,
+            None => match engine.scan().await {
+                Ok(()) => skips = MAX_POLLS_SKIPPED.min(engine.board().cells.len() / RUNS_A_POLL),
                 Err(error) => tracing::debug!(%error, "a scan of runs failed"),
-            }
+            },
         }
         engine.tend(None);
         if began >= next_clean {

@@ -38,6 +38,9 @@ impl std::str::FromStr for Graph {
             (Some('['), Some('{')) => {
                 Err(Error::invalid("in JSON a graph is an object: put the list under \"tasks\""))
             }
+            (Some('/'), _) => {
+                Err(Error::invalid("line 1: JSON has no comments, and TOML's start with #"))
+            }
             (Some('{'), _) => serde_json::from_str(text).map_err(|e| {
                 let message = e.to_string();
                 let message =

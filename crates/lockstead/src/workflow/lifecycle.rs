@@ -15,12 +15,15 @@ use super::{
     engine::Engine,
     graph::{Edges, check_id},
     records::{
-        Definition, ENDED_KEYS, Ended, Live, Plan, Stage, TOPIC, ended_key, live_key, random_id,
-        results_key, run_key,
+        Definition, ENDED_KEYS, Ended, LIVE_KEYS, Live, Plan, Slot, Stage, SubRun, TOPIC,
+        ended_key, live_key, parse_live_key, random_id, results_key, run_key,
     },
     transition::{Answer, Request},
 };
-use crate::stored::{self, Format, millis};
+use crate::{
+    lock::{LockId, delete_fences_of},
+    stored::{self, Format, millis},
+};
 
 /// A run as it was at one time.
 pub(super) struct Snapshot {
@@ -130,7 +133,7 @@ impl Engine {
         let (edges, wall, root) = (check(graph)?, self.wall(), random_id());
         self.table.start_sweeping();
         let (graph, submitted) = (graph.clone(), millis(wall));
-        let state = Live::new(id.to_owned(), graph.tasks.len(), wall);
+        let state = Live::new(id.to_owned(), root, graph.tasks.len(), wall);
         let definition = Definition {
             format: Format,
             graph,
@@ -206,12 +209,12 @@ impl Engine {
     /// Moves the last state of a run into its definition. Any process may, and again after a crash.
     pub(super) async fn archive(self: &Arc<Self>, plan: &Plan, state: &Live) -> Result<()> {
         let (&Definition { live, root, .. }, id) = (&plan.definition, &state.id);
-        if state.is_cancelled {
-            for sub_run in state.tasks.iter().flat_map(|slot| &slot.sub_runs) {
-                match self.cancel(sub_run).await {
-                    Err(error) if error.is_transient() => return Err(error),
-                    _ => {}
-                }
+        // Nobody waits for its sub-runs any more.
+        let sub_runs = state.tasks.iter().flat_map(|slot| &slot.sub_runs);
+        for (sub_run, _) in sub_runs.filter(|(_, one)| **one != SubRun::Succeeded) {
+            match self.cancel(sub_run).await {
+                Err(error) if error.is_transient() => return Err(error),
+                _ => {}
             }
         }
         let listing = ended_key(state.expires(&plan.definition.graph), live);
@@ -247,7 +250,13 @@ impl Engine {
                 }
                 // Nothing is known of its tasks any more, so a retry starts from the beginning.
                 Err(error) if error.kind() == ErrorKind::Incompatible => {
-                    let mut state = Live::new(id.to_owned(), plan.tasks().len(), self.wall());
+                    delete_fences_of(&self.table, &LockId::Task(id.to_owned(), live)).await?;
+                    let mut state = Live::new(
+                        id.to_owned(),
+                        plan.definition.root,
+                        plan.tasks().len(),
+                        self.wall(),
+                    );
                     state.is_cancelled = true;
                     state.advance(&plan, self.wall());
                     self.archive(&plan, &state).await
@@ -284,7 +293,7 @@ impl Engine {
                             .tasks
                             .iter()
                             .filter(|slot| matches!(slot.stage, Stage::Waiting | Stage::Joining));
-                        for sub_run in unfinished.flat_map(|slot| &slot.sub_runs) {
+                        for sub_run in unfinished.flat_map(Slot::awaited) {
                             match self.retry(sub_run).await {
                                 Err(error) if error.is_transient() => return Err(error),
                                 _ => {}
@@ -302,7 +311,7 @@ impl Engine {
     pub(super) async fn remove(self: &Arc<Self>, id: &str) -> Result<()> {
         let snapshot = match self.require(id, true).await {
             Err(error) if error.kind() == ErrorKind::Incompatible => {
-                return self.delete(&run_key(id)).await;
+                return self.remove_damaged(id).await;
             }
             plan => {
                 self.snapshot_of(id, plan?, true).await.map_err(|e| e.context("cancel it first"))?
@@ -319,6 +328,21 @@ impl Engine {
         }
         let ended = Ended { format: Format, id: id.to_owned(), root, live };
         self.purge(&ended_key(state.expires(graph), live), &ended, false).await.map(drop)
+    }
+
+    /// Removes a definition that cannot be read, and what its live record leads to. If it has ended
+    /// instead, its listing leads to its results when their time is up.
+    async fn remove_damaged(&self, id: &str) -> Result<()> {
+        self.delete(&run_key(id)).await?;
+        let mut records = self.records(LIVE_KEYS, 128);
+        while let Some(record) = records.try_next().await? {
+            let state = stored::decode::<Live>(&record).ok().filter(|state| state.id == id);
+            if let Some((Live { id, root, .. }, live)) = state.zip(parse_live_key(&record.key)) {
+                delete_fences_of(&self.table, &LockId::Task(id.clone(), live)).await?;
+                self.purge(&record.key, &Ended { format: Format, id, root, live }, false).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Removes the runs whose time is up, and returns how many.

@@ -117,7 +117,7 @@ impl Workflows {
         pages.try_flatten().boxed()
     }
 
-    /// Up to `limit` runs that are going, and as many of those that ended last, however many are kept.
+    /// Up to `limit` runs that are going, and as many of those that expire last, however many are kept.
     pub async fn recent(&self, limit: usize) -> Result<Vec<RunStatus>> {
         let (engine, mut ids, mut runs) = (self.engine(), Vec::new(), Vec::new());
         let mut live = engine.records(LIVE_KEYS, limit.max(1)).take(limit);

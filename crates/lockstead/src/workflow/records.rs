@@ -4,7 +4,7 @@
 //! holds its state in between. Workers look only at live records, so runs that have ended cost them
 //! nothing. Submitting writes a live record first: the definition is what commits it.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use lockstead_core::{
     Error, Result,
@@ -111,6 +111,8 @@ impl Plan {
 pub(crate) struct Live {
     pub(super) format: Format,
     pub(super) id: String,
+    /// As in its definition.
+    pub(super) root: u64,
     pub(super) created: u64,
     /// Counts writes, to tell a stale sight of the record from a fresh one.
     pub writes: u64,
@@ -147,7 +149,18 @@ pub(super) struct Slot {
     #[serde(skip_serializing_if = "is_default")]
     pub error: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub sub_runs: Vec<String>,
+    pub sub_runs: BTreeMap<String, SubRun>,
+}
+
+/// What a sub-run is to its task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum SubRun {
+    Awaited,
+    /// Only an earlier attempt has started it.
+    Abandoned,
+    /// Noted, since it may be removed before its parent is done.
+    Succeeded,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -190,9 +203,13 @@ pub(super) struct Claim {
     /// Its fence record, once it has made a fenced write. That must go before the claim does.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fence: Option<u64>,
-    /// The store has been restored, promoted or copied since it was made.
+    /// It may neither renew nor write: it is being taken away, or the store has been restored,
+    /// promoted or copied since it was made.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_void: bool,
+    /// Whether it is void for its timeout.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_late: bool,
 }
 
 impl Claim {

@@ -189,7 +189,7 @@ impl TaskStatus {
             worker: claim.map(|claim| claim.worker.clone()),
             progress: claim.and_then(|claim| claim.progress.clone()),
             error: slot.error.clone(),
-            sub_runs: slot.sub_runs.clone(),
+            sub_runs: slot.sub_runs.keys().cloned().collect(),
         }
     }
 }

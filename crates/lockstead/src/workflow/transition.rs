@@ -10,7 +10,7 @@ use lockstead_core::{Error, ErrorKind, Result};
 use super::{
     Failure, OnFailure, Progress, RunState, Task, TaskType,
     attempt::Consequence,
-    records::{Claim, Kept, Live, Plan, Slot, Stage},
+    records::{Claim, Kept, Live, Plan, Slot, Stage, SubRun},
 };
 use crate::{
     lock::token_after,
@@ -75,10 +75,11 @@ fn shortened(text: &str) -> String {
 }
 
 impl Live {
-    pub(super) fn new(id: String, tasks: usize, wall: Duration) -> Self {
+    pub(super) fn new(id: String, root: u64, tasks: usize, wall: Duration) -> Self {
         Self {
             format: Format,
             id,
+            root,
             created: millis(wall),
             writes: 0,
             last_token: 0,
@@ -183,7 +184,11 @@ impl Live {
             progress: None,
             fence: None,
             is_void: false,
+            is_late: false,
         }));
+        for sub_run in slot.sub_runs.values_mut().filter(|one| **one == SubRun::Awaited) {
+            *sub_run = SubRun::Abandoned;
+        }
         // Counted now, since a task that kills its worker reports nothing later.
         slot.attempts = slot.attempts.saturating_add(1);
         (slot.started, slot.took, self.last_token) = (Some(millis(wall)), None, token);
@@ -211,7 +216,7 @@ impl Live {
             Ok(result) => {
                 (slot.result, slot.error) = (Some(result.clone()), None);
                 slot.close(
-                    if slot.sub_runs.is_empty() { Stage::Succeeded } else { Stage::Joining },
+                    if slot.awaited().next().is_none() { Stage::Succeeded } else { Stage::Joining },
                     wall,
                 );
             }
@@ -234,19 +239,23 @@ impl Live {
         let identity = format!("{} {place} {graph}", plan.definition.root);
         let id = format!("sub-{:.16}", blake3::hash(identity.as_bytes()).to_hex());
         let sub_runs = &mut self.tasks[place].sub_runs;
-        if !sub_runs.contains(&id) {
-            if sub_runs.len() >= MAX_SUB_RUNS {
-                return Err(Error::invalid(format!("a task has at most {MAX_SUB_RUNS} sub-runs")));
-            }
-            sub_runs.push(id.clone());
+        if sub_runs.len() >= MAX_SUB_RUNS && !sub_runs.contains_key(&id) {
+            return Err(Error::invalid(format!("a task has at most {MAX_SUB_RUNS} sub-runs")));
         }
+        sub_runs.insert(id.clone(), SubRun::Awaited);
         Ok(Answer::SubRun(id))
     }
 
-    /// Takes a task from a worker that has stopped renewing, or has run out of time.
+    /// Takes a task from a worker that has stopped renewing, or has run out of time. A claim with a
+    /// fence is first made void, since the fence is deleted before the write that removes the claim,
+    /// and a renewal must not get in between.
     pub(super) fn depose(&mut self, plan: &Plan, place: usize, is_timeout: bool, wall: Duration) {
         let (slot, task) = (&mut self.tasks[place], &plan.tasks()[place]);
-        let Stage::Running(claim) = &slot.stage else { return };
+        let Stage::Running(claim) = &mut slot.stage else { return };
+        if claim.fence.is_some() && !claim.is_void {
+            (claim.is_void, claim.is_late) = (true, is_timeout);
+            return;
+        }
         let (message, last) = if is_timeout {
             (timed_out(task), Stage::Failed { stops: task.on_failure == OnFailure::Stop })
         } else {
@@ -335,6 +344,10 @@ pub(super) fn timed_out(task: &Task) -> String {
 }
 
 impl Slot {
+    pub(super) fn awaited(&self) -> impl Iterator<Item = &String> {
+        self.sub_runs.iter().filter(|(_, one)| **one == SubRun::Awaited).map(|(id, _)| id)
+    }
+
     fn make_ready(&mut self, task: &Task, wait: Duration, wall: Duration) {
         // One that need not wait must not depend on the clock of whoever claims it.
         let due = if wait.is_zero() { 0 } else { millis(wall + wait) };

@@ -11,6 +11,9 @@ use lockstead::{
 use super::show::elapsed;
 use crate::{context::Context, failure::Outcome, output};
 
+/// Later times cannot be printed.
+const YEAR_10000_MS: u64 = 253_402_300_800_000;
+
 #[derive(clap::Args)]
 pub struct Args {
     service: ServiceName,
@@ -43,7 +46,10 @@ impl Args {
 
 fn row(run: &RunStatus) -> [String; 6] {
     let done = run.tasks.iter().filter(|task| task.state == TaskState::Succeeded).count();
-    let submitted = run.submitted_ms.map(|at| SystemTime::UNIX_EPOCH + Duration::from_millis(at));
+    let submitted = run
+        .submitted_ms
+        .filter(|at| *at < YEAR_10000_MS)
+        .map(|at| SystemTime::UNIX_EPOCH + Duration::from_millis(at));
     let setback =
         run.tasks.iter().find_map(|task| Some(format!("{}: {}", task.id, task.error.as_ref()?)));
     [

@@ -84,7 +84,17 @@ fn ending(Output { status, stdout, stderr }: Output) -> Result<Value, Failure> {
                 .map_err(|_| Failure::new(Consequence::GiveUp, "the result is not UTF-8 text"))?;
             return Ok(match text.trim() {
                 "" => Value::Null,
-                text => text.parse().unwrap_or_else(|_| text.into()),
+                text => match text.parse() {
+                    Ok(json) => json,
+                    // Skipping JSON has no limit of depth, as reading it has.
+                    Err(error) if serde_json::from_str::<IgnoredAny>(text).is_ok() => {
+                        return Err(Failure::new(
+                            Consequence::GiveUp,
+                            format!("the result: {error}"),
+                        ));
+                    }
+                    Err(_) => text.into(),
+                },
             });
         }
         Some(65) => Consequence::Stop,

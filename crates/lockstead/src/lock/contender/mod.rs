@@ -8,13 +8,14 @@
 //! Exclusion rests on two rules. A holder relies on a renewal for less than one lease from when it
 //! *sent* it. Others depose it only after they have *seen* that renewal unchanged for a whole lease.
 
+mod errand;
 mod revise;
 mod settle;
 mod ticket;
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -24,9 +25,13 @@ use lockstead_core::{
 };
 use tokio::sync::oneshot;
 
+pub(super) use self::errand::Purpose;
 pub(super) use self::ticket::{Grant, Reply, Request};
 pub(crate) use self::ticket::{Intent, check_lease, grace};
-use self::ticket::{Phase, Ticket};
+use self::{
+    errand::{Errand, superseded},
+    ticket::{Phase, Ticket},
+};
 use super::{
     LockId, MAX_QUEUE, busy,
     record::{Entry, LockRecord},
@@ -75,6 +80,10 @@ pub(super) struct Contender {
     id: LockId,
     client: Arc<Client>,
     tickets: Vec<Ticket>,
+    errands: Vec<Errand>,
+    /// Whether a detached hold was last granted or renewed here. It is then watched until it goes,
+    /// so that a dead client's lock is free after one lease, whether or not anybody waits.
+    minds_detached: bool,
     view: Option<View>,
     /// The latest notification, which proves the grants in it even if the view is newer.
     notice: Option<(Version, LockRecord)>,
@@ -97,6 +106,8 @@ impl Contender {
             id,
             client,
             tickets: Vec::new(),
+            errands: Vec::new(),
+            minds_detached: false,
             view: None,
             notice: None,
             sightings: HashMap::new(),
@@ -117,7 +128,13 @@ impl Contender {
         {
             return Err(self.queue_full());
         }
-        let ticket = Ticket::new(request, reply, self.client.clock.now(), self.steps);
+        let now = self.client.clock.now();
+        // Its entry stays, for the new ticket to take over.
+        let is_repeated = |own: &mut Ticket| {
+            own.request.id.is_some() && own.request.id == request.id && own.is_waiting()
+        };
+        self.tickets.extract_if(.., is_repeated).for_each(|mut own| own.fail(superseded(), now));
+        let ticket = Ticket::new(request, reply, now, self.steps);
         let id = ticket.id;
         self.tickets.push(ticket);
         self.idle_since = None;
@@ -146,7 +163,7 @@ impl Contender {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.tickets.is_empty()
+        self.tickets.is_empty() && self.errands.is_empty()
     }
 
     pub(super) fn is_crowded(&self) -> bool {
@@ -175,7 +192,7 @@ impl Contender {
         self.expire_tickets(now);
         self.adopt_notice(now);
         let needs_proof = self.settle();
-        if self.is_idle() {
+        if self.is_idle() && !self.minds_detached {
             let until = *self.idle_since.get_or_insert(now) + LINGER;
             return if now < until { Step::Sleep(until) } else { Step::Exit };
         }
@@ -232,8 +249,11 @@ impl Contender {
         record: LockRecord,
         durability: Durability,
     ) {
-        (self.view, self.failing_since) = (None, None);
+        let before = self.view.take();
+        self.failing_since = None;
         if let Outcome::Applied(version) = outcome {
+            self.on_errands_written();
+            before.inspect(|before| self.count_deposed(&before.record, &record));
             let (is_committed, seen) = (durability == Durability::Durable, self.client.clock.now());
             self.observe(View {
                 version: Some(version),
@@ -246,9 +266,20 @@ impl Contender {
         }
     }
 
+    fn count_deposed(&self, before: &LockRecord, after: &LockRecord) {
+        let now = self.client.clock.now();
+        let is_deposed = |holder: &&Entry| {
+            self.expiry(holder).is_some_and(|at| at <= now)
+                && after.holders().all(|kept| kept.token != holder.token)
+        };
+        let deposed = before.holders().filter(is_deposed).count();
+        self.client.deposed.fetch_add(deposed as u64, Ordering::Relaxed);
+    }
+
     /// Notes that a write was not answered, or not as hoped.
     pub(super) fn on_doubt(&mut self, expected: Option<Version>) {
         self.in_doubt = Some(expected);
+        self.on_errands_in_doubt();
     }
 
     pub(super) fn on_floor(&mut self, floor: u64) {
@@ -275,6 +306,10 @@ impl Contender {
         let now = self.client.clock.now();
         let failing_since = *self.failing_since.get_or_insert(now);
         self.view = None;
+        self.minds_detached &= error.is_transient();
+        let gives_up =
+            |errand: &mut Errand| !error.is_transient() || now >= errand.asked + patience;
+        self.errands.extract_if(.., gives_up).for_each(|errand| errand.answer(Err(error.clone())));
         for ticket in &mut self.tickets {
             let patience = if ticket.request.intent == Intent::Wait {
                 patience
@@ -294,7 +329,10 @@ impl Contender {
 
     fn observe(&mut self, view: View) {
         let mut sightings = HashMap::new();
-        for entry in view.record.entries.iter().filter(|entry| entry.client != self.client.id) {
+        self.minds_detached = false;
+        let is_watched = |entry: &&Entry| entry.client != self.client.id || entry.request.is_some();
+        for entry in view.record.entries.iter().filter(is_watched) {
+            self.minds_detached |= entry.client == self.client.id;
             let sighting = match self.sightings.remove(&entry.ticket) {
                 Some(same) if same.beat == entry.beat => same,
                 earlier => {
@@ -331,6 +369,7 @@ impl Contender {
         self.tickets.retain_mut(|ticket| {
             let is_over = ticket.give_up_at().is_some_and(|at| at <= now);
             match ticket.phase {
+                Phase::Leaving { .. } if ticket.is_borrowed => false,
                 // Once its lease has run out, others remove the entry themselves.
                 Phase::Leaving { .. } if is_over => {
                     ticket.fail(Error::unavailable("the store did not answer"), now);
@@ -365,7 +404,8 @@ impl Contender {
 
     /// When another process's entry may be removed, unless it renews first.
     fn expiry(&self, entry: &Entry) -> Option<Duration> {
-        Some(self.sightings.get(&entry.ticket)?.since + entry.lease())
+        let sighting = self.sightings.get(&entry.ticket).filter(|seen| seen.beat == entry.beat)?;
+        Some(sighting.since + entry.lease())
     }
 
     fn queue_full(&self) -> Error {

@@ -20,14 +20,14 @@ use crate::{
 };
 
 /// A revision in the making.
-struct Draft {
-    record: LockRecord,
+pub(super) struct Draft {
+    pub record: LockRecord,
     /// Whether anybody's safety will rest on it: it grants, renews or revokes.
-    is_weighty: bool,
+    pub is_weighty: bool,
     /// The clients that it grants to or revokes.
     concerned: BTreeSet<u64>,
-    now: Duration,
-    wall: Duration,
+    pub now: Duration,
+    pub wall: Duration,
 }
 
 impl Draft {
@@ -65,6 +65,9 @@ impl Contender {
             now,
             wall,
         };
+        if let Err(first) = self.run_errands(&mut draft, view) {
+            return Some(first.map_or(Step::Peek, Step::DeleteFence));
+        }
         if let Some(fence) = self.remove_departed(&mut draft) {
             return Some(Step::DeleteFence(fence));
         }
@@ -114,7 +117,8 @@ impl Contender {
             .any(|ticket| ticket.is_waiting() && ticket.request.intent == Intent::Seize);
         let mut fence_to_delete = None;
         draft.record.entries.retain_mut(|entry| {
-            let is_own = entry.client == self.client.id;
+            let is_detached = entry.request.is_some() && !tickets.contains_key(&entry.ticket);
+            let is_own = entry.client == self.client.id && !is_detached;
             let has_departed = match tickets.get(&entry.ticket).map(|ticket| &ticket.phase) {
                 _ if !is_own => seizes || self.expiry(entry).is_some_and(|at| at <= draft.now),
                 None | Some(Phase::Leaving { .. }) => true,
@@ -145,7 +149,14 @@ impl Contender {
             if !ticket.is_waiting() || present.contains(&ticket.id) {
                 continue;
             }
-            match self.admission(ticket, draft) {
+            let admission = match self.resume(place, draft) {
+                Some(Ok(())) => continue,
+                Some(Err(error)) => Admission::Refuse(error),
+                None => self.admission(&self.tickets[place], draft),
+            };
+            self.tickets[place].is_borrowed = false;
+            let ticket = &self.tickets[place];
+            match admission {
                 Admission::Join => {
                     draft.record.entries.push(self.entry_for(ticket, draft));
                     draft.grant();
@@ -200,6 +211,8 @@ impl Contender {
             host: self.client.host.clone(),
             pid: std::process::id(),
             label: ticket.request.label.clone(),
+            request: ticket.request.id.clone(),
+            hold_ms: ticket.request.id.as_ref().and(ticket.request.max_hold).map(millis),
             mode: ticket.request.mode,
             lease_ms: millis(ticket.request.lease),
             beat: micros(draft.now),
@@ -228,7 +241,9 @@ impl Contender {
 
         // Other kinds of lock always hand out their fence, and so are never relayed.
         if is_durable && matches!(self.id, LockId::Named(_)) {
-            draft.record.reserve(|entry| entry.client == self.client.id, draft.wall);
+            let is_local =
+                |entry: &Entry| entry.client == self.client.id && entry.request.is_none();
+            draft.record.reserve(is_local, draft.wall);
         }
         let mut tickets: HashMap<u64, &mut Ticket> =
             self.tickets.iter_mut().map(|ticket| (ticket.id, ticket)).collect();

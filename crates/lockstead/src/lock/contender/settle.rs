@@ -53,9 +53,11 @@ impl Contender {
                 Phase::Waiting(_) => {
                     ticket.beat = entry.map(|entry| Duration::from_micros(entry.beat));
                     needs_proof |= held.is_some() && proven.is_none();
-                    if let Some((token, beat)) = proven {
-                        ticket.hand_over(token, beat, &self.client.clock);
-                    }
+                    ticket.was_queued |= entry.is_some();
+                    let is_handed_over = proven.is_some_and(|(token, beat)| {
+                        ticket.hand_over(token, beat, &self.client.clock)
+                    });
+                    return !is_handed_over || ticket.request.id.is_none();
                 }
             }
             true

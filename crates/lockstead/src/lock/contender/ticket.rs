@@ -8,7 +8,7 @@ use lockstead_core::{
 };
 use tokio::sync::oneshot;
 
-use crate::lock::{DEFAULT_LEASE, MAX_LEASE, MAX_QUEUE, MIN_LEASE, Mode};
+use crate::lock::{DEFAULT_LEASE, LockId, MAX_LEASE, MAX_QUEUE, MIN_LEASE, Mode};
 
 /// What a caller will do to get a lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub(in crate::lock) struct Request {
     pub timeout: Duration,
     pub max_hold: Option<Duration>,
     pub label: Option<String>,
+    /// What tells a repetition of it, if its grant is to be detached.
+    pub id: Option<String>,
 }
 
 impl Default for Request {
@@ -42,6 +44,7 @@ impl Default for Request {
             timeout: Duration::MAX,
             max_hold: None,
             label: None,
+            id: None,
         }
     }
 }
@@ -49,6 +52,9 @@ impl Default for Request {
 impl Request {
     pub(in crate::lock) fn check(&self) -> Result<()> {
         check_lease(self.lease)?;
+        if let Some(label) = &self.label {
+            LockId::Named(label.clone()).check().map_err(|e| e.context("the holder's identity"))?;
+        }
         let fault = if self.max_hold.is_some_and(|limit| limit < Duration::from_millis(1)) {
             "a maximum hold is at least 1ms".to_owned()
         } else if matches!(self.mode, Mode::Permits(n) if !(1..=MAX_QUEUE).contains(&(n as usize)))
@@ -106,6 +112,10 @@ pub(super) struct Ticket {
     pub beat: Option<Duration>,
     /// Whether it has left without anybody having seen its fence, so that no write can bear it.
     pub left_no_fence: bool,
+    /// Whether a record has been seen with an entry for it.
+    pub was_queued: bool,
+    /// Whether it has taken over a grant that its client may already have, and so must not release it.
+    pub is_borrowed: bool,
 }
 
 impl Ticket {
@@ -121,6 +131,8 @@ impl Ticket {
             was_sent: false,
             beat: None,
             left_no_fence: false,
+            was_queued: false,
+            is_borrowed: false,
         }
     }
 
@@ -157,10 +169,11 @@ impl Ticket {
     }
 
     /// Gives a waiter the lock, unless its grant has so little time left that it is renewed first.
-    pub(super) fn hand_over(&mut self, token: u64, beat: Duration, clock: &Arc<dyn Clock>) {
+    /// Says whether a caller has got it.
+    pub(super) fn hand_over(&mut self, token: u64, beat: Duration, clock: &Arc<dyn Clock>) -> bool {
         let now = clock.now();
         if !self.is_waiting() || now >= beat + self.request.lease / 2 {
-            return;
+            return false;
         }
         let hold_ends =
             self.request.max_hold.map_or(Duration::MAX, |limit| now.saturating_add(limit));
@@ -168,10 +181,11 @@ impl Ticket {
         let deadline = Arc::new(Deadline::new(Arc::clone(clock), until));
         let holding = Phase::Holding { token, deadline: Arc::clone(&deadline), hold_ends };
         self.beat = Some(beat);
-        if let Phase::Waiting(reply) = std::mem::replace(&mut self.phase, holding) {
-            // A caller that has gone withdraws its ticket by itself.
-            let _ = reply.send(Ok(Grant { token, deadline }));
-        }
+        // A caller that has gone withdraws its ticket by itself.
+        let Phase::Waiting(reply) = std::mem::replace(&mut self.phase, holding) else {
+            return false;
+        };
+        reply.send(Ok(Grant { token, deadline })).is_ok()
     }
 
     /// Moves on to leaving, and returns the phase that it was in.

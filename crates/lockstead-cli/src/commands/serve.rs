@@ -1,0 +1,117 @@
+//! `lockstead serve`.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use lockstead::{Error, Result, Store, json};
+use lockstead_server::{Limits, Server, Tls, Tokens};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tracing::Level;
+
+use crate::{context::Context, failure::Outcome, output, supervise::Signals};
+
+pub const OPERATOR_TOKEN: &str = "LOCKSTEAD_ADMIN_TOKEN";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The operator's token is $LOCKSTEAD_ADMIN_TOKEN, and each service's is in the variable that \
+    its `token_env` names. If there is none at all, the operator's is generated and printed once."
+)]
+pub struct Args {
+    /// An IP address and a port
+    #[arg(long, default_value = "127.0.0.1:7070", value_name = "ADDR")]
+    listen: SocketAddr,
+    /// Serve TLS with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Allow plain HTTP beyond loopback, because a proxy in front does TLS
+    #[arg(long, conflicts_with = "tls_cert")]
+    behind_tls_proxy: bool,
+    /// The longest that a request waits, whatever it asks for
+    #[arg(long, default_value = "5m", value_parser = up_to_a_day, value_name = "DURATION")]
+    max_wait: Duration,
+    /// The most requests that wait at once
+    #[arg(long, default_value_t = Limits::default().waiters, value_name = "N")]
+    max_waiters: usize,
+    /// How long a client may take to send a request or read a reply, and may stay idle
+    #[arg(long, default_value = "30s", value_parser = up_to_a_day, value_name = "DURATION")]
+    client_timeout: Duration,
+    /// The least severe lines to log, as JSON; `debug` has one for every request
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    pub log: Level,
+}
+
+fn up_to_a_day(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|time| allowed.contains(time))
+        .ok_or("write a duration from 1ms to 1d")
+}
+
+pub async fn read(path: &Path) -> Result<Vec<u8>> {
+    tokio::fs::read(path).await.map_err(|e| Error::invalid(format!("{}: {e}", path.display())))
+}
+
+/// The configured tokens. A sidecar has only its own service's, so one that is not set is left out.
+fn tokens(store: &Store) -> Result<Tokens> {
+    let secret = |variable: &str| {
+        std::env::var_os(variable).map(|token| token.to_string_lossy().into_owned())
+    };
+    let mut tokens = Tokens::default();
+    if let Some(token) = secret(OPERATOR_TOKEN) {
+        tokens = tokens.operator(&token).map_err(|e| e.context(OPERATOR_TOKEN))?;
+    }
+    for (service, variable) in
+        store.manifest().into_iter().flat_map(|manifest| manifest.token_variables())
+    {
+        match variable.map(|variable| (variable, secret(variable))) {
+            Some((variable, Some(token))) => {
+                tokens = tokens.service(service.clone(), &token).map_err(|e| e.context(variable))?
+            }
+            Some((variable, None)) => {
+                tracing::info!(%service, variable, "its token is not set, so it cannot call here")
+            }
+            None => {}
+        }
+    }
+    Ok(tokens)
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let tls = match (&self.tls_cert, &self.tls_key) {
+            (Some(chain), Some(key)) => Tls::from_pem(&read(chain).await?, &read(key).await?)?,
+            _ if self.behind_tls_proxy => Tls::ByProxy,
+            _ => Tls::None,
+        };
+        let mut limits = Limits::default();
+        (limits.max_wait, limits.client_timeout) = (self.max_wait, self.client_timeout);
+        (limits.waiters, limits.connections) =
+            (self.max_waiters, self.max_waiters.saturating_mul(2).max(limits.connections));
+        // The usual soft limit of 1,024 descriptors is fewer than the waiters that are allowed.
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+
+        let configured = tokens(&context.store)?;
+        let generated = configured.is_empty().then(Tokens::generate);
+        let tokens =
+            generated.iter().try_fold(configured, |tokens, token| tokens.operator(token))?;
+        let mut signals = Signals::listen().await?;
+        let server = Server::bind(self.listen, tls, context.store.clone(), tokens, limits)?;
+        let mut text = format!("Listening on {}", server.url());
+        if let Some(token) = &generated {
+            text += &format!("\nThe operator's token, for this run only: {token}");
+        }
+        output::either(context.is_json, json!({ "url": server.url(), "token": generated }), text)
+            .await?;
+        server.run(async { drop(signals.interrupt(std::future::pending::<()>()).await) }).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! Documents, queries, declarations, and who may see what.
+
+use lockstead::{Value, json};
+use lockstead_testkit::named;
+
+use super::Api;
+use crate::{Cases, shell::Shell};
+
+pub const CASES: Cases = named![
+    http_writes_are_conditional_and_numbers_exact,
+    http_services_see_only_each_others_public_fields,
+    http_declarations_reach_every_instance,
+];
+
+const NULL: Value = Value::Null;
+
+fn http_writes_are_conditional_and_numbers_exact(shell: &Shell) {
+    let api = Api::start(shell, "");
+    let put = |header, body: &Value| {
+        api.send(
+            "catalog",
+            "PUT catalog/collections/items/documents/a%2Fb",
+            &[header],
+            body.to_string(),
+        )
+    };
+    let numbers =
+        json!({ "_id": "a/b", "n": 9007199254740993_i64, "limits": [i64::MIN, i64::MAX] });
+    put(("If-Match", "*"), &numbers).fails(412, "ETag");
+    let etag = put(("If-None-Match", "*"), &numbers).etag.unwrap();
+    put(("If-None-Match", "*"), &numbers).fails(412, "already exists");
+    let read = api.own("GET collections/items/documents/a%2Fb", NULL);
+    assert_eq!((read.etag.clone(), read.is(200)), (Some(etag.clone()), numbers));
+    let query = json!({ "statement": "SELECT n FROM items WHERE n = $1", "parameters": [9007199254740993_i64] });
+    assert_eq!(
+        api.own("POST query", query).text,
+        r#"{"rows":[{"n":9007199254740993}],"cursor":null}"#
+    );
+    put(("If-Match", &etag), &json!({ "n": u64::MAX })).is(400);
+
+    let newer = put(("If-Match", &etag), &json!({ "n": 0 })).etag.unwrap();
+    put(("If-Match", &etag), &json!({})).fails(412, "has changed");
+    let write = |op, key: i64| json!({ "op": op, "collection": "items", "key": key, "document": { "n": key } });
+    let delete = |revision| json!({ "op": "delete", "collection": "items", "key": "a/b", "revision": revision });
+    api.own("POST commit", json!({ "writes": [write("insert", 9), delete(&etag)] }))
+        .fails(409, "has changed");
+    let writes = [write("insert", 1), write("upsert", 2), write("insert", 3), delete(&newer)];
+    let revisions = &api.own("POST commit", json!({ "writes": writes })).is(200)["revisions"];
+    assert!(revisions[0].is_string() && revisions[3].is_null());
+
+    let mut query = json!({ "statement": "SELECT n FROM items ORDER BY n DESC", "page_size": 2 });
+    let first = api.own("POST query", query.clone()).is(200);
+    query["cursor"] = first["cursor"].clone();
+    assert_eq!(first["rows"], json!([{ "n": 3 }, { "n": 2 }]));
+    assert_eq!(
+        api.own("POST query", query).is(200),
+        json!({ "rows": [{ "n": 1 }], "cursor": null })
+    );
+    api.own("DELETE collections/items/documents/1?json_key=true", NULL).is(204);
+    api.own("DELETE collections/items/documents/2", NULL).fails(404, "no such document");
+}
+
+fn http_services_see_only_each_others_public_fields(shell: &Shell) {
+    let api = Api::start(shell, "");
+    for key in ["a", "b"] {
+        let document = json!({ "name": key, "secret": "MARKER", "owner": { "city": "Ghent", "pin": "MARKER" } });
+        api.own(&format!("PUT collections/items/documents/{key}"), document).is(204);
+    }
+    api.own("POST locks/l/acquire", NULL).is(200);
+    api.own("PUT runs/r", json!({ "tasks": [{ "id": "a", "type": "t" }] })).is(200);
+    let as_shop = |request: &str, body| {
+        let reply = api.call("shop", request, body);
+        assert!(!reply.text.contains("MARKER") && reply.etag.is_none(), "{}", reply.text);
+        reply
+    };
+    let select = |service, statement| {
+        as_shop(&format!("POST {service}/query"), json!({ "statement": statement, "page_size": 1 }))
+    };
+
+    // The same names are its own.
+    assert_eq!(
+        select("shop", "SELECT COUNT(*) AS n FROM items").is(200)["rows"],
+        json!([{ "n": 0 }])
+    );
+    assert_eq!(as_shop("GET shop/runs", NULL).is(200)["runs"], json!([]));
+    as_shop("POST shop/locks/l/acquire", NULL).is(200);
+
+    let public = as_shop("GET catalog/collections/items/documents/a", NULL).is(200);
+    assert_eq!(public, json!({ "_id": "a", "name": "a", "owner": { "city": "Ghent" } }));
+    let cursor = &select("catalog", "SELECT * FROM items").is(200)["cursor"];
+    as_shop("POST shop/query", json!({ "statement": "SELECT * FROM items", "cursor": cursor }))
+        .fails(400, "not from this query");
+    for probe in ["WHERE secret > 'A'", "ORDER BY owner.pin", "ORDER BY owner"] {
+        as_shop(
+            "POST catalog/query",
+            json!({ "statement": format!("SELECT name FROM items {probe}") }),
+        )
+        .fails(403, "not a public field");
+    }
+    as_shop("GET catalog/collections/counters/documents/a", NULL).fails(403, "no public fields");
+    for request in [
+        "PUT catalog/collections/items/documents/a",
+        "DELETE catalog/collections/items/documents/a",
+        "PUT catalog/collections/items",
+        "POST catalog/commit",
+        "GET catalog/locks/l",
+        "POST catalog/locks/l/release",
+        "GET catalog/runs/r",
+        "POST catalog/tasks/claim",
+        "GET undeclared/collections/items/documents/a",
+        "GET /operator/overview",
+        "GET /operator/journal/snapshot",
+    ] {
+        as_shop(request, json!({})).is(403);
+        api.call("wrong", request, json!({})).fails(401, "Bearer");
+    }
+    assert_eq!(
+        api.call("operator", "GET catalog/collections/items/documents/a", NULL).is(200)["secret"],
+        "MARKER"
+    );
+}
+
+fn http_declarations_reach_every_instance(shell: &Shell) {
+    let (one, two) = (Api::start(shell, ""), Api::start(shell, ""));
+    two.own("PUT collections/beers/documents/a", json!({})).fails(400, "declares no collection");
+    let declaration =
+        json!({ "indexes": [{ "name": "by_abv", "fields": ["abv"] }], "public": ["abv"] });
+    assert_eq!(one.own("PUT collections/beers?wait_ms=60000", declaration).is(200)["ready"], true);
+    one.own("PUT collections/items", json!({ "public": ["secret"] })).fails(400, "disagree");
+
+    two.own("PUT collections/beers/documents/a", json!({ "abv": 7, "cost": 1 })).is(204);
+    assert_eq!(two.get("ready?wait_ms=60000")["ready"], true);
+    assert_eq!(
+        two.call("shop", "GET catalog/collections/beers/documents/a", NULL).is(200),
+        json!({ "_id": "a", "abv": 7 })
+    );
+}

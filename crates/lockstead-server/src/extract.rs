@@ -1,0 +1,86 @@
+//! The parts of a request, with every refusal as a problem document.
+
+use axum::{
+    body::HttpBody,
+    extract::{self, FromRequest, FromRequestParts, Request},
+    http::{StatusCode, request::Parts},
+};
+use futures_util::TryStreamExt;
+use serde::de::DeserializeOwned;
+
+use crate::{
+    app::App,
+    problem::{Problem, Reply},
+};
+
+pub(crate) struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send> FromRequestParts<App> for Path<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, app: &App) -> Reply<Self> {
+        let path = extract::Path::from_request_parts(request, app).await;
+        path.map(|path| Self(path.0)).map_err(|e| Problem::invalid(e.body_text()))
+    }
+}
+
+pub(crate) struct Query<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, _: &App) -> Reply<Self> {
+        let query = extract::Query::try_from_uri(&request.uri);
+        query.map(|query| Self(query.0)).map_err(|e| Problem::invalid(e.body_text()))
+    }
+}
+
+/// A JSON body, whatever its stated type. An empty one is an empty object.
+pub(crate) struct Body<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<App> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, app: &App) -> Reply<Self> {
+        let Document(bytes) = Document::from_request(request, app).await?;
+        parse(if bytes.is_empty() { b"{}" } else { &bytes }).map(Self)
+    }
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
+    // Editors on Windows put a byte-order mark in front of a file.
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    serde_json::from_slice(json)
+        .map_err(|e| Problem::invalid(format!("the body is not valid: {:.300}", e.to_string())))
+}
+
+/// A body as it came, within the limits of size and time.
+pub(crate) struct Document(pub Vec<u8>);
+
+impl FromRequest<App> for Document {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, app: &App) -> Reply<Self> {
+        let (body, limit) = (request.into_body(), app.limits.body_bytes);
+        let check = |size: u64| {
+            let detail = || format!("a body is at most {limit} bytes");
+            let refusal = || Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too-large", detail());
+            (size <= limit as u64).then_some(()).ok_or_else(refusal)
+        };
+        check(body.size_hint().lower())?;
+        let read = async {
+            let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+            while let Some(chunk) =
+                chunks.try_next().await.map_err(|e| Problem::invalid(e.to_string()))?
+            {
+                check((bytes.len() + chunk.len()) as u64)?;
+                bytes.extend_from_slice(&chunk);
+            }
+            Ok(Self(bytes))
+        };
+        let late = |_| {
+            Problem::new(StatusCode::REQUEST_TIMEOUT, "too-slow", "the body did not arrive in time")
+        };
+        tokio::time::timeout(app.limits.client_timeout, read).await.map_err(late)?
+    }
+}

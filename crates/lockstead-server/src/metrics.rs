@@ -1,0 +1,146 @@
+//! Prometheus metrics and the request log. Metrics need no token, so no label holds a user's name.
+
+use axum::{
+    extract::{MatchedPath, Request, State},
+    middleware::Next,
+    response::Response,
+};
+use prometheus_client::{
+    encoding::{EncodeLabelSet, text},
+    metrics::{
+        counter::{ConstCounter, Counter},
+        family::Family,
+        gauge::ConstGauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+use tokio::time::Instant;
+
+use crate::{app::App, problem::Problem};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Outcome {
+    route: String,
+    status: u16,
+}
+
+pub(crate) struct Metrics {
+    requests: Family<Outcome, Counter>,
+    pub lock_waits: Histogram,
+    pub refused_renewals: Counter,
+    pub refused_connections: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let (requests, refused_renewals, refused_connections) = Default::default();
+        let lock_waits = Histogram::new(exponential_buckets(0.001, 4.0, 10));
+        Self { requests, lock_waits, refused_renewals, refused_connections }
+    }
+}
+
+/// Counts and logs every request. The log has routes and not paths, since keys are users' data.
+pub(crate) async fn record(State(app): State<App>, request: Request, next: Next) -> Response {
+    let (began, method) = (Instant::now(), request.method().clone());
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    let response = next.run(request).await;
+    let (route, status) =
+        (route.as_ref().map_or("other", MatchedPath::as_str), response.status().as_u16());
+    app.metrics.requests.get_or_create(&Outcome { route: route.to_owned(), status }).inc();
+    let ms = || began.elapsed().as_millis() as u64;
+    match response.extensions().get::<Problem>() {
+        Some(Problem { detail, .. }) if status >= 500 => {
+            tracing::warn!(%method, route, status, ms = ms(), detail, "request")
+        }
+        Some(_) => tracing::info!(%method, route, status, ms = ms(), "request"),
+        None => tracing::debug!(%method, route, status, ms = ms(), "request"),
+    }
+    response
+}
+
+/// What cannot be read from the store just now is left out.
+pub(crate) async fn render(app: &App) -> String {
+    let (mut all, own, counters) =
+        (Registry::with_prefix("lockstead"), &app.metrics, app.store.counters());
+    let gauge = |value: u64| ConstGauge::new(value.cast_signed());
+    all.register("http_requests", "Requests, by route and status", own.requests.clone());
+    all.register(
+        "http_refused_connections",
+        "Connections closed for being over the limit",
+        own.refused_connections.clone(),
+    );
+    all.register("waiting_requests", "Requests in a long poll", gauge(app.waiting() as u64));
+    all.register(
+        "lock_wait_seconds",
+        "How long grants of locks and terms took",
+        own.lock_waits.clone(),
+    );
+    all.register(
+        "lost_leases",
+        "Holders removed because their leases ran out",
+        ConstCounter::new(counters.deposed_holders),
+    );
+    all.register(
+        "refused_renewals",
+        "Renewals of locks, terms and tasks that came too late",
+        own.refused_renewals.clone(),
+    );
+    all.register(
+        "management_calls",
+        "This process's requests to management interfaces",
+        ConstCounter::new(counters.management_calls),
+    );
+    if let Ok(heals) = heals(app).await {
+        all.register(
+            "index_heals",
+            "How often the indexes that exist were started again",
+            gauge(heals),
+        );
+    }
+    if let Ok(journal) = app.store.journal()
+        && let Ok(standing) = journal.standing().await
+    {
+        all.register(
+            "journal_position",
+            "The embedded store's last commit",
+            gauge(standing.position),
+        );
+        if let Some((following, lag)) = standing.following().zip(standing.lag()) {
+            let is_healthy = following.complaint(app.store.clock().wall()).is_none();
+            all.register(
+                "replica_lag_commits",
+                "How far the replica is behind its source",
+                gauge(lag),
+            );
+            all.register(
+                "replica_healthy",
+                "1 if it is a current prefix of its source",
+                gauge(is_healthy.into()),
+            );
+        }
+    }
+    let mut page = String::new();
+    // Writing to a string does not fail.
+    let _ = text::encode(&mut page, &all);
+    page
+}
+
+async fn heals(app: &App) -> lockstead::Result<u64> {
+    let count = async {
+        let mut heals = 0;
+        for service in app.services().await? {
+            heals += service
+                .storage_report()
+                .await?
+                .pieces
+                .iter()
+                .map(|piece| u64::from(piece.heals))
+                .sum::<u64>();
+        }
+        Ok(heals)
+    };
+    // A scrape matters most while the store is away.
+    let counted = tokio::time::timeout(std::time::Duration::from_secs(2), count).await;
+    counted.unwrap_or_else(|_| Err(lockstead::Error::unavailable("the store did not answer")))
+}

@@ -1,0 +1,108 @@
+//! The source's side of replication between hosts.
+
+use std::net::SocketAddr;
+
+use axum::{
+    Extension, Json,
+    extract::{ConnectInfo, State},
+    http::header,
+    response::{IntoResponse, Response},
+};
+use futures_util::StreamExt;
+use lockstead::{
+    Error,
+    replica::{LocalTransport, Standing, Transport},
+};
+use lockstead_core::locked;
+use serde::Deserialize;
+use tokio::time::Instant;
+use tokio_util::io::ReaderStream;
+use utoipa::{IntoParams, ToSchema};
+
+use super::Wait;
+use crate::{
+    access::Operator,
+    app::App,
+    extract::{Body, Query},
+    problem::Reply,
+};
+
+/// How many hosts' followers the dashboard shows.
+const MAX_FOLLOWERS: usize = 64;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Position {
+    /// The follower's position.
+    after: u64,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Demotion {
+    /// The id under which the replica asks.
+    successor: u64,
+}
+
+/// Read the embedded store's journal, in the format of a feed.
+#[utoipa::path(
+    get, path = "/operator/journal", tag = "replication", params(Position, Wait),
+    responses((status = 200, description = "A feed", content_type = "application/octet-stream"))
+)]
+pub(super) async fn feed(
+    _: Operator,
+    State(app): State<App>,
+    Extension(ConnectInfo(peer)): Extension<ConnectInfo<SocketAddr>>,
+    Query(Position { after }): Query<Position>,
+    Query(Wait { wait_ms }): Query<Wait>,
+) -> Reply<Vec<u8>> {
+    let (source, wait) = (LocalTransport::new(&app.store)?, app.wait(wait_ms));
+    {
+        let mut followers = locked(&app.followers);
+        followers.insert(peer.ip(), (after, Instant::now()));
+        let oldest = followers.iter().min_by_key(|(_, (_, at))| *at).map(|(host, _)| *host);
+        oldest.filter(|_| followers.len() > MAX_FOLLOWERS).map(|host| followers.remove(&host));
+    }
+    Ok(app.long_poll(wait, source.fetch(after, wait)).await??.encode())
+}
+
+/// Download a backup of the embedded store.
+#[utoipa::path(
+    get, path = "/operator/journal/snapshot", tag = "replication",
+    responses((status = 200, description = "A backup", content_type = "application/octet-stream"))
+)]
+pub(super) async fn snapshot(_: Operator, State(app): State<App>) -> Reply<Response> {
+    let journal = app.store.journal()?;
+    let staging = journal.staging().await?;
+    let path = staging.path("snapshot.db");
+    journal.snapshot(&path).await?;
+    let failed = |error| Error::unavailable(format!("cannot read the snapshot: {error}"));
+    let file = tokio::fs::File::open(&path).await.map_err(failed)?;
+    let length = file.metadata().await.map_err(failed)?.len().to_string();
+    // The open file outlives its folder.
+    let _ = tokio::task::spawn_blocking(move || drop(staging)).await;
+    let body = axum::body::Body::from_stream(ReaderStream::with_capacity(file, 1 << 16).boxed());
+    Ok((
+        [
+            (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+            (header::CONTENT_LENGTH, length),
+        ],
+        body,
+    )
+        .into_response())
+}
+
+/// Make the embedded store refuse writes for good. `replica promote` calls this.
+#[utoipa::path(
+    post, path = "/operator/journal/demote", tag = "replication", request_body = Demotion,
+    responses((status = 200, description = "Where the store stands", body = Object))
+)]
+pub(super) async fn demote(
+    _: Operator,
+    State(app): State<App>,
+    Body(asked): Body<Demotion>,
+) -> Reply<Json<Standing>> {
+    let standing = LocalTransport::new(&app.store)?.demote(asked.successor).await?;
+    tracing::warn!(position = standing.position, "demoted, for a replica to take over");
+    Ok(Json(standing))
+}

@@ -1,0 +1,228 @@
+//! Locks. A hold lives in the store alone, and its client renews it.
+
+use std::time::Duration;
+
+use axum::{Json, extract::State, http::StatusCode};
+use lockstead::{
+    Error, ErrorKind,
+    lock::{self, DEFAULT_LEASE, Lock, LockStatus},
+};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+use utoipa::ToSchema;
+
+use super::{InService, Named};
+use crate::{
+    Tokens,
+    access::Own,
+    app::App,
+    extract::{Body, Path},
+    problem::{Problem, Reply},
+};
+
+/// Watching a holder that looks dead outlasts the wait that was asked for, but not by more than this.
+const OVERTIME: Duration = Duration::from_secs(35);
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Acquire {
+    /// Any text that is this request's alone. A repetition takes over its place in the queue, or gets
+    /// its grant again.
+    request_id: Option<String>,
+    /// How long to wait; 0, the default, only tries.
+    #[serde(default)]
+    wait_ms: u64,
+    /// How long others wait once the client stops renewing; 30,000 by default.
+    #[schema(minimum = 500, maximum = 86400000)]
+    lease_ms: Option<u64>,
+    /// Refuse renewals after this long.
+    #[schema(minimum = 1)]
+    max_hold_ms: Option<u64>,
+    /// Hold it together with other shared holders.
+    #[serde(default)]
+    shared: bool,
+    /// Take one of this many places.
+    #[schema(minimum = 1, maximum = 2048)]
+    permits: Option<u32>,
+    /// What operators see this client as.
+    holder: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Grant {
+    /// Higher than that of every earlier grant. It names the grant for renewing and releasing.
+    #[schema(pattern = "^[0-9]+$")]
+    token: String,
+    /// Send it as `Lockstead-Fence` to have a write refused once the grant has ended.
+    fence: String,
+    /// How long the grant can be relied on, counted from when the request was sent.
+    valid_for_ms: u64,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Held {
+    #[schema(pattern = "^[0-9]+$")]
+    token: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Renewed {
+    /// How long it can be relied on, counted from when the request was sent.
+    valid_for_ms: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Queue {
+    pub holders: Vec<Claimant>,
+    /// In order.
+    pub waiters: Vec<Claimant>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Claimant {
+    holder: String,
+    /// The machine of its process, or of the server that it asked.
+    host: String,
+    pid: u32,
+    /// `exclusive`, `shared`, or `one of N`.
+    mode: String,
+    token: Option<String>,
+    age_ms: u64,
+    /// Whether it has been deposed, and is only being given time to stop.
+    revoked: bool,
+    /// Whether it seems to have stopped renewing.
+    silent: bool,
+}
+
+impl From<LockStatus> for Queue {
+    fn from(LockStatus { holders, waiters, .. }: LockStatus) -> Self {
+        let describe = |one: lock::Claimant| Claimant {
+            holder: one.identity,
+            host: one.host,
+            pid: one.pid,
+            mode: one.mode.to_string(),
+            token: one.token.map(|token| token.to_string()),
+            age_ms: one.age.as_millis() as u64,
+            revoked: one.is_revoked,
+            silent: one.looks_dead,
+        };
+        let [holders, waiters] =
+            [holders, waiters].map(|all| all.into_iter().map(describe).collect());
+        Self { holders, waiters }
+    }
+}
+
+pub(super) fn lease(millis: Option<u64>) -> Duration {
+    millis.map_or(DEFAULT_LEASE, Duration::from_millis)
+}
+
+pub(super) async fn grant(
+    app: &App,
+    lock: Lock,
+    request_id: Option<String>,
+    wait_ms: u64,
+) -> Reply<Json<Grant>> {
+    let (request_id, wait, began) =
+        (request_id.unwrap_or_else(Tokens::generate), app.wait(wait_ms), Instant::now());
+    let acquire = tokio::time::timeout(wait + OVERTIME, lock.acquire_detached(&request_id, wait));
+    let busy = |_| {
+        Error::new(
+            ErrorKind::Busy,
+            "the lock's holder looks dead, and its lease has yet to run out",
+        )
+    };
+    let granted = app.long_poll(wait, acquire).await?.map_err(busy)??;
+    app.metrics.lock_waits.observe(began.elapsed().as_secs_f64());
+    let (token, fence) = (granted.fence.token().to_string(), granted.fence.to_string());
+    Ok(Json(Grant { token, fence, valid_for_ms: granted.valid_for.as_millis() as u64 }))
+}
+
+impl Held {
+    fn token(&self) -> Reply<u64> {
+        self.token
+            .parse()
+            .map_err(|_| Problem::invalid("that is not a token: send the one that the grant had"))
+    }
+
+    pub(super) async fn renew(&self, app: &App, lock: Lock) -> Reply<Json<Renewed>> {
+        renewed(app, lock.renew_detached(self.token()?).await)
+    }
+
+    pub(super) async fn release(&self, lock: Lock) -> Reply<StatusCode> {
+        Ok(lock.release_detached(self.token()?).await.map(|()| StatusCode::NO_CONTENT)?)
+    }
+}
+
+pub(super) fn renewed(app: &App, valid_for: lockstead::Result<Duration>) -> Reply<Json<Renewed>> {
+    let is_late = valid_for.as_ref().is_err_and(|error| error.kind() == ErrorKind::LockLost);
+    app.metrics.refused_renewals.inc_by(is_late.into());
+    Ok(Json(Renewed { valid_for_ms: valid_for?.as_millis() as u64 }))
+}
+
+/// Wait in order for a lock. Closing the connection leaves the queue.
+#[utoipa::path(
+    post, path = "/v1/{service}/locks/{name}/acquire", tag = "locks", params(InService, Named), request_body = Acquire,
+    responses((status = 200, description = "Granted", body = Grant))
+)]
+pub(super) async fn acquire(
+    Own(service): Own,
+    State(app): State<App>,
+    Path(Named { name }): Path<Named>,
+    Body(asked): Body<Acquire>,
+) -> Reply<Json<Grant>> {
+    let mut lock =
+        match (service.lock(name).lease(lease(asked.lease_ms)), asked.shared, asked.permits) {
+            (lock, false, None) => lock,
+            (lock, true, None) => lock.shared(),
+            (lock, false, Some(permits)) => lock.permits(permits),
+            (_, true, Some(_)) => {
+                return Err(Problem::invalid("a lock is either shared or has permits"));
+            }
+        };
+    lock = asked
+        .max_hold_ms
+        .into_iter()
+        .fold(lock, |lock, limit| lock.max_hold(Duration::from_millis(limit)));
+    grant(&app, asked.holder.into_iter().fold(lock, Lock::label), asked.request_id, asked.wait_ms)
+        .await
+}
+
+/// Renew a hold, well before it runs out.
+#[utoipa::path(
+    post, path = "/v1/{service}/locks/{name}/renew", tag = "locks", params(InService, Named), request_body = Held,
+    responses((status = 200, description = "Renewed", body = Renewed))
+)]
+pub(super) async fn renew_lock(
+    Own(service): Own,
+    State(app): State<App>,
+    Path(Named { name }): Path<Named>,
+    Body(held): Body<Held>,
+) -> Reply<Json<Renewed>> {
+    held.renew(&app, service.lock(name)).await
+}
+
+/// Release a hold. A later holder is never affected.
+#[utoipa::path(
+    post, path = "/v1/{service}/locks/{name}/release", tag = "locks", params(InService, Named), request_body = Held,
+    responses((status = 204, description = "Released"))
+)]
+pub(super) async fn release(
+    Own(service): Own,
+    Path(Named { name }): Path<Named>,
+    Body(held): Body<Held>,
+) -> Reply<StatusCode> {
+    held.release(service.lock(name)).await
+}
+
+/// Show who holds a lock and who waits.
+#[utoipa::path(
+    get, path = "/v1/{service}/locks/{name}", tag = "locks", params(InService, Named),
+    responses((status = 200, description = "Its holders and waiters", body = Queue))
+)]
+pub(super) async fn inspect_lock(
+    Own(service): Own,
+    Path(Named { name }): Path<Named>,
+) -> Reply<Json<Queue>> {
+    Ok(Json(service.lock(name).status().await?.into()))
+}

@@ -1,0 +1,147 @@
+//! Runs of workflows.
+
+use std::collections::BTreeMap;
+
+use axum::{Json, extract::State, http::StatusCode};
+use futures_util::{StreamExt, TryStreamExt};
+use lockstead::{
+    Value,
+    workflow::{Graph, Run, RunState, RunStatus},
+};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{InService, Named, Wait};
+use crate::{
+    access::Own,
+    app::App,
+    extract::{Body, Path, Query},
+    problem::Reply,
+};
+
+const PAGE: usize = 100;
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Submitted {
+    id: String,
+}
+
+impl Submitted {
+    pub(super) fn of(run: &Run) -> Json<Self> {
+        Json(Self { id: run.id().to_owned() })
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct RunWithResults {
+    #[serde(flatten)]
+    status: RunStatus,
+    /// The result of each task that has one.
+    results: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct After {
+    /// What the previous page ended with.
+    cursor: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Runs {
+    runs: Vec<RunStatus>,
+    /// It is null on the last page.
+    cursor: Option<String>,
+}
+
+/// Start a run under a new id.
+#[utoipa::path(
+    post, path = "/v1/{service}/runs", tag = "workflows", params(InService), request_body = Graph,
+    responses((status = 200, description = "Started", body = Submitted))
+)]
+pub(super) async fn submit(Own(service): Own, Body(graph): Body<Graph>) -> Reply<Json<Submitted>> {
+    Ok(Submitted::of(&service.workflows().submit(&graph).await?))
+}
+
+/// Start a run under this id, unless it has been started.
+#[utoipa::path(
+    put, path = "/v1/{service}/runs/{name}", tag = "workflows", params(InService, Named), request_body = Graph,
+    responses((status = 200, description = "Started, now or earlier", body = Submitted))
+)]
+pub(super) async fn submit_as(
+    Own(service): Own,
+    Path(Named { name }): Path<Named>,
+    Body(graph): Body<Graph>,
+) -> Reply<Json<Submitted>> {
+    Ok(Submitted::of(&service.workflows().submit_as(name, &graph).await?))
+}
+
+/// List runs in the order of their ids, a hundred at a time.
+#[utoipa::path(
+    get, path = "/v1/{service}/runs", tag = "workflows", params(InService, After),
+    responses((status = 200, description = "A page of runs", body = Runs))
+)]
+pub(super) async fn list_runs(
+    Own(service): Own,
+    Query(After { cursor }): Query<After>,
+) -> Reply<Json<Runs>> {
+    let runs: Vec<_> = service.workflows().list(cursor.as_deref()).take(PAGE).try_collect().await?;
+    Ok(Json(Runs { cursor: runs.get(PAGE - 1).map(|last| last.id.clone()), runs }))
+}
+
+/// Show a run: now, or once it has ended.
+#[utoipa::path(
+    get, path = "/v1/{service}/runs/{name}", tag = "workflows", params(InService, Named, Wait),
+    responses((status = 200, description = "The run", body = RunWithResults))
+)]
+pub(super) async fn get_run(
+    Own(service): Own,
+    State(app): State<App>,
+    Path(Named { name }): Path<Named>,
+    Query(Wait { wait_ms }): Query<Wait>,
+) -> Reply<Json<RunWithResults>> {
+    let (run, wait) = (service.workflows().run(name), app.wait(wait_ms));
+    let status = match if wait.is_zero() { None } else { app.up_to(wait, run.wait()).await? } {
+        Some(ended) => ended?,
+        None => run.status().await?,
+    };
+    let results =
+        if status.state == RunState::Damaged { BTreeMap::new() } else { run.results().await? };
+    Ok(Json(RunWithResults { status, results }))
+}
+
+/// Remove a run that has ended.
+#[utoipa::path(
+    delete, path = "/v1/{service}/runs/{name}", tag = "workflows", params(InService, Named),
+    responses((status = 204, description = "Removed"))
+)]
+pub(super) async fn remove_run(
+    Own(service): Own,
+    Path(Named { name }): Path<Named>,
+) -> Reply<StatusCode> {
+    Ok(service.workflows().run(name).remove().await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// End a run and its sub-runs.
+#[utoipa::path(
+    post, path = "/v1/{service}/runs/{name}/cancel", tag = "workflows", params(InService, Named),
+    responses((status = 204, description = "It has ended"))
+)]
+pub(super) async fn cancel(
+    Own(service): Own,
+    Path(Named { name }): Path<Named>,
+) -> Reply<StatusCode> {
+    Ok(service.workflows().run(name).cancel().await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// Give new attempts to the tasks that kept a run from succeeding.
+#[utoipa::path(
+    post, path = "/v1/{service}/runs/{name}/retry", tag = "workflows", params(InService, Named),
+    responses((status = 204, description = "It goes on"))
+)]
+pub(super) async fn retry(
+    Own(service): Own,
+    Path(Named { name }): Path<Named>,
+) -> Reply<StatusCode> {
+    Ok(service.workflows().run(name).retry().await.map(|()| StatusCode::NO_CONTENT)?)
+}
