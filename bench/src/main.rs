@@ -1,12 +1,16 @@
 //! Lockstead's benchmarks. Start them with `bench/run`, which provides the peers.
 
 mod documents;
+mod http;
+mod journal;
 mod locks;
 mod mongo;
 mod options;
 mod report;
 mod rounds;
+mod scale;
 mod schema;
+mod workflow;
 
 use clap::Parser;
 
@@ -27,6 +31,11 @@ async fn main() -> anyhow::Result<()> {
         Area::Locks => locks::run(&options, &mut report).await?,
         Area::Documents => documents::run(&options, &mut report).await?,
         Area::Schema => schema::run(&options, &mut report).await?,
+        Area::Journal => journal::run(&options, &mut report).await?,
+        Area::Workflow => workflow::run(&options, &mut report).await?,
+        Area::Http => http::run(&options, &mut report).await?,
+        Area::Scale => scale::run(&options, &mut report).await?,
+        Area::BareAxum => return http::bare_axum().await,
         Area::SchemaMember => return schema::member::run().await,
     }
     report.finish()

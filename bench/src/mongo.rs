@@ -16,6 +16,23 @@ pub async fn start() -> Result<Mongod> {
     Ok(tokio::task::spawn_blocking(Mongod::replica_set).await?)
 }
 
+/// An empty store of either kind, which goes when this is dropped.
+pub struct Site {
+    pub url: String,
+    _place: (tempfile::TempDir, Option<Mongod>),
+}
+
+impl Site {
+    pub const KINDS: [&str; 2] = ["embedded", "mongodb"];
+
+    pub async fn new(kind: &str) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let mongod = if kind == "mongodb" { Some(start().await?) } else { None };
+        let file = || folder.path().join("store.db").display().to_string();
+        Ok(Self { url: mongod.as_ref().map_or_else(file, Mongod::url), _place: (folder, mongod) })
+    }
+}
+
 /// A client that is as durable as Lockstead's.
 pub async fn bare_client(url: &str) -> Result<Client> {
     let mut options = ClientOptions::parse(url).await?;

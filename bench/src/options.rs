@@ -7,6 +7,13 @@ pub enum Area {
     Locks,
     Documents,
     Schema,
+    Journal,
+    Workflow,
+    Http,
+    Scale,
+    // The baseline that `Http` starts.
+    #[value(hide = true)]
+    BareAxum,
     // One of the processes that `Schema` starts.
     #[value(hide = true)]
     SchemaMember,

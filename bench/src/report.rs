@@ -91,7 +91,7 @@ impl Row {
             cell(self.baseline.as_ref().map(|baseline| figure(baseline.median()))),
             self.unit.into(),
             cell(self.ratio().map(|ratio| format!("{ratio:.2}"))),
-            cell(self.target.map(|target| format!("{target:.1}")).or(limit)),
+            cell(self.target.map(|target| format!("{target:?}")).or(limit)),
             cell(self.is_met().map(|is_met| if is_met { "met" } else { "short" }.into())),
         ]
     }

@@ -1,8 +1,9 @@
 //! Interleaved runs and their medians.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use futures_util::future::try_join_all;
 
 /// An uncounted run this long opens connections and fills caches.
 pub const WARM_UP: Duration = Duration::from_millis(300);
@@ -21,6 +22,31 @@ pub async fn interleave<Side, T>(
         }
     }
     Ok(results)
+}
+
+/// How many times a second some tasks, each with a state of its own, get `step` done together.
+pub async fn rate<S: Send + 'static, F>(
+    states: impl IntoIterator<Item = S>,
+    length: Duration,
+    step: impl Fn(S) -> F + Clone + Send + 'static,
+) -> Result<f64>
+where
+    F: Future<Output = Result<S>> + Send,
+{
+    let began = Instant::now();
+    let tasks = states.into_iter().map(|mut state| {
+        let step = step.clone();
+        let task = tokio::spawn(async move {
+            let mut steps = 0_u32;
+            while began.elapsed() < length {
+                (state, steps) = (step(state).await?, steps + 1);
+            }
+            anyhow::Ok(steps)
+        });
+        async { task.await? }
+    });
+    let steps: u32 = try_join_all(tasks).await?.into_iter().sum();
+    Ok(f64::from(steps) / began.elapsed().as_secs_f64())
 }
 
 /// One side's figure in each round. There is at least one.

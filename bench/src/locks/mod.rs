@@ -1,8 +1,8 @@
 //! The `locks` area: Lockstead against Curator and against a polling lock on MongoDB.
 
 mod cases;
-mod contest;
-mod curator;
+pub mod contest;
+pub mod curator;
 mod ours;
 mod polling;
 mod sides;

@@ -10,6 +10,7 @@ use super::{Contender, View, grace, revise::Draft};
 use crate::lock::{
     lost,
     record::{Entry, micros, millis},
+    table::Client,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +39,10 @@ impl Errand {
 }
 
 impl Entry {
+    fn move_to(&mut self, client: &Client) {
+        (self.client, self.host, self.pid) = (client.id, client.host.clone(), std::process::id());
+    }
+
     /// What is left of its maximum hold. The holder's clock is out of reach, and a wrong wall clock
     /// can only lengthen or shorten a hold.
     fn hold_left(&self, wall: Duration) -> Duration {
@@ -92,7 +97,8 @@ impl Contender {
                     let entry = &mut entries[place];
                     // Whoever renews last is the one that watches it run out.
                     (entry.beat, entry.renewed) = (entry.beat.wrapping_add(1), millis(draft.wall));
-                    (entry.client, draft.is_weighty) = (self.client.id, true);
+                    entry.move_to(&self.client);
+                    draft.is_weighty = true;
                     errand.drafted = Some(
                         (entry.lease() - grace(entry.lease())).min(entry.hold_left(draft.wall)),
                     );
@@ -149,7 +155,8 @@ impl Contender {
         }
         // Its holder may be relying on the lease that it had.
         (ticket.request.lease, ticket.is_borrowed) = (entry.lease(), entry.token.is_some());
-        (entry.ticket, entry.client) = (ticket.id, self.client.id);
+        entry.ticket = ticket.id;
+        entry.move_to(&self.client);
         (entry.beat, entry.renewed, draft.is_weighty) = (micros(draft.now), millis(wall), true);
         Some(Ok(()))
     }
