@@ -1,6 +1,6 @@
 //! Accepting connections, with or without TLS, and draining them.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use axum::{Router, extract::ConnectInfo};
 use hyper::{server::conn::http1, service::Service};
@@ -11,7 +11,7 @@ use hyper_util::{
 use lockstead::{Error, Result, Store};
 use rustls_pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, Interest},
     net::{TcpListener, TcpSocket, TcpStream},
     task::JoinSet,
 };
@@ -150,7 +150,24 @@ struct Connection {
 }
 
 impl Connection {
+    /// When the client closes the connection, its request is dropped, and so leaves any queue. hyper
+    /// misses the close if bytes follow the request, so a second descriptor watches for it.
     async fn open(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+        let watcher =
+            stream.as_fd().try_clone_to_owned().and_then(|fd| TcpStream::from_std(fd.into()));
+        let Ok(watcher) = watcher else {
+            self.app.metrics.refused_connections.inc();
+            return;
+        };
+        tokio::select! {
+            biased;
+            () = self.negotiate(stream, tls) => {}
+            // Unlike `READABLE`, this wakes for the close and not for data.
+            _ = watcher.ready(Interest::PRIORITY) => {}
+        }
+    }
+
+    async fn negotiate(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
         let patience = self.app.limits.client_timeout;
         let _ = stream.set_nodelay(true);
         let mut stream = TimeoutWriter::new(stream);
@@ -168,7 +185,6 @@ impl Connection {
         }
     }
 
-    /// When the client closes the connection, its request is dropped, and so leaves any queue.
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let Self { app, router, peer } = self;
         let router = TowerToHyperService::new(router);

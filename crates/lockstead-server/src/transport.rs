@@ -1,6 +1,6 @@
 //! Following a store through its server.
 
-use std::{path::Path, time::Duration};
+use std::{net::IpAddr, path::Path, time::Duration};
 
 use lockstead::{
     Error, Result,
@@ -45,6 +45,14 @@ impl HttpTransport {
         let url = url.ok_or_else(|| {
             Error::invalid("a server's URL is http[s]://HOST:PORT, without a login or a query")
         })?;
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let is_loopback =
+            host.parse().map_or(host == "localhost", |ip: IpAddr| ip.to_canonical().is_loopback());
+        if url.scheme() == "http" && !is_loopback {
+            return Err(Error::invalid(format!(
+                "plain HTTP to {host} would show the operator's token to the network; use https"
+            )));
+        }
         // The token must go to this server and no other.
         let mut client = Client::builder()
             .redirect(Policy::none())
@@ -127,5 +135,18 @@ impl Transport for HttpTransport {
 
     fn source(&self) -> Option<String> {
         Some(self.base.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_stays_on_loopback() {
+        let is_allowed =
+            |host| HttpTransport::new(&format!("http://{host}:7070"), "t", None).is_ok();
+        assert_eq!(["127.0.0.1", "[::1]", "localhost"].map(is_allowed), [true; 3]);
+        assert_eq!(["192.0.2.1", "[2001:db8::1]", "localhost.example"].map(is_allowed), [false; 3]);
     }
 }

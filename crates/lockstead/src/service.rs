@@ -170,7 +170,7 @@ impl Service {
     /// A declaration together with the manifest's.
     pub(crate) fn over_manifest(&self, spec: &CollectionSpec) -> Result<CollectionSpec> {
         let fixed = self.0.in_manifest.iter().find(|fixed| fixed.name == spec.name);
-        fixed.map_or(Ok(spec.clone()), |fixed| fixed.merged(spec))
+        fixed.map_or(Ok(spec.clone()), |fixed| fixed.extended(spec))
     }
 
     /// Makes a declaration the one in force, and sets the manager to work on it.

@@ -86,6 +86,9 @@ function alarms({ services, replication }) {
     ...runs
       .filter((run) => ["failed", "parked", "damaged"].includes(run.state))
       .map((run) => `The run ${name}/${cut(run.id, 80)} is ${run.state}`),
+    ...runs
+      .filter((run) => run.state === "running" && run.tasks.some((task) => task.state === "failed"))
+      .map((run) => `The run ${name}/${cut(run.id, 80)} has a failed task`),
   ]);
   for (const { peer, trouble, silence } of replication?.links ?? []) {
     if (trouble || silence >= SILENT_SECONDS) found.push(`Replication, ${peer}: ${trouble ?? "it has gone silent"}`);
@@ -231,7 +234,11 @@ function graph(tasks) {
     places.set(id, { column, x, y });
     for (const parent of parents) {
       const [fromX, fromY, toY] = [parent.x + width, parent.y + height / 2, y + height / 2];
-      edges.push(svg("path", { d: `M${fromX} ${fromY}C${fromX + gapX / 2} ${fromY} ${x - gapX / 2} ${toY} ${x} ${toY}` }));
+      // An edge that skips a column runs between the rows, so that it seems to touch no other task.
+      const lane = fromY + (column > parent.column + 1 ? (height + gapY) / 2 : 0);
+      const bend = (/** @type {number} */ drop) => `c${gapX / 2} 0 ${gapX / 2} ${drop} ${gapX} ${drop}`;
+      const detour = lane === fromY ? "" : `${bend(lane - fromY)}H${x - gapX}`;
+      edges.push(svg("path", { d: `M${fromX} ${fromY}${detour}${bend(toY - lane)}` }));
     }
     const detail = `${state}${progress ? ` ${progress.percent}%` : ""}${attempts > 1 ? ` ×${attempts}` : ""}`;
     const box = svg("rect", { x, y, width, height, rx: 5 });

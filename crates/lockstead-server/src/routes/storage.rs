@@ -54,7 +54,7 @@ pub(super) struct Storage {
     ready: bool,
 }
 
-/// Declare a collection, for every instance. It adds to earlier declarations, and removes nothing.
+/// Declare a collection, for every instance. It adds to earlier declarations, and may change only their public fields.
 #[utoipa::path(
     put, path = "/v1/{service}/collections/{collection}", tag = "storage",
     params(InService, InCollection, Wait), request_body = Declaration,

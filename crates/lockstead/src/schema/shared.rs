@@ -2,7 +2,7 @@
 
 use futures_util::TryStreamExt;
 use lockstead_core::{
-    CollectionName, Result,
+    CollectionName, Error, Result,
     seam::{Durability, Outcome},
 };
 use serde::{Deserialize, Serialize};
@@ -25,9 +25,23 @@ pub(crate) fn declaration_key(collection: &CollectionName) -> String {
     format!("{}{collection}", KEYS[0])
 }
 
+impl CollectionSpec {
+    /// Merges a later declaration. Documents may have been stored meanwhile, so it cannot name another source.
+    pub(crate) fn extended(&self, later: &Self) -> Result<Self> {
+        let merged = self.merged(later)?;
+        if merged.source != self.source {
+            return Err(Error::invalid(format!(
+                "`{}` is stored in `{}`, and its source cannot change",
+                self.name, self.source
+            )));
+        }
+        Ok(merged)
+    }
+}
+
 impl Service {
     /// Declares a collection for every process that [adopts](Self::adopt) it, without waiting for its
-    /// storage. It adds to an earlier such declaration, or replaces one that it disagrees with. It may
+    /// storage. It adds to an earlier such declaration, and may change only its public fields. It may
     /// not disagree with the manifest.
     pub async fn declare_for_all(&self, spec: CollectionSpec) -> Result<Collection> {
         spec.check()?;
@@ -35,8 +49,13 @@ impl Service {
         loop {
             let (version, earlier): (_, Declaration) =
                 stored::read(self.backend(), self.namespace(), &key).await?;
-            let merged =
-                earlier.spec.and_then(|earlier| earlier.merged(&spec).ok()).unwrap_or(spec.clone());
+            let merged = match earlier.spec {
+                Some(mut earlier) => {
+                    earlier.public.retain(|_| spec.public.is_empty());
+                    earlier.extended(&spec)?
+                }
+                None => spec.clone(),
+            };
             let whole = self.over_manifest(&merged)?;
             let declaration = Declaration { format: Format, spec: Some(merged) };
             let place = (&*key, version);

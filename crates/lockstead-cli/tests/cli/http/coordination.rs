@@ -1,5 +1,7 @@
 //! Locks, elections and workflows.
 
+use std::io::Write;
+
 use lockstead::{Value, json};
 use lockstead_testkit::{harness::eventually, named};
 use nix::sys::{
@@ -18,6 +20,7 @@ pub const CASES: Cases = named![
 pub const EMBEDDED_CASES: Cases = named![
     a_dead_client_loses_its_lock_although_the_server_lives,
     every_mode_of_lock_is_there,
+    repetitions_and_stray_bytes_leave_nothing_in_the_queue,
     leaders_are_elected_and_observed,
     a_thousand_waiters_hold_up_no_read_and_more_are_refused,
 ];
@@ -93,6 +96,30 @@ fn a_dead_client_loses_its_lock_although_the_server_lives(shell: &Shell) {
     ] {
         assert!(metrics.contains(line), "{metrics}");
     }
+}
+
+fn repetitions_and_stray_bytes_leave_nothing_in_the_queue(shell: &Shell) {
+    let api = Api::start(shell, "");
+    let acquire = |body| api.own("POST locks/l/acquire", body);
+    acquire(json!({ "request_id": "holder", "max_hold_ms": 20_000 })).is(200);
+    let again = acquire(json!({ "request_id": "holder" })).is(200);
+    assert!(again["valid_for_ms"].as_u64().unwrap() < 24_000, "{again}");
+
+    let first = api.wait_for_lock("l", "w");
+    await_waiters(&api, 1);
+    acquire(json!({ "request_id": "w" })).fails(423, "still in the queue");
+    acquire(json!({ "request_id": "w", "shared": true, "wait_ms": 60_000 })).fails(400, "in use");
+    let second = api.wait_for_lock("l", "w");
+    finish(first).fails(409, "a later request");
+    await_waiters(&api, 1);
+    drop(second);
+    await_waiters(&api, 0);
+
+    let mut sloppy = api.wait_for_lock("l", "sloppy");
+    await_waiters(&api, 1);
+    sloppy.write_all(b"\r\n").unwrap();
+    drop(sloppy);
+    await_waiters(&api, 0);
 }
 
 fn every_mode_of_lock_is_there(shell: &Shell) {

@@ -128,6 +128,12 @@ fn http_declarations_reach_every_instance(shell: &Shell) {
     assert_eq!(one.own("PUT collections/beers?wait_ms=60000", declaration).is(200)["ready"], true);
     one.own("PUT collections/items", json!({ "public": ["secret"] })).fails(400, "disagree");
 
+    let clash = json!({ "indexes": [{ "name": "by_abv", "fields": ["cost"] }] });
+    one.own("PUT collections/beers", clash).fails(400, "disagree");
+    for moved in ["PUT collections/beers", "PUT collections/items"] {
+        one.own(moved, json!({ "source": "other" })).fails(400, "cannot change");
+    }
+
     two.own("PUT collections/beers/documents/a", json!({ "abv": 7, "cost": 1 })).is(204);
     assert_eq!(two.get("ready?wait_ms=60000")["ready"], true);
     assert_eq!(

@@ -6,9 +6,9 @@ use std::time::Duration;
 use lockstead_core::{Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 
-use super::{Contender, View, grace, revise::Draft};
+use super::{Contender, Intent, View, grace, revise::Draft};
 use crate::lock::{
-    lost,
+    busy, lost,
     record::{Entry, micros, millis},
     table::Client,
 };
@@ -138,15 +138,18 @@ impl Contender {
     }
 
     /// Gives a waiting ticket the entry of an earlier request with its id, whether that holds or
-    /// waits. `None` if there is none.
+    /// waits. `None` if there is none. The earlier ticket keeps its entry until this has landed, so a
+    /// repetition that is refused or cancelled leaves none behind.
     pub(super) fn resume(&mut self, place: usize, draft: &mut Draft) -> Option<Result<()>> {
-        let (ticket, wall) = (&mut self.tickets[place], draft.wall);
+        let ((ticket, later), wall) = (self.tickets[place..].split_first_mut()?, draft.wall);
         ticket.request.id.as_ref()?;
         let is_same =
             |entry: &&mut Entry| entry.request == ticket.request.id && entry.may_go_on(wall);
         let entry = draft.record.entries.iter_mut().find(is_same)?;
-        if ticket.was_queued {
+        if ticket.was_queued || later.iter().any(|later| later.id == entry.ticket) {
             return Some(Err(superseded()));
+        } else if ticket.request.intent == Intent::Try && entry.token.is_none() {
+            return Some(Err(busy(&self.id, "that request is still in the queue")));
         } else if entry.mode != ticket.request.mode {
             return Some(Err(Error::invalid(format!(
                 "that request id is in use as {}",
@@ -155,6 +158,8 @@ impl Contender {
         }
         // Its holder may be relying on the lease that it had.
         (ticket.request.lease, ticket.is_borrowed) = (entry.lease(), entry.token.is_some());
+        ticket.request.max_hold =
+            entry.hold_ms.map(|limit| Duration::from_millis(limit).min(entry.hold_left(wall)));
         entry.ticket = ticket.id;
         entry.move_to(&self.client);
         (entry.beat, entry.renewed, draft.is_weighty) = (micros(draft.now), millis(wall), true);
@@ -162,6 +167,6 @@ impl Contender {
     }
 }
 
-pub(super) fn superseded() -> Error {
+fn superseded() -> Error {
     Error::new(ErrorKind::Conflict, "a later request with the same id has taken this one's place")
 }

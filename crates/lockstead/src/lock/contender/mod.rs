@@ -29,7 +29,7 @@ pub(super) use self::errand::Purpose;
 pub(super) use self::ticket::{Grant, Reply, Request};
 pub(crate) use self::ticket::{Intent, check_lease, grace};
 use self::{
-    errand::{Errand, superseded},
+    errand::Errand,
     ticket::{Phase, Ticket},
 };
 use super::{
@@ -129,11 +129,6 @@ impl Contender {
             return Err(self.queue_full());
         }
         let now = self.client.clock.now();
-        // Its entry stays, for the new ticket to take over.
-        let is_repeated = |own: &mut Ticket| {
-            own.request.id.is_some() && own.request.id == request.id && own.is_waiting()
-        };
-        self.tickets.extract_if(.., is_repeated).for_each(|mut own| own.fail(superseded(), now));
         let ticket = Ticket::new(request, reply, now, self.steps);
         let id = ticket.id;
         self.tickets.push(ticket);
