@@ -183,8 +183,9 @@ impl Follower {
             }
             Ok(new_replica(own, name, heard))
         });
-        // A primary may have written since it was judged, and that must be judged too.
-        if change.await?.position == seen.position {
+        // A primary may have written since it was judged, and that must be judged too. A replica
+        // moves on only because another follower is at work.
+        if change.await?.position == seen.position || seen.following().is_some() {
             Ok(())
         } else {
             Err(Error::unavailable("the store took a write as it became a replica"))
