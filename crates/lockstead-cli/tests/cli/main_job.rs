@@ -33,7 +33,7 @@ fn the_main_job(shell: &Shell) {
     // A lock needs no declaration. It also creates the namespace, which only some stores plan.
     shell.run("lockstead lock run pub/menu -- true");
     let transcript = shell.run(&format!(
-        r#"lockstead plan; lockstead apply; lockstead apply; lockstead plan; lockstead status | grep -v Budget
+        r#"lockstead plan; lockstead apply; lockstead apply; lockstead plan; lockstead status | grep -v -e Budget -e Role
         lockstead import pub/beers beers.json; lockstead import pub/beers - < beers.json
         {PORTERS}; {PORTERS} --explain | grep -v native:
         lockstead lock run pub/menu -- sh -c 'lockstead put pub/beers new {{}} --fence $LOCKSTEAD_FENCE; echo $LOCKSTEAD_FENCE > fence'
