@@ -3,6 +3,13 @@
 
 missing=()
 
+# Programs that tests run and only the system can install, with their Debian packages.
+# shellcheck disable=SC2034 # For the scripts that source this.
+declare -A debian_packages=(
+  [java]=default-jdk-headless [chromium]=chromium [chromedriver]=chromium-driver
+  [unshare]=util-linux [ip]=iproute2 [nft]=nftables [faketime]=faketime
+)
+
 # provide PROGRAM PACKAGE: puts PROGRAM on PATH, from conda-forge's PACKAGE if need be, or else
 # adds it to `missing`.
 provide() {
@@ -33,6 +40,19 @@ pip_install() {
   [ -x "$venv/bin/pip" ] || python3 -m venv "$venv" || return
   echo "Installing $1 into .tools/ with pip" >&2
   "$venv/bin/pip" install --quiet --disable-pip-version-check --only-binary :all: "$1" >&2
+}
+
+# provide_python_tool PROGRAM REQUIREMENT: puts PROGRAM on PATH, from PyPI if need be, or else adds
+# it to `missing`.
+provide_python_tool() {
+  local programs="$PWD/.tools/python/bin"
+  command -v "$1" >/dev/null && return
+
+  if [ -x "$programs/$1" ] || pip_install "$2"; then
+    export PATH="$PATH:$programs"
+  else
+    missing+=("$1")
+  fi
 }
 
 # Puts `couchbase-python`, a Python that has Couchbase's SDK, on PATH, or else adds it to `missing`.

@@ -111,13 +111,22 @@ pub struct Faulty {
     healed: watch::Sender<()>,
     drops_notices: Arc<AtomicBool>,
     ignores_fences: AtomicBool,
+    swallows_commit: AtomicBool,
 }
 
 impl Faulty {
     /// A wrapper that passes everything through until it is given a rule.
     pub fn new(inner: Arc<dyn Backend>, activity: Activity) -> Arc<Self> {
-        let (rule, healed, drops_notices, ignores_fences) = Default::default();
-        Arc::new(Self { inner, activity, rule, healed, drops_notices, ignores_fences })
+        let (rule, healed, drops_notices, ignores_fences, swallows_commit) = Default::default();
+        Arc::new(Self {
+            inner,
+            activity,
+            rule,
+            healed,
+            drops_notices,
+            ignores_fences,
+            swallows_commit,
+        })
     }
 
     /// Asks `rule` about every call from now on.
@@ -152,6 +161,11 @@ impl Faulty {
     /// Removes the fence check from commits, to show that a checker notices.
     pub fn ignore_fences(&self) {
         self.ignores_fences.store(true, Ordering::Relaxed);
+    }
+
+    /// Acknowledges the next commit without sending it, to show that a checker notices.
+    pub fn swallow_next_commit(&self) {
+        self.swallows_commit.store(true, Ordering::Relaxed);
     }
 
     async fn pass<T: Send + 'static, F>(
@@ -280,6 +294,9 @@ impl Documents for Faulty {
         namespace: &Namespace,
         mut commit: Commit,
     ) -> Result<Vec<Option<Revision>>> {
+        if self.swallows_commit.swap(false, Ordering::Relaxed) {
+            return Ok(vec![Some(Revision(0)); commit.changes.len()]);
+        }
         commit.fences.retain(|_| !self.ignores_fences.load(Ordering::Relaxed));
         pass!(self, Call::WriteDocuments, commit(namespace; commit))
     }

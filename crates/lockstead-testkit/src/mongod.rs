@@ -17,9 +17,12 @@ use crate::{
 /// A running `mongod` with data of its own.
 pub struct Mongod {
     port: u16,
+    program: &'static str,
     arguments: Vec<String>,
     server: Option<Server>,
     folder: TempDir,
+    /// For a `mongos`, the servers behind it.
+    _backing: Vec<Self>,
 }
 
 /// A replica set that the first test to need it starts, and the last to hold it stops.
@@ -27,9 +30,10 @@ pub struct Mongod {
 pub struct SharedMongod(Arc<OnceLock<Mongod>>);
 
 impl SharedMongod {
-    /// The server. Blocks while it starts.
+    /// The server, or with `LOCKSTEAD_TEST_SHARDED` set, a `mongos`. Blocks while it starts.
     pub fn get(&self) -> &Mongod {
-        self.0.get_or_init(Mongod::replica_set)
+        let is_sharded = std::env::var_os("LOCKSTEAD_TEST_SHARDED").is_some();
+        self.0.get_or_init(if is_sharded { Mongod::two_shards } else { Mongod::replica_set })
     }
 }
 
@@ -50,6 +54,32 @@ impl Mongod {
             [(); 3].map(|()| Self::start(tempfile::tempdir().unwrap(), &["--replSet", "rs0"]));
         Self::initiate(&members);
         members
+    }
+
+    /// A `mongos` in front of two shards and a configuration server, each of one node.
+    pub fn two_shards() -> Self {
+        let backing =
+            [("config", "--configsvr"), ("shard0", "--shardsvr"), ("shard1", "--shardsvr")].map(
+                |(name, role)| {
+                    let server =
+                        Self::start(tempfile::tempdir().unwrap(), &["--replSet", name, role]);
+                    let config =
+                        doc! { "_id": name, "members": [{ "_id": 0, "host": server.address() }] };
+                    eventually("a shard starts", || {
+                        server.command("admin", doc! { "replSetInitiate": &config }).ok()
+                    });
+                    (format!("{name}/{}", server.address()), server)
+                },
+            );
+        let mut router =
+            Self::launch("mongos", tempfile::tempdir().unwrap(), &["--configdb", &backing[0].0]);
+        for (shard, _) in &backing[1..] {
+            eventually("a shard joins", || {
+                router.command("admin", doc! { "addShard": shard }).ok()
+            });
+        }
+        router._backing = backing.into_iter().map(|(_, server)| server).collect();
+        router
     }
 
     /// A one-node replica set that requires a login, and has one user, `root`.
@@ -78,32 +108,32 @@ impl Mongod {
     }
 
     fn start(folder: TempDir, options: &[&str]) -> Self {
+        let data = folder.path().display().to_string();
+        Self::launch(
+            "mongod",
+            folder,
+            &[&["--dbpath", &data, "--wiredTigerCacheSizeGB", "1"], options].concat(),
+        )
+    }
+
+    fn launch(program: &'static str, folder: TempDir, options: &[&str]) -> Self {
         let port = free_port();
-        let (port_text, data) = (port.to_string(), folder.path().to_str().unwrap());
-        let common = [
-            "--port",
-            &port_text,
-            "--bind_ip",
-            "127.0.0.1",
-            "--nounixsocket",
-            "--dbpath",
-            data,
-            "--wiredTigerCacheSizeGB",
-            "1",
-            "--setParameter",
-            "enableTestCommands=1",
-        ];
-        let arguments = common.iter().chain(options).map(ToString::to_string).collect();
-        let mut mongod = Self { port, arguments, server: None, folder };
-        mongod.restart();
-        mongod
+        let common = format!(
+            "--port {port} --bind_ip 127.0.0.1 --nounixsocket --setParameter enableTestCommands=1"
+        );
+        let arguments =
+            common.split(' ').chain(options.iter().copied()).map(String::from).collect();
+        let mut server =
+            Self { port, program, arguments, server: None, folder, _backing: Vec::new() };
+        server.restart();
+        server
     }
 
     /// Kills the server, and starts it again on the same data. Blocks until it listens.
     pub fn restart(&mut self) {
         self.server = None;
         let log = self.folder.path().join("mongod.log");
-        self.server = Some(Server::start("mongod", &self.arguments, &log));
+        self.server = Some(Server::start(self.program, &self.arguments, &log));
         eventually("mongod listens", || {
             std::net::TcpStream::connect(("127.0.0.1", self.port)).ok()
         });

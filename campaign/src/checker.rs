@@ -1,0 +1,244 @@
+//! Judges a history against the promises. Pure, and it shares no code with Lockstead.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    client::{ACCOUNTS, ONCE, OPENING_BALANCE},
+    history::{Event, Grant, Time},
+    survey::Survey,
+};
+
+#[derive(Default)]
+pub struct Verdict {
+    /// Each starts with the promise that it breaks.
+    pub violations: Vec<String>,
+    /// How much there was to judge.
+    pub counts: BTreeMap<&'static str, usize>,
+}
+
+/// When a holder relied on its grant.
+struct Tenure {
+    from: Time,
+    until: Time,
+    is_let_go: bool,
+}
+
+fn tenures(history: &[Event]) -> BTreeMap<&Grant, Tenure> {
+    let mut tenures = BTreeMap::new();
+    for event in history {
+        if let &Event::Holds { ref grant, at, until } = event {
+            let tenure =
+                tenures.entry(grant).or_insert(Tenure { from: at, until, is_let_go: false });
+            (tenure.from, tenure.until) = (tenure.from.min(at), tenure.until.max(until));
+        }
+    }
+    for event in history {
+        if let Event::LetsGo { grant, at } = event
+            && let Some(tenure) = tenures.get_mut(grant).filter(|tenure| *at < tenure.until)
+        {
+            (tenure.until, tenure.is_let_go) = (*at, true);
+        }
+    }
+    tenures
+}
+
+pub fn judge(history: &[Event], store: &Survey) -> Verdict {
+    let (mut verdict, tenures) = (Verdict::default(), tenures(history));
+    verdict.judge_grants(&tenures);
+    verdict.judge_writes(history, &tenures, store);
+    verdict.judge_runs(history, store);
+    if store.total_balance != ACCOUNTS * OPENING_BALANCE {
+        verdict
+            .violations
+            .push(format!("balances are not conserved: they add up to {}", store.total_balance));
+    }
+    let offsets = || {
+        history.iter().filter_map(|event| {
+            if let Event::Clock { offset } = event { Some(*offset) } else { None }
+        })
+    };
+    let skew = offsets().max().zip(offsets().min()).map_or(0, |(most, least)| most - least);
+    verdict.counts.insert("seconds between the furthest wall clocks", skew as usize);
+    verdict
+}
+
+impl Verdict {
+    fn count(&mut self, what: &'static str) {
+        *self.counts.entry(what).or_default() += 1;
+    }
+
+    fn judge_grants(&mut self, tenures: &BTreeMap<&Grant, Tenure>) {
+        let mut in_order: Vec<_> = tenures.iter().collect();
+        in_order.sort_by_key(|(grant, tenure)| (&grant.lock, tenure.from));
+        for of_one_lock in in_order.chunk_by(|a, b| a.0.lock == b.0.lock) {
+            for ((earlier, before), (later, after)) in of_one_lock.iter().zip(&of_one_lock[1..]) {
+                // If any two overlap, so do two that began one after the other.
+                if after.from < before.until && earlier.epoch == later.epoch {
+                    self.violations
+                        .push(format!("valid guards overlap: {earlier:?} and {later:?}"));
+                }
+                if later.token <= earlier.token {
+                    self.violations
+                        .push(format!("a token did not rise: {later:?} after {earlier:?}"));
+                }
+            }
+        }
+        for tenure in tenures.values() {
+            self.count("grants");
+            if !tenure.is_let_go {
+                self.count("grants that ran out");
+            }
+        }
+    }
+
+    fn judge_writes(
+        &mut self,
+        history: &[Event],
+        tenures: &BTreeMap<&Grant, Tenure>,
+        store: &Survey,
+    ) {
+        for event in history {
+            match event {
+                Event::Sends { id, grant, at } => {
+                    let mut later = tenures
+                        .range::<&Grant, _>(&grant..)
+                        .take_while(|(other, _)| other.lock == grant.lock);
+                    if later
+                        .find(|(other, _)| other.token > grant.token)
+                        .is_some_and(|(_, successor)| successor.from < *at)
+                    {
+                        self.count("fenced writes sent after a successor's grant");
+                        if store.writes.contains(id) {
+                            self.violations.push(format!(
+                                "a fenced write committed after a successor: {id} under {grant:?}"
+                            ));
+                        }
+                    }
+                }
+                Event::Acknowledged { id } => {
+                    self.count("acknowledged writes");
+                    if !store.writes.contains(id) {
+                        self.violations.push(format!("an acknowledged write is lost: {id}"));
+                    }
+                }
+                Event::Refused { id } if store.writes.contains(id) => {
+                    self.violations.push(format!("a refused write committed: {id}"));
+                }
+                Event::Applied { collection } => {
+                    self.count("applies");
+                    if !store.indexed.contains(collection) {
+                        self.violations.push(format!("applied storage is lost: {collection}"));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn judge_runs(&mut self, history: &[Event], store: &Survey) {
+        let mut started = BTreeSet::new();
+        let result_of =
+            |run: &str, task: &str| store.runs.get(run).and_then(|results| results.get(task));
+        for event in history {
+            match event {
+                Event::Submitted { run } => {
+                    self.count("runs");
+                    if ["a", "b", "c"].iter().any(|task| result_of(run, task).is_none()) {
+                        self.violations.push(format!("a run is lost or stranded: {run}"));
+                    }
+                }
+                Event::Starts { run, task, saw } => {
+                    if !started.insert((run, task)) {
+                        self.count("tasks started again");
+                        if task == ONCE {
+                            self.violations
+                                .push(format!("a non-idempotent task started twice: in {run}"));
+                        }
+                    }
+                    let parents: &[&str] = if task == "c" {
+                        &["a", "b"]
+                    } else if task == ONCE {
+                        &["a"]
+                    } else {
+                        &[]
+                    };
+                    if parents.iter().any(|parent| {
+                        saw.get(parent).is_none() || saw.get(parent) != result_of(run, parent)
+                    }) {
+                        self.violations.push(format!(
+                            "a task did not see its parents' one result: {task} of {run}"
+                        ));
+                    }
+                }
+                Event::Completed { run, task, result } => {
+                    self.count("results");
+                    if result_of(run, task) != Some(result) {
+                        self.violations.push(format!("a task has two results: {task} of {run}"));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstead::json;
+
+    use super::*;
+
+    #[test]
+    fn each_kind_of_violation_is_reported() {
+        let grant = |token| Grant { lock: "l".into(), token, epoch: 0 };
+        let holds = |token, at, until| Event::Holds { grant: grant(token), at, until };
+        let (id, run, task) = (String::from("w"), String::from("r"), String::from(ONCE));
+        let starts = |saw| Event::Starts { run: run.clone(), task: task.clone(), saw };
+        let results = ["a", "b", "c", ONCE].map(|task| (task.to_owned(), json!(1)));
+        let store = Survey {
+            total_balance: ACCOUNTS * OPENING_BALANCE,
+            writes: [id.clone()].into(),
+            runs: [(run.clone(), results.into())].into(),
+            ..Survey::default()
+        };
+        let sound = [
+            holds(1, 0, 50),
+            Event::LetsGo { grant: grant(1), at: 10 },
+            holds(2, 20, 70),
+            Event::Sends { id: id.clone(), grant: grant(1), at: 5 },
+            Event::Submitted { run: run.clone() },
+            starts(json!({ "a": 1 })),
+        ];
+        assert_eq!(judge(&sound, &store).violations, [""; 0]);
+        assert!(
+            judge(&sound, &Survey::default())
+                .violations
+                .iter()
+                .any(|found| found.starts_with("balances"))
+        );
+        for (event, violation) in [
+            (holds(3, 60, 99), "valid guards overlap"),
+            (holds(0, 80, 99), "a token did not rise"),
+            (
+                Event::Sends { id: id.clone(), grant: grant(1), at: 21 },
+                "a fenced write committed after",
+            ),
+            (Event::Acknowledged { id: "other".into() }, "an acknowledged write is lost"),
+            (Event::Refused { id }, "a refused write committed"),
+            (Event::Applied { collection: "c".into() }, "applied storage is lost"),
+            (Event::Submitted { run: "other".into() }, "a run is lost"),
+            (starts(json!({ "a": 1 })), "a non-idempotent task started twice"),
+            (starts(json!({ "a": 2 })), "a task did not see"),
+            (
+                Event::Completed { run: run.clone(), task: task.clone(), result: json!(2) },
+                "a task has two results",
+            ),
+        ] {
+            let found = judge(&[&sound[..], &[event]].concat(), &store).violations;
+            assert!(
+                found.iter().any(|found| found.starts_with(violation)),
+                "{violation}: {found:?}"
+            );
+        }
+    }
+}

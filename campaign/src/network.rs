@@ -1,0 +1,79 @@
+//! Six hosts on one bridge, inside the campaign's own network namespace, and partitions between them.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// The first three are for servers, and the rest for clients.
+pub const HOSTS: usize = 6;
+pub const SERVERS: usize = 3;
+
+/// Made only by building it.
+pub struct Network(());
+
+pub fn address(host: usize) -> String {
+    format!("10.77.0.{}", host + 1)
+}
+
+/// A program on a host.
+pub fn on_host(host: usize, program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new("ip");
+    command.args(["netns", "exec", &format!("host{host}")]).arg(program);
+    command
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let output = command.output().with_context(|| format!("{command:?}"))?;
+    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+fn ip(arguments: &str) -> Result<()> {
+    run(Command::new("ip").args(arguments.split(' ')))
+}
+
+impl Network {
+    pub fn build() -> Result<Self> {
+        // `ip netns` keeps its names there.
+        run(Command::new("mount").args(["-t", "tmpfs", "none", "/run"]))?;
+        [
+            "link set lo up",
+            "link add hub type bridge",
+            "address add 10.77.0.100/24 dev hub",
+            "link set hub up",
+        ]
+        .into_iter()
+        .try_for_each(ip)?;
+        for host in 0..HOSTS {
+            ip(&format!("netns add host{host}"))?;
+            ip(&format!("link add wire{host} type veth peer name eth0 netns host{host}"))?;
+            ip(&format!("link set wire{host} master hub up"))?;
+            for setting in [
+                "link set lo up",
+                &format!("address add {}/24 dev eth0", address(host)),
+                "link set eth0 up",
+            ] {
+                ip(&format!("-netns host{host} {setting}"))?;
+            }
+            let filter =
+                "add table ip cut; add chain ip cut input { type filter hook input priority 0; }";
+            run(on_host(host, "nft").arg(filter))?;
+        }
+        Ok(Self(()))
+    }
+
+    /// Drops every packet between two groups of hosts, without a word to either.
+    pub fn cut(&self, one: &[usize], other: &[usize]) -> Result<()> {
+        for (hosts, strangers) in [(one, other), (other, one)] {
+            let strangers: Vec<_> = strangers.iter().copied().map(address).collect();
+            let rule =
+                format!("add rule ip cut input ip saddr {{ {} }} drop", strangers.join(", "));
+            hosts.iter().try_for_each(|host| run(on_host(*host, "nft").arg(&rule)))?;
+        }
+        Ok(())
+    }
+
+    pub fn heal(&self) -> Result<()> {
+        (0..HOSTS).try_for_each(|host| run(on_host(host, "nft").arg("flush chain ip cut input")))
+    }
+}

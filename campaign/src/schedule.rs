@@ -1,0 +1,192 @@
+//! One campaign on one store. Each round has a fault of the store and a fault of a client at once.
+
+use std::{collections::BTreeMap, path::Path, time::Duration};
+
+use anyhow::{Result, ensure};
+use lockstead::{Service, Store};
+use nix::sys::signal::Signal;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{
+    Kind, Options, Sabotage, checker,
+    client::{LEASE, SERVICE},
+    embedded::{self, Pair},
+    fleet::{CLIENTS, Fleet},
+    history,
+    network::{Network, SERVERS},
+    replica_set::{self, ReplicaSet},
+    survey,
+};
+
+/// The last needs a network.
+const CLIENT_FAULTS: [&str; 4] =
+    ["freeze a client", "kill a client", "step a client's wall clock", "cut off a client"];
+
+/// After a round, the clients get this many commits through before the next.
+const RECOVERY_WRITES: u64 = 8;
+const RECOVERY_LIMIT: Duration = Duration::from_secs(90);
+
+enum Site {
+    Cluster(ReplicaSet),
+    File(Pair),
+}
+
+impl Site {
+    fn url(&self) -> String {
+        match self {
+            Self::Cluster(set) => set.url(),
+            Self::File(pair) => pair.url(),
+        }
+    }
+
+    fn epoch(&self) -> u64 {
+        if let Self::File(pair) = self { pair.epoch } else { 0 }
+    }
+
+    fn heal(&mut self) -> Result<()> {
+        match self {
+            Self::Cluster(set) => set.heal(),
+            Self::File(pair) => pair.heal(),
+        }
+    }
+}
+
+struct Campaign<'a> {
+    site: Site,
+    fleet: Fleet,
+    network: &'a Network,
+    /// The campaign's own view of the store.
+    service: Service,
+    rng: StdRng,
+    faults: BTreeMap<&'static str, usize>,
+}
+
+/// Prints what happened, and says whether every promise held.
+pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path) -> Result<bool> {
+    let (site, began) = match kind {
+        Kind::Mongodb => (Site::Cluster(ReplicaSet::start(folder).await?), Instant::now()),
+        Kind::Embedded => (Site::File(Pair::new(folder)), Instant::now()),
+    };
+    let service = Store::open(&site.url()).await?.service(SERVICE)?;
+    survey::prepare(&service).await?;
+    let (fleet, rng) = (Fleet::new(folder, options.sabotage)?, StdRng::seed_from_u64(options.seed));
+    let mut campaign = Campaign { site, fleet, network, service, rng, faults: BTreeMap::new() };
+    campaign.recover().await?;
+    for _ in 0..options.faults.div_ceil(2) {
+        campaign.round(options.sabotage).await?;
+        campaign.recover().await?;
+    }
+
+    let Campaign { site, mut fleet, service, faults, .. } = campaign;
+    // New clients finish the runs, once a commit that a killed one had sent has landed.
+    fleet.clients = Default::default();
+    fleet.fill(&site.url(), site.epoch(), true)?;
+    sleep(LEASE).await;
+    let store = survey::take(&service).await?;
+    drop(fleet);
+    let mut verdict = checker::judge(&history::read(&folder.join("history"))?, &store);
+    let (name, takeovers) = match &site {
+        Site::Cluster(set) => ("mongodb", format!("{} elections", set.term().await?)),
+        Site::File(pair) => {
+            verdict.violations.extend(pair.differences().await?);
+            ("embedded", format!("{} promotions", pair.epoch))
+        }
+    };
+    let (seed, total, seconds) =
+        (options.seed, faults.values().sum::<usize>(), began.elapsed().as_secs());
+    println!("{name}: seed {seed}, {total} faults and {takeovers} in {seconds} s");
+    faults.iter().chain(&verdict.counts).for_each(|(what, count)| println!("{count:>8}  {what}"));
+    verdict.violations.iter().take(50).for_each(|violation| println!("VIOLATION: {violation}"));
+    println!("{name}: {} violations", verdict.violations.len());
+    for needed in ["grants", "acknowledged writes", "results"] {
+        ensure!(verdict.counts.contains_key(needed), "there were no {needed} to judge");
+    }
+    Ok(verdict.violations.is_empty())
+}
+
+impl Campaign<'_> {
+    async fn round(&mut self, sabotage: Option<Sabotage>) -> Result<()> {
+        let store_faults = if let Site::Cluster(_) = self.site {
+            &replica_set::FAULTS[..]
+        } else {
+            &embedded::FAULTS
+        };
+        let client_faults = CLIENT_FAULTS.len() - usize::from(matches!(self.site, Site::File(_)));
+        let (mut of_store, mut of_client) =
+            (self.rng.random_range(0..store_faults.len()), self.rng.random_range(0..client_faults));
+        let (mut client, skew) =
+            (self.rng.random_range(0..CLIENTS), self.rng.random_range(-600..=600));
+        let (mut length, wants_holder) =
+            (LEASE.mul_f64(self.rng.random_range(0.5..3.0)), self.rng.random_bool(0.7));
+        // A missing fence shows only when a holder outsleeps its lease while the store works.
+        if sabotage == Some(Sabotage::Fences) {
+            (of_store, of_client, length) =
+                (if let Site::Cluster(_) = self.site { 4 } else { 0 }, 0, 3 * LEASE);
+        }
+
+        // A client that is frozen in a write of the file would hold up a promotion, so this is first.
+        if let Site::File(pair) = &mut self.site {
+            pair.harm(of_store).await?;
+        }
+        if wants_holder || sabotage.is_some() {
+            client = self.holder().await.unwrap_or(client);
+        }
+        match (of_client, &self.fleet.clients[client]) {
+            (0, Some(process)) => process.signal(Signal::SIGSTOP)?,
+            (1, _) => self.fleet.clients[client] = None,
+            (2, _) => self.fleet.skew(client, skew)?,
+            _ => self.network.cut(&[SERVERS + client], &Vec::from_iter(0..SERVERS))?,
+        }
+        if let Site::Cluster(set) = &mut self.site {
+            set.harm(of_store, SERVERS + self.rng.random_range(0..CLIENTS), self.network).await?;
+        }
+        for fault in [store_faults[of_store], CLIENT_FAULTS[of_client]] {
+            *self.faults.entry(fault).or_default() += 1;
+        }
+        sleep(length).await;
+
+        self.network.heal()?;
+        self.fleet
+            .clients
+            .iter()
+            .flatten()
+            .try_for_each(|process| process.signal(Signal::SIGCONT))?;
+        if store_faults[of_store] == embedded::FAULTS[2] {
+            self.fleet.clients = Default::default();
+            self.service = Store::open(&self.site.url()).await?.service(SERVICE)?;
+        }
+        Ok(())
+    }
+
+    /// The client that holds the lock on the accounts.
+    async fn holder(&self) -> Option<usize> {
+        let status = timeout(Duration::from_millis(500), self.service.lock("accounts").status())
+            .await
+            .ok()?
+            .ok()?;
+        status.holders.first()?.identity.split('.').next()?.parse().ok()
+    }
+
+    /// Mends everything, and waits until the clients are committing again.
+    async fn recover(&mut self) -> Result<()> {
+        self.site.heal()?;
+        self.fleet.fill(&self.site.url(), self.site.epoch(), false)?;
+        let writes = self.service.collection("writes")?;
+        let (all, mut before) = (writes.select(writes.query())?, None);
+        let progress = async {
+            while !all
+                .count()
+                .await
+                .is_ok_and(|count| count >= *before.get_or_insert(count) + RECOVERY_WRITES)
+            {
+                sleep(Duration::from_millis(200)).await;
+            }
+        };
+        ensure!(
+            timeout(RECOVERY_LIMIT, progress).await.is_ok(),
+            "the clients did not recover from a fault"
+        );
+        Ok(())
+    }
+}

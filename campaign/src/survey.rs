@@ -1,0 +1,83 @@
+//! Setting the store up, and reading what it holds once the faults are over.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+use lockstead::{
+    Collection, Error, Service, Value, json,
+    schema::{CollectionSpec, Resource, State},
+    workflow::RunState,
+};
+
+use crate::client::{ACCOUNTS, OPENING_BALANCE};
+
+/// How long all runs together get to end, on a healthy store.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+#[derive(Default)]
+pub struct Survey {
+    pub total_balance: i64,
+    pub writes: BTreeSet<String>,
+    /// The results of each run that ended as it should: in success, or with a parked task.
+    pub runs: BTreeMap<String, BTreeMap<String, Value>>,
+    /// The collections that have an index.
+    pub indexed: BTreeSet<String>,
+}
+
+pub async fn prepare(service: &Service) -> Result<()> {
+    service.declare(CollectionSpec::new("writes".parse()?)).await?;
+    for account in 0..ACCOUNTS {
+        service
+            .collection("accounts")?
+            .insert(account, json!({ "balance": OPENING_BALANCE }))
+            .await?;
+    }
+    Ok(())
+}
+
+pub async fn balance(accounts: &Collection, account: i64) -> lockstead::Result<i64> {
+    let found =
+        accounts.get(account).await?.and_then(|found| found.body.json().ok()?["balance"].as_i64());
+    found.ok_or_else(|| Error::incompatible(format!("account {account} is gone")))
+}
+
+pub async fn take(service: &Service) -> Result<Survey> {
+    let (mut survey, writes, workflows) =
+        (Survey::default(), service.collection("writes")?, service.workflows());
+    for account in 0..ACCOUNTS {
+        survey.total_balance += balance(&service.collection("accounts")?, account).await?;
+    }
+    let documents = writes.select(writes.query())?.documents().await?;
+    survey.writes = documents
+        .map_ok(|found| found.key.as_str().unwrap_or_default().to_owned())
+        .try_collect()
+        .await?;
+
+    let (mut runs, give_up_at) = (workflows.list(None), tokio::time::Instant::now() + PATIENCE);
+    while let Some(mut status) = runs.try_next().await? {
+        let run = workflows.run(&status.id);
+        if status.state == RunState::Running
+            && let Ok(ended) = tokio::time::timeout_at(give_up_at, run.wait()).await
+        {
+            status = ended?;
+        }
+        if matches!(status.state, RunState::Succeeded | RunState::Parked) {
+            survey.runs.insert(status.id, run.results().await?);
+        }
+    }
+    for item in service
+        .status()
+        .await?
+        .into_iter()
+        .filter(|item| matches!(item.state, State::Ready | State::Undeclared))
+    {
+        if let Resource::Index { collection, .. } = item.resource {
+            survey.indexed.insert(collection.to_string());
+        }
+    }
+    Ok(survey)
+}
