@@ -100,12 +100,16 @@ impl ReplicaSet {
             (0..hosts).filter(|host| !some.contains(host)).collect::<Vec<_>>()
         };
         let (side, hosts) = match fault {
-            0 => return Ok(drop(self.nodes[primary].take())),
+            0 => {
+                self.nodes[primary] = None;
+                return Ok(());
+            }
             1 => {
                 // It may just have stepped down by itself.
                 let step_down =
                     doc! { "replSetStepDown": 2, "secondaryCatchUpPeriodSecs": 0, "force": true };
-                return Ok(drop(self.command(primary, step_down).await));
+                let _ = self.command(primary, step_down).await;
+                return Ok(());
             }
             2 => (vec![primary], SERVERS),
             3 => (vec![primary, client_host], HOSTS),
