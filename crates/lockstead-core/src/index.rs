@@ -93,7 +93,7 @@ pub struct IndexShape {
 
 impl IndexShape {
     /// The most columns in an index.
-    pub const MAX_FIELDS: usize = 16;
+    const MAX_FIELDS: usize = 16;
 
     /// A shape that every back end can build.
     pub fn new(fields: Vec<IndexField>, unique: bool) -> Result<Self> {

@@ -40,10 +40,6 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// The revision of a write that was overwritten before it could be read back. No document has it.
 const SUPERSEDED: Revision = Revision(0);
 
-/// Commits under one fence all change its record, so within a process they take turns.
-#[derive(Default)]
-pub(crate) struct FenceTurns([tokio::sync::Mutex<()>; 32]);
-
 /// A write to a document that was found in a certain state.
 pub(crate) struct Write<'a> {
     pub kv: Kv,
@@ -104,16 +100,7 @@ impl CouchbaseBackend {
         commit: &Commit,
     ) -> Result<Vec<Option<Revision>>> {
         commit.changes.iter().filter_map(|change| change.body.as_ref()).try_for_each(check_size)?;
-        let stripe = commit
-            .fences
-            .first()
-            .map(|fence| usize::from(blake3::hash(fence.as_bytes()).as_bytes()[0]));
-        let _turn = match stripe {
-            Some(stripe) => {
-                Some(self.fence_turns.0[stripe % self.fence_turns.0.len()].lock().await)
-            }
-            None => None,
-        };
+        let _turns = self.fence_turns.take(&commit.fences).await;
         let mut attempts = Attempts::new();
         loop {
             match self.attempt(namespace, commit).await {

@@ -113,7 +113,7 @@ impl CouchbaseBackend {
         if let Some(kv) = locked(&self.sdk.open).get(place) {
             return Ok(Some(kv.clone()));
         }
-        if !self.rest.has(place).await? {
+        if !self.rest.existence.share(place.clone(), self.rest.has(place)).await? {
             return Ok(None);
         }
         let collection = self.sdk.collection(place).await?;
@@ -194,7 +194,8 @@ impl Kv {
     ) -> Result<T, Miss> {
         let Opened { place, rest, sdk, .. } = &*self.0;
         let is_dropped = async || {
-            let is_dropped = rest.has(place).await == Ok(false);
+            let is_dropped =
+                rest.existence.share(place.clone(), rest.has(place)).await == Ok(false);
             sdk.upgrade().filter(|_| is_dropped).inspect(|sdk| sdk.forget_scope_of(place));
             is_dropped
         };

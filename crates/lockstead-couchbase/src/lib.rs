@@ -28,7 +28,7 @@ use lockstead_core::{Result, locked, seam::Backend};
 pub struct CouchbaseBackend {
     rest: Arc<rest::Rest>,
     sdk: Arc<kv::Sdk>,
-    fence_turns: Arc<commit::FenceTurns>,
+    fence_turns: Arc<lockstead_core::seam::FenceTurns>,
     /// Keeps the first locks of a process from all creating their namespace at once.
     provisioning: Arc<tokio::sync::Mutex<()>>,
 }

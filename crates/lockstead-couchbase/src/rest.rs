@@ -39,6 +39,8 @@ pub(crate) struct Rest {
     is_closed: AtomicBool,
     /// What management calls and statements about indexes pass.
     pub throttle: Throttle,
+    /// Whether a collection exists, which every call that opens or suspects it asks.
+    pub existence: lockstead_core::seam::SharedLooks<crate::place::Place, bool>,
 }
 
 /// Each as `host:port`.
@@ -143,6 +145,7 @@ impl Rest {
             turn: AtomicUsize::new(rand::random::<u16>().into()),
             is_closed: AtomicBool::new(false),
             throttle: Throttle::default(),
+            existence: Default::default(),
         };
         rest.find_nodes().await.map(|()| rest)
     }

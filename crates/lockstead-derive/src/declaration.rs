@@ -90,7 +90,7 @@ impl Path {
 impl Declaration {
     pub(crate) fn parse(input: &DeriveInput) -> Result<Self> {
         let structure = Struct::parse(input)?;
-        let (key, mut public) = marked_fields(&structure)?;
+        let ((key, marked), mut listed) = (marked_fields(&structure)?, Vec::new());
         let (mut collection, mut source, mut tag, mut lockable) = (None, None, None, false);
         let mut indexes = Vec::new();
         each_option(&input.attrs, |name, meta| {
@@ -103,7 +103,7 @@ impl Declaration {
                 "public" => {
                     let list;
                     parenthesized!(list in meta.input);
-                    public.extend(Punctuated::<Path, Token![,]>::parse_terminated(&list)?);
+                    listed.extend(Punctuated::<Path, Token![,]>::parse_terminated(&list)?);
                 }
                 _ => {
                     return Err(unknown(
@@ -129,8 +129,21 @@ impl Declaration {
         };
         this.check_tag()?;
         indexes.into_iter().try_for_each(|(index, span)| this.add_index(index, span))?;
-        public.into_iter().try_for_each(|path| this.add_public(path))?;
+        listed.iter().try_for_each(|path| this.check_unambiguous(path))?;
+        marked.into_iter().chain(listed).try_for_each(|path| this.add_public(path))?;
         Ok(this)
+    }
+
+    /// A guess between two fields could publish the wrong one.
+    fn check_unambiguous(&self, path: &Path) -> Result<()> {
+        let (first, named) = (&path.names[0], self.structure.with(Storage::Named));
+        if named.filter(|field| field.name() == *first || field.stored == *first).count() > 1 {
+            let fault = format!(
+                "`{first}` is one field's name in Rust and another's in the store; rename one"
+            );
+            return Err(Error::new(path.span, fault));
+        }
+        Ok(())
     }
 
     pub(crate) fn key(&self) -> &Field {
@@ -192,6 +205,7 @@ impl Declaration {
     fn add_index(&mut self, mut index: Index, span: Span) -> Result<()> {
         let mut columns = Vec::new();
         for path in &mut index.paths {
+            self.check_unambiguous(path)?;
             self.resolve(path)?;
             if path.names[0] == self.key().stored {
                 return Err(Error::new(

@@ -215,3 +215,15 @@ fn a_faulty_signature_says_what_is_expected() {
         assert_has(&implemented(method), phrase);
     }
 }
+
+#[test]
+fn what_could_mean_two_things_is_refused() {
+    let swapped = quote! {
+        #[document(collection = "c", public(name))]
+        struct C { #[document(key)] id: String, #[serde(rename = "secret")] name: u8, #[serde(rename = "name")] title: u8 }
+    };
+    assert_has(&derived(swapped), "another's in the store");
+    let beer = beer(quote!());
+    let twice = quote!(#beer trait Beers { #[query("a")] #[query("b")] async fn f(&self); } Beer);
+    assert_has(&repository::expand(twice).unwrap_err().to_string(), "one query");
+}

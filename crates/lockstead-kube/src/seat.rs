@@ -1,6 +1,6 @@
 //! A Lease as a [`Seat`].
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use futures_util::{StreamExt, stream, stream::BoxStream};
 use lockstead_core::{
@@ -65,7 +65,7 @@ impl Seat for KubeLease {
 
     async fn leader(&self) -> Result<Option<Leader>> {
         let read = self.api.read().await;
-        let mut refusals = self.read_refusals.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut refusals = lockstead_core::locked(&self.read_refusals);
         match (read, &mut *refusals) {
             (Ok(record), refusals) => {
                 *refusals = Some(Refusals::default());

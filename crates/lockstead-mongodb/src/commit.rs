@@ -1,10 +1,6 @@
 //! Commits: one plain write where that is enough, else a transaction.
 
-use std::{
-    collections::BTreeSet,
-    hash::{BuildHasher, RandomState},
-    time::Duration,
-};
+use std::time::Duration;
 
 use bson::{Document, RawDocumentBuf, doc};
 use lockstead_core::{
@@ -18,7 +14,6 @@ use mongodb::{
     error::{self as driver, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT},
     options::ReadConcern,
 };
-use tokio::sync::{Mutex, MutexGuard};
 
 use crate::{
     MongoBackend, convert, durable,
@@ -27,30 +22,6 @@ use crate::{
 };
 
 const MAX_BACKOFF: Duration = Duration::from_millis(50);
-
-/// Transactions under one fence would only abort each other, so this process runs them in turn.
-pub(crate) struct FenceTurns {
-    stripes: [Mutex<()>; 256],
-    hasher: RandomState,
-}
-
-impl Default for FenceTurns {
-    fn default() -> Self {
-        Self { stripes: std::array::from_fn(|_| Mutex::new(())), hasher: RandomState::new() }
-    }
-}
-
-impl FenceTurns {
-    async fn take(&self, fences: &[String]) -> Vec<MutexGuard<'_, ()>> {
-        let stripes: BTreeSet<_> =
-            fences.iter().map(|fence| self.hasher.hash_one(fence) as u8).collect();
-        let mut turns = Vec::new();
-        for stripe in stripes {
-            turns.push(self.stripes[usize::from(stripe)].lock().await);
-        }
-        turns
-    }
-}
 
 /// Why a write stopped.
 pub(crate) enum Failure {
@@ -170,7 +141,7 @@ impl MongoBackend {
     }
 }
 
-/// Commits, asking again for as long as the answer is in doubt and a primary can be found.
+/// Commits, asking again for as long as the answer is in doubt.
 async fn finish(session: &mut ClientSession) -> driver::Result<()> {
     loop {
         match session.commit_transaction().await {

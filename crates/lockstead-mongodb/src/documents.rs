@@ -22,7 +22,7 @@ impl Documents for MongoBackend {
     }
 
     async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>> {
-        unblocked(&self.client, self.apply_commit(namespace, &commit)).await?;
+        unblocked(self, self.apply_commit(namespace, &commit)).await?;
         Ok(commit
             .changes
             .iter()
@@ -40,10 +40,9 @@ impl Documents for MongoBackend {
         let changes = on_existing.changes(collection, documents).collect();
         let target = self.collection(namespace, collection.as_str());
         match on_existing {
-            OnExisting::Stop => unblocked(&self.client, load::insert(&target, changes)).await,
+            OnExisting::Stop => unblocked(self, load::insert(&target, changes)).await,
             OnExisting::Replace => {
-                unblocked(&self.client, load::replace(&self.database(namespace), &target, &changes))
-                    .await
+                unblocked(self, load::replace(&self.database(namespace), &target, &changes)).await
             }
         }
     }

@@ -22,15 +22,16 @@ mod user;
 use bson::RawDocumentBuf;
 use lockstead_core::{
     Environment, Namespace, Result,
-    seam::{Backend, Throttle},
+    seam::{Backend, FenceTurns, SharedLooks, Throttle},
 };
 use mongodb::{Client, Collection, Database, options::WriteConcern};
 
 /// A MongoDB replica set.
 pub struct MongoBackend {
     client: Client,
-    fence_turns: commit::FenceTurns,
-    probes: side_index::Probes,
+    fence_turns: FenceTurns,
+    probes: SharedLooks<String, side_index::Probe>,
+    idle_transactions: SharedLooks<(), Vec<bson::Document>>,
     throttle: Throttle,
     is_closed: tokio::sync::watch::Sender<bool>,
 }
@@ -44,6 +45,7 @@ impl MongoBackend {
             client,
             fence_turns: Default::default(),
             probes: Default::default(),
+            idle_transactions: Default::default(),
             throttle: Throttle::default(),
             is_closed: Default::default(),
         })

@@ -152,7 +152,7 @@ impl Register for MongoBackend {
     ) -> Result<Outcome<()>> {
         let records = self.records(namespace);
         let delete = records.delete_one(selector(key, expect)).into_future();
-        let deleted = unblocked(&self.client, delete).await.map_err(error::of_write)?.deleted_count;
+        let deleted = unblocked(self, delete).await.map_err(error::of_write)?.deleted_count;
         Ok(if deleted == 1 || expect.is_none() { Outcome::Applied(()) } else { Outcome::Conflict })
     }
 

@@ -4,14 +4,8 @@
 //! An ordinary index cannot find arrays, so without this `field > 5` would read all of it. And
 //! while it is empty, MongoDB's own sort on the field is right.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
-    time::Instant,
-};
-
 use bson::{Document, Timestamp, doc};
-use lockstead_core::{FieldPath, Result, value::Kind};
+use lockstead_core::{FieldPath, value::Kind};
 
 use crate::filter::{self, Class};
 
@@ -35,38 +29,3 @@ pub(crate) fn definition(path: &FieldPath) -> Document {
 
 /// A snapshot at which the side index is empty, or `None` if it is not or does not exist.
 pub(crate) type Probe = Option<Timestamp>;
-
-/// The last look at a side index, and when it began.
-type Latest = tokio::sync::Mutex<Option<(Instant, Probe)>>;
-
-/// Lets concurrent queries share a look at a side index.
-#[derive(Default)]
-pub(crate) struct Probes(Mutex<HashMap<String, Arc<Latest>>>);
-
-impl Probes {
-    /// The result of a look that began after this call did, and so missed no acknowledged write.
-    pub(crate) async fn share(
-        &self,
-        index: String,
-        look: impl Future<Output = Result<Probe>>,
-    ) -> Result<Probe> {
-        /// Past this many entries, those that nobody is using go.
-        const MAX_IDLE: usize = 1024;
-        let asked = Instant::now();
-        let latest = {
-            let mut probes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            if probes.len() > MAX_IDLE {
-                probes.retain(|_, latest| Arc::strong_count(latest) > 1);
-            }
-            Arc::clone(probes.entry(index).or_default())
-        };
-        let mut latest = latest.lock().await;
-        if let Some((_, probe)) = latest.filter(|(began, _)| *began > asked) {
-            return Ok(probe);
-        }
-        let began = Instant::now();
-        let probe = look.await?;
-        *latest = Some((began, probe));
-        Ok(probe)
-    }
-}

@@ -9,7 +9,10 @@ use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::{Client, options::ReadConcern};
 
-use crate::error::{self, UNAUTHORIZED};
+use crate::{
+    MongoBackend,
+    error::{self, UNAUTHORIZED},
+};
 
 /// Starts every Lockstead client's `appName`, so that no other program's transaction is touched.
 pub(crate) const APP_NAME: &str = "lockstead";
@@ -18,12 +21,12 @@ pub(crate) const APP_NAME: &str = "lockstead";
 const PATIENCE: Duration = Duration::from_millis(400);
 
 /// Runs a write, clearing stalled transactions out of its way for as long as it takes.
-pub(crate) async fn unblocked<T>(client: &Client, write: impl Future<Output = T>) -> T {
+pub(crate) async fn unblocked<T>(backend: &MongoBackend, write: impl Future<Output = T>) -> T {
     let clear = async {
         let mut earlier = Vec::new();
         loop {
             tokio::time::sleep(PATIENCE).await;
-            earlier = end_stalled(client, &earlier).await.unwrap_or_else(|e| {
+            earlier = end_stalled(backend, &earlier).await.unwrap_or_else(|e| {
                 tracing::debug!("cannot look for stalled transactions: {}", error::of_read(e));
                 Vec::new()
             });
@@ -38,14 +41,21 @@ pub(crate) async fn unblocked<T>(client: &Client, write: impl Future<Output = T>
 
 /// Ends the transactions that are exactly as they were `earlier`, and returns those idle now.
 async fn end_stalled(
-    client: &Client,
+    backend: &MongoBackend,
     earlier: &[Document],
 ) -> mongodb::error::Result<Vec<Document>> {
-    // Only an operator may see other users' sessions.
-    let idle = match idle_transactions(client, true).await {
-        Err(e) if error::code(&e) == Some(UNAUTHORIZED) => idle_transactions(client, false).await?,
-        idle => idle?,
+    let client = &backend.client;
+    let look = async {
+        // Only an operator may see other users' sessions.
+        match idle_transactions(client, true).await {
+            Err(e) if error::code(&e) == Some(UNAUTHORIZED) => {
+                idle_transactions(client, false).await
+            }
+            idle => idle,
+        }
     };
+    // A slow server has many writes waiting, and must not get a look from each.
+    let idle = backend.idle_transactions.share((), look).await?;
     for session in idle.iter().filter(|now| earlier.contains(now)).filter_map(|now| now.get("lsid"))
     {
         tracing::info!("aborting a stalled Lockstead transaction");

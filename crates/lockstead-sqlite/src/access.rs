@@ -13,6 +13,7 @@ use crate::{catalog::Index, entries::beyond};
 
 /// Lists of values on several columns multiply; past this the later column is left to the evaluator.
 const MAX_RANGES: usize = 4096;
+const MAX_PREFIX_BYTES: usize = 16 << 20;
 
 /// From the first bytes up to, but without, the second.
 pub(crate) type Range = (Vec<u8>, Vec<u8>);
@@ -55,7 +56,9 @@ fn by_key(scan: &Scan) -> Access<'static> {
     let ranges = match spans {
         None => vec![(Vec::new(), beyond(&[]))],
         Some(spans) => {
-            spans.iter().flat_map(|span| span_ranges(span, bytes, value::key_prefix)).collect()
+            // No key is MISSING, whose bytes would be those of the key `null`.
+            let spans = spans.iter().filter(|span| **span != Span::Missing);
+            spans.flat_map(|span| span_ranges(span, bytes, value::key_prefix)).collect()
         }
     };
     let ordered = scan.order.is_some() && scan.deciding_terms().is_empty();
@@ -79,7 +82,11 @@ fn by_index<'a>(index: &'a Index, scan: &Scan) -> Option<Access<'a>> {
     let (mut fixed, mut used) = (0, 0);
     for field in fields {
         let Some(spans) = scan.spans_of(&Subject::Field(field.clone())) else { break };
-        if ranges.len() > 1 && ranges.len() * spans.len() > MAX_RANGES {
+        // Every new range repeats one of these.
+        let repeated = ranges.iter().map(|(prefix, _)| prefix.len()).sum::<usize>() * spans.len();
+        if ranges.len() > 1 && ranges.len() * spans.len() > MAX_RANGES
+            || repeated > MAX_PREFIX_BYTES
+        {
             break;
         }
         let parts: Vec<_> = spans
@@ -143,9 +150,7 @@ fn by_index<'a>(index: &'a Index, scan: &Scan) -> Option<Access<'a>> {
 }
 
 fn sort_bytes(value: &Value) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    value::append_sort_bytes(Some(value), &mut bytes);
-    bytes
+    value::sort_bytes(Some(value))
 }
 
 /// The byte ranges of a span, under an encoding that keeps each kind's values together.
@@ -155,11 +160,7 @@ fn span_ranges(span: &Span, bytes: fn(&Value) -> Vec<u8>, prefix: fn(Kind) -> u8
         vec![(bytes, end)]
     };
     match span {
-        Span::Missing => {
-            let mut missing = Vec::new();
-            value::append_sort_bytes(None, &mut missing);
-            point(missing)
-        }
+        Span::Missing => point(value::sort_bytes(None)),
         Span::Point(value) => point(bytes(value)),
         Span::Range(low, high) => Band::split(low, high)
             .map(|band| {

@@ -56,11 +56,7 @@ pub(crate) fn check_unique(
     let Some(shown) = shape.unique.then(|| shape.unique_values(json)).flatten() else {
         return Ok(());
     };
-    let bytes = |value: Option<&Value>| {
-        let mut bytes = Vec::new();
-        value::append_sort_bytes(value, &mut bytes);
-        bytes
-    };
+    let bytes = value::sort_bytes;
     let unique: Vec<u8> =
         shape.unique_fields().iter().flat_map(|field| field.values(json)).flat_map(bytes).collect();
     let mut tags: Vec<_> =

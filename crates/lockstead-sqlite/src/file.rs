@@ -28,6 +28,12 @@ pub(crate) struct StoreFile {
     scratch: Option<TempDir>,
 }
 
+/// A temporary folder that no other user can enter.
+pub(crate) fn private_folder(prefix: &str, parent: &Path) -> std::io::Result<tempfile::TempDir> {
+    let owner_only = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    tempfile::Builder::new().prefix(prefix).permissions(owner_only).tempdir_in(parent)
+}
+
 impl StoreFile {
     pub(crate) fn at(path: &Path) -> Result<Self> {
         // Absolute, so that SQLite reads it neither as a URI nor as `:memory:`.
@@ -37,7 +43,7 @@ impl StoreFile {
     }
 
     pub(crate) fn scratch() -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("lockstead-").tempdir();
+        let folder = private_folder("lockstead-", &std::env::temp_dir());
         let folder = folder.map_err(|e| Error::unavailable(format!("no scratch folder: {e}")))?;
         Ok(Self { path: folder.path().join("scratch.db"), scratch: Some(folder) })
     }
@@ -149,4 +155,21 @@ impl StoreFile {
 fn retry(attempt: i32) -> bool {
     std::thread::sleep(BUSY_RETRY);
     attempt < BUSY_RETRIES
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+    use crate::journal::Staging;
+
+    #[test]
+    fn no_other_user_can_enter_a_temporary_folder() {
+        let scratch = StoreFile::scratch().unwrap();
+        let staging = Staging::beside(&scratch.path).unwrap();
+        for file in [&scratch.path, &staging.path("snapshot")] {
+            assert_eq!(file.parent().unwrap().metadata().unwrap().mode() & 0o077, 0);
+        }
+    }
 }

@@ -169,9 +169,8 @@ fn read(
         Route::Keys => collection,
         Route::Walk(index) => index.id,
         Route::Gather(index) => {
-            let hex =
-                |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-            let ranges = access.ranges.iter().map(|(low, high)| vec![hex(low), hex(high)]);
+            let ranges =
+                access.ranges.iter().map(|(low, high)| vec![hex::encode(low), hex::encode(high)]);
             let mut ids = select
                 .query(params![index.id, serde_json::Value::from_iter(ranges).to_string()])?;
             let mut fetch = connection

@@ -77,7 +77,7 @@ impl Activity {
     /// Resolves once no call is at work and no task on this single-threaded runtime is about to make one.
     pub async fn settle(&self) {
         /// More than the longest chain of tasks that wake each other without a call.
-        const QUIET_TURNS: usize = 16;
+        const QUIET_TURNS: usize = 32;
         let mut calls = self.0.subscribe();
         loop {
             calls.wait_for(|calls| *calls == 0).await.unwrap();
@@ -90,7 +90,7 @@ impl Activity {
         }
     }
 
-    async fn track<T>(self, call: impl Future<Output = T>) -> T {
+    pub(crate) async fn track<T>(self, call: impl Future<Output = T>) -> T {
         struct Running(Activity);
         impl Drop for Running {
             fn drop(&mut self) {

@@ -34,15 +34,7 @@ pub struct Faults {
 #[derive(Clone, Default)]
 pub struct Link {
     faults: watch::Sender<Faults>,
-    in_flight: watch::Sender<usize>,
-}
-
-struct InFlight(watch::Sender<usize>);
-
-impl Drop for InFlight {
-    fn drop(&mut self) {
-        self.0.send_modify(|count| *count -= 1);
-    }
+    in_flight: crate::faults::Activity,
 }
 
 impl Link {
@@ -69,16 +61,7 @@ impl Link {
     /// Waits until the server has answered every request, and the answers have led to no more. A
     /// watch's events may still be on their way. It needs a single-threaded runtime.
     pub async fn settle(&self) {
-        let mut in_flight = self.in_flight.subscribe();
-        loop {
-            in_flight.wait_for(|count| *count == 0).await.unwrap();
-            for _ in 0..32 {
-                tokio::task::yield_now().await;
-            }
-            if !in_flight.has_changed().unwrap() {
-                return;
-            }
-        }
+        self.in_flight.settle().await;
     }
 
     /// A client that reaches the server as `client` does, but over this link.
@@ -111,13 +94,14 @@ impl Link {
             }
             _ => {}
         }
-        self.in_flight.send_modify(|count| *count += 1);
-        let in_flight = InFlight(self.in_flight.clone());
-        let (head, mut body) = client.send(request).await?.into_parts();
-        if !is_watch {
-            body = body.collect_bytes().await?.into();
-        }
-        drop(in_flight);
+        let exchange = async {
+            let (head, body) = client.send(request).await?.into_parts();
+            Ok::<_, kube::Error>((
+                head,
+                if is_watch { body } else { body.collect_bytes().await?.into() },
+            ))
+        };
+        let (head, body) = self.in_flight.clone().track(exchange).await?;
         match fault {
             Some(Fault::LoseReply) => {
                 let reset = std::io::Error::from(std::io::ErrorKind::ConnectionReset);

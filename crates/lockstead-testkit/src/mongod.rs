@@ -57,7 +57,7 @@ impl Mongod {
     }
 
     /// A `mongos` in front of two shards and a configuration server, each of one node.
-    pub fn two_shards() -> Self {
+    fn two_shards() -> Self {
         let backing =
             [("config", "--configsvr"), ("shard0", "--shardsvr"), ("shard1", "--shardsvr")].map(
                 |(name, role)| {

@@ -10,9 +10,7 @@ use std::{
 
 /// Where a program is on `PATH`.
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        .map(|folder| folder.join(name))
-        .find(|path| path.is_file())
+    which::which(name).ok()
 }
 
 /// A loopback port that was free a moment ago.

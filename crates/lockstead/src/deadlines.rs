@@ -69,6 +69,9 @@ impl Deadlines {
     /// The back end itself, for calls that the caller bounds.
     pub(crate) async fn connected(&self) -> Result<&dyn Backend> {
         let Link { backend, url_env, calls_per_second, .. } = &*self.link;
+        if let Some(connected) = self.if_connected() {
+            return Ok(connected);
+        }
         let connect = || {
             Box::pin(async {
                 let url = std::env::var(url_env).map_err(|_| {
@@ -80,7 +83,8 @@ impl Deadlines {
                 ))
             })
         };
-        Ok(&**backend.get_or_try_init(connect).await?)
+        let connected = tokio::time::timeout(self.limit, backend.get_or_try_init(connect)).await;
+        Ok(&**connected.map_err(|_| unanswered_read(self.limit))??)
     }
 
     pub(crate) fn if_connected(&self) -> Option<&dyn Backend> {

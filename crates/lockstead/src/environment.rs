@@ -72,7 +72,7 @@ impl Presence {
     ) -> Arc<Self> {
         let has_left = (namespace.environment == Environment::default()).into();
         let presence = Arc::new(Self {
-            id: rand::random::<u64>() >> 11,
+            id: stored::random_id(),
             cluster,
             table,
             namespace,

@@ -51,11 +51,12 @@ pub use collection::Collection;
 pub use environment::EnvironmentStatus;
 pub use lifecycle::Dependent;
 use lockstead_core::locked;
+#[doc(hidden)]
+pub use lockstead_core::suggestion;
 pub use lockstead_core::{
     Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key, Result,
     Revision, ServiceName,
     seam::Backend,
-    suggestion,
     time::{Clock, SystemClock},
 };
 pub use lockstead_derive::{Document, Fields, repository};

@@ -36,6 +36,11 @@ pub struct StoreBuilder {
     budget: Budget,
 }
 
+/// A duration that can be added to a time, and that no loop spins on. `Duration::MAX` is a year.
+fn practical(duration: Duration) -> Duration {
+    duration.clamp(Duration::from_millis(1), Duration::from_secs(365 * 24 * 60 * 60))
+}
+
 impl StoreBuilder {
     /// Declares storage. With a manifest, a collection that nothing declares is an error.
     pub fn manifest(mut self, manifest: Manifest) -> Self {
@@ -51,13 +56,18 @@ impl StoreBuilder {
 
     /// How gently storage is looked after. What a manifest's `[budget]` says takes precedence.
     pub fn budget(mut self, budget: Budget) -> Self {
-        self.budget = budget;
+        self.budget = Budget {
+            builds: budget.builds.max(1),
+            stuck_after: practical(budget.stuck_after),
+            check_every: practical(budget.check_every),
+            ..budget
+        };
         self
     }
 
     /// How long one call may take. The default, 30 s, outlasts a MongoDB failover.
     pub fn call_timeout(mut self, timeout: Duration) -> Self {
-        self.call_timeout = timeout;
+        self.call_timeout = practical(timeout);
         self
     }
 
@@ -282,4 +292,18 @@ impl Store {
 pub(crate) fn undeclared_service(name: &ServiceName, manifest: &Manifest) -> String {
     let nearest = suggestion(name.as_str(), manifest.services.keys().map(ServiceName::as_str));
     format!("the manifest declares no service `{name}`{nearest}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extreme_settings_become_ones_that_work() {
+        let (stuck_after, check_every) = (Duration::MAX, Duration::ZERO);
+        let budget = Budget { builds: 0, stuck_after, check_every, ..Budget::default() };
+        let builder = Store::builder().budget(budget).call_timeout(Duration::MAX);
+        assert!(builder.call_timeout.checked_add(builder.budget.stuck_after).is_some());
+        assert!(builder.budget.builds > 0 && !builder.budget.check_every.is_zero());
+    }
 }

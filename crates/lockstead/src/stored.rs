@@ -121,3 +121,8 @@ pub(crate) async fn write(
 pub(crate) fn millis(time: Duration) -> u64 {
     u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
+
+/// 53 bits, so that any JSON tool can show a record exactly.
+pub(crate) fn random_id() -> u64 {
+    rand::random::<u64>() >> 11
+}

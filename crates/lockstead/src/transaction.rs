@@ -204,13 +204,18 @@ impl Transaction {
     }
 
     pub(crate) fn put_body(&mut self, collection: &Collection, key: Key, body: Body) -> Result<()> {
-        self.staged(collection, key)?.write = Some(Some(body));
-        Ok(())
+        self.stage(collection, key, Some(body))
     }
 
     /// Deletes a document when the transaction commits.
     pub fn delete(&mut self, collection: &Collection, key: impl Into<Key>) -> Result<()> {
-        self.staged(collection, key.into())?.write = Some(None);
+        self.stage(collection, key.into(), None)
+    }
+
+    fn stage(&mut self, collection: &Collection, key: Key, body: Option<Body>) -> Result<()> {
+        let staged = self.staged(collection, key)?;
+        staged.collection.fences.extend(collection.fences.iter().cloned());
+        staged.write = Some(body);
         Ok(())
     }
 

@@ -1,23 +1,110 @@
 //! The reference evaluator. Throughout, `None` stands for MISSING.
 
-use std::{borrow::Cow, cmp::Ordering};
+use std::{borrow::Cow, cell::Cell, cmp::Ordering};
 
 use serde_json::{Map, Value};
 
 use super::{Comparison, Expr, Function, OrderTerm, Projection, Quantifier, Test, like};
 use crate::{
-    Document, Result,
+    Document, Error, Result,
     value::{self, Kind},
 };
 
 type Evaluated<'a> = Option<Cow<'a, Value>>;
 
-/// One document, as the expressions of a [bound](super::Query::bind) query see it.
+/// The most work for one clause on one row, in steps and in values copied or searched. Evaluation
+/// never yields, so no deadline could end it.
+pub(super) const MAX_WORK: usize = 1 << 24;
+
+/// The work of looking through a value, without what is nested in it.
+fn breadth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.len(),
+        Value::String(text) => text.len() / 32,
+        _ => 0,
+    }
+}
+
+/// The work of copying a value.
+pub(super) fn weight(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(weight).sum(),
+        Value::Object(fields) => fields.iter().map(|(name, v)| name.len() / 32 + weight(v)).sum(),
+        scalar => breadth(scalar),
+    }
+}
+
+/// One document, as the expressions of a [bound](super::Query::bind) query see it. A clause that
+/// takes more than 16 million steps on it is [`Invalid`](crate::ErrorKind::Invalid).
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     key: &'a Value,
     body: &'a Value,
+}
+
+impl<'a> Row<'a> {
+    /// The row for a document.
+    pub fn new(document: &'a Document) -> Result<Self> {
+        Ok(Self { key: document.key.value(), body: document.body.json()? })
+    }
+
+    /// The value of an expression that reads no document.
+    pub(super) fn constant(expr: &Expr) -> Result<Option<Value>> {
+        Row { key: &Value::Null, body: &Value::Null }.within_limit(|scope| scope.copy(expr))
+    }
+
+    /// Whether a `WHERE` condition keeps the row.
+    pub fn satisfies(self, condition: &Expr) -> Result<bool> {
+        self.within_limit(|scope| scope.satisfies(condition))
+    }
+
+    /// The result that a projection makes of the row. MISSING values are left out.
+    pub fn project(self, projection: &[Projection]) -> Result<Value> {
+        self.within_limit(|scope| {
+            let mut result = Map::new();
+            for item in projection {
+                match item {
+                    Projection::Named(name, expr) => {
+                        result.extend(scope.copy(expr).map(|value| (name.clone(), value)));
+                    }
+                    Projection::Fields(expr) => {
+                        let object = scope.copy(expr).filter(|v| Kind::of(v) == Kind::Object);
+                        if let Some(Value::Object(fields)) = object {
+                            result.extend(fields);
+                        }
+                    }
+                    Projection::Count(_) => {}
+                }
+            }
+            result.values_mut().for_each(|field| *field = value::relaxed(field.take()));
+            result.into()
+        })
+    }
+
+    /// The row's value for each term of an order.
+    pub fn sort_values(self, order: &[OrderTerm]) -> Result<Vec<Option<Value>>> {
+        self.within_limit(|scope| order.iter().map(|term| scope.copy(&term.expr)).collect())
+    }
+
+    fn within_limit<T>(self, clause: impl FnOnce(Scope<'_>) -> T) -> Result<T> {
+        let work = Cell::new(0);
+        let output = clause(Scope { key: self.key, body: self.body, variable: None, work: &work });
+        if work.get() > MAX_WORK {
+            return Err(Error::invalid(
+                "query: one row takes over the limit of 16 million steps; nest or repeat less",
+            ));
+        }
+        Ok(output)
+    }
+}
+
+/// What an expression can read.
+#[derive(Clone, Copy)]
+struct Scope<'a> {
+    key: &'a Value,
+    body: &'a Value,
     variable: Option<&'a Variable<'a>>,
+    work: &'a Cell<usize>,
 }
 
 struct Variable<'a> {
@@ -26,50 +113,27 @@ struct Variable<'a> {
     outer: Option<&'a Variable<'a>>,
 }
 
-impl<'a> Row<'a> {
-    /// The row for a document.
-    pub fn new(document: &'a Document) -> Result<Self> {
-        Ok(Self { key: document.key.value(), body: document.body.json()?, variable: None })
+impl<'a> Scope<'a> {
+    /// Past the limit everything is MISSING, which ends the evaluation quickly.
+    fn spend(self, work: usize) -> Option<()> {
+        self.work.set(self.work.get() + work);
+        (self.work.get() <= MAX_WORK).then_some(())
     }
 
-    /// The value of an expression that reads no document.
-    pub(super) fn constant(expr: &Expr) -> Option<Value> {
-        let row = Row { key: &Value::Null, body: &Value::Null, variable: None };
-        row.evaluate(expr).map(Cow::into_owned)
+    fn copy(self, expr: &'a Expr) -> Option<Value> {
+        let value = self.evaluate(expr)?;
+        if let Cow::Borrowed(original) = value {
+            self.spend(weight(original))?;
+        }
+        Some(value.into_owned())
     }
 
-    /// Whether a `WHERE` condition keeps the row.
-    pub fn satisfies(self, condition: &'a Expr) -> bool {
+    fn satisfies(self, condition: &'a Expr) -> bool {
         self.evaluate(condition).is_some_and(|value| is_true(&value))
     }
 
-    /// The result that a projection makes of the row. MISSING values are left out.
-    pub fn project(self, projection: &'a [Projection]) -> Value {
-        let mut result = Map::new();
-        for item in projection {
-            match item {
-                Projection::Named(name, expr) => {
-                    result.extend(self.evaluate(expr).map(|v| (name.clone(), v.into_owned())));
-                }
-                Projection::Fields(expr) => {
-                    let object = self.evaluate(expr).filter(|v| Kind::of(v) == Kind::Object);
-                    if let Some(Value::Object(fields)) = object.map(Cow::into_owned) {
-                        result.extend(fields);
-                    }
-                }
-                Projection::Count(_) => {}
-            }
-        }
-        result.values_mut().for_each(|field| *field = value::relaxed(field.take()));
-        result.into()
-    }
-
-    /// The row's value for each term of an order.
-    pub fn sort_values(self, order: &'a [OrderTerm]) -> Vec<Option<Value>> {
-        order.iter().map(|term| self.evaluate(&term.expr).map(Cow::into_owned)).collect()
-    }
-
     fn evaluate(self, expr: &'a Expr) -> Evaluated<'a> {
+        self.spend(1)?;
         match expr {
             Expr::Missing | Expr::Parameter(_) => None,
             Expr::Literal(value) => Some(Cow::Borrowed(value)),
@@ -80,17 +144,18 @@ impl<'a> Row<'a> {
                 .map(|variable| Cow::Borrowed(variable.value)),
             Expr::Field(parent, name) => step(self.evaluate(parent)?, |v| value::field(v, name)),
             Expr::Array(items) => {
-                let item = |item| self.evaluate(item).map_or(Value::Null, Cow::into_owned);
+                let item = |item| self.copy(item).unwrap_or_default();
                 Some(Cow::Owned(items.iter().map(item).collect()))
             }
             Expr::Object(fields) => {
-                let present = fields.iter().filter_map(|(name, field)| {
-                    Some((name.clone(), self.evaluate(field)?.into_owned()))
-                });
+                let present = fields
+                    .iter()
+                    .filter_map(|(name, field)| Some((name.clone(), self.copy(field)?)));
                 Some(Cow::Owned(present.collect()))
             }
             Expr::Compare(op, left, right) => {
                 let (left, right) = (self.evaluate(left)?, self.evaluate(right)?);
+                self.spend(breadth(&left).min(breadth(&right)))?;
                 known(match op {
                     Comparison::Equal => equals(&left, &right),
                     Comparison::NotEqual => equals(&left, &right).map(|equal| !equal),
@@ -116,7 +181,7 @@ impl<'a> Row<'a> {
                 known(array.as_array().map(|items| {
                     let holds = |value| {
                         let bound = Variable { name: variable, value, outer: self.variable };
-                        Row { variable: Some(&bound), ..self }.satisfies(condition)
+                        Scope { variable: Some(&bound), ..self }.satisfies(condition)
                     };
                     match quantifier {
                         Quantifier::Any => items.iter().any(holds),
@@ -127,7 +192,11 @@ impl<'a> Row<'a> {
             }
             Expr::Call(function, arguments) => {
                 let values = arguments.iter().map(|argument| self.evaluate(argument));
-                call(*function, values.collect::<Option<_>>()?)
+                let values: Vec<_> = values.collect::<Option<_>>()?;
+                if !matches!(function, Function::Element | Function::ArrayLength) {
+                    self.spend(values.iter().map(|value| breadth(value)).sum())?;
+                }
+                call(*function, values)
             }
         }
     }

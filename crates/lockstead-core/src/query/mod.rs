@@ -19,7 +19,6 @@ pub use build::{field, key};
 pub use evaluate::Row;
 pub use like::escape_like;
 pub use parameters::Parameters;
-pub use parser::{MAX_NESTING, MAX_STATEMENT_BYTES};
 pub use pushdown::Pushdown;
 
 #[cfg(test)]

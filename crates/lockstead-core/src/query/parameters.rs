@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Expr, Function, Query, Row, like};
+use super::{Expr, Function, Query, Row, evaluate, like};
 use crate::{Error, Result, value};
 
 /// Values for a query's `$1` and `$name` parameters.
@@ -34,8 +34,9 @@ impl Query {
     /// Fills in the parameters and checks every literal. A query must be bound before it is
     /// evaluated; binding again changes nothing.
     pub fn bind(mut self, parameters: &Parameters) -> Result<Self> {
+        let mut copied = 0;
         for expr in self.expressions() {
-            bind(expr, parameters)?;
+            bind(expr, parameters, &mut copied)?;
             normalize_literals(expr).map_err(|e| e.context("query"))?;
         }
         Ok(self)
@@ -45,7 +46,7 @@ impl Query {
     pub fn window(&self) -> Result<(u64, Option<u64>)> {
         let count = |clause: &str, expr: &Option<Expr>| {
             let Some(expr) = expr else { return Ok(None) };
-            let number = Row::constant(expr).and_then(|n| value::approximate(&n));
+            let number = Row::constant(expr)?.and_then(|n| value::approximate(&n));
             // As in Couchbase, a negative count is zero.
             let count = number.filter(|n| n.fract() == 0.0).map(|n| Some(n as u64));
             count.ok_or_else(|| Error::invalid(format!("query: {clause} takes a whole number")))
@@ -54,15 +55,24 @@ impl Query {
     }
 }
 
-fn bind(expr: &mut Expr, parameters: &Parameters) -> Result<()> {
-    expr.for_each_child(|child| bind(child, parameters))?;
+fn bind(expr: &mut Expr, parameters: &Parameters, copied: &mut usize) -> Result<()> {
+    expr.for_each_child(|child| bind(child, parameters, copied))?;
     let is_literal = |expr: &Expr| matches!(expr, Expr::Literal(_));
     let constant = match &*expr {
-        Expr::Parameter(name) => Some(parameters.0.get(name).cloned().ok_or_else(|| {
-            Error::invalid(format!("query: no value was given for the parameter ${name}"))
-        })?),
-        Expr::Array(items) if items.iter().all(is_literal) => Row::constant(expr),
-        Expr::Object(fields) if fields.iter().all(|(_, f)| is_literal(f)) => Row::constant(expr),
+        Expr::Parameter(name) => {
+            let value = parameters.0.get(name).ok_or_else(|| {
+                Error::invalid(format!("query: no value was given for the parameter ${name}"))
+            })?;
+            *copied += evaluate::weight(value);
+            if *copied > evaluate::MAX_WORK / 4 {
+                return Err(Error::invalid(
+                    "query: the parameters, counted at each use, are over the limit of 4 million values",
+                ));
+            }
+            Some(value.clone())
+        }
+        Expr::Array(items) if items.iter().all(is_literal) => Row::constant(expr)?,
+        Expr::Object(fields) if fields.iter().all(|(_, f)| is_literal(f)) => Row::constant(expr)?,
         Expr::Call(Function::Like, arguments) => {
             if let Some(Expr::Literal(Value::String(pattern))) = arguments.get(1) {
                 like::check(pattern)?;

@@ -20,7 +20,7 @@ fn select(results: &str) -> Value {
     let document =
         Document { key: "k".into(), revision: Revision(1), body: Body::split(body).unwrap().1 };
     let query = bound(&format!("SELECT {results} FROM things t")).unwrap();
-    Row::new(&document).unwrap().project(&query.projection)
+    Row::new(&document).unwrap().project(&query.projection).unwrap()
 }
 
 #[test]
@@ -105,6 +105,30 @@ fn what_is_not_supported_is_refused_by_name_and_place() {
         let message = bound(statement).unwrap_err().to_string();
         assert!(message.contains(expected), "{statement}: {message}");
     }
+}
+
+#[test]
+fn a_short_statement_cannot_ask_for_endless_work() {
+    let nested = |level: &str, core: &str, end: &str, times| {
+        format!("SELECT a FROM t WHERE {}{core}{}", level.repeat(times), end.repeat(times))
+    };
+    let body = Body::split(json!({ "a": "x".repeat(1 << 20) })).unwrap().1;
+    let document = Document { key: "k".into(), revision: Revision(1), body };
+    for statement in [
+        nested("ANY v IN [0, 1, 2, 3, 4, 5, 6, 7, 8, 9] SATISFIES ", "a != a", " END", 20),
+        nested("ANY a IN [[a, a, a, a]] SATISFIES ", "FALSE", " END", 20),
+    ] {
+        let filter = bound(&statement).unwrap().filter.unwrap();
+        let verdict = Row::new(&document).unwrap().satisfies(&!filter);
+        assert!(verdict.unwrap_err().to_string().contains("16 million steps"));
+    }
+
+    let steps = nested("(", "a", &format!("){}", ".b".repeat(20)), 20);
+    assert!(bound(&steps).unwrap_err().to_string().contains("nested deeper"));
+    let repeats: Query =
+        nested("", &format!("a IN [{}1]", "$1, ".repeat(999)), "", 0).parse().unwrap();
+    let refusal = repeats.bind(&Parameters::positional(["x".repeat(1 << 20)])).unwrap_err();
+    assert!(refusal.to_string().contains("counted at each use"));
 }
 
 #[test]

@@ -5,22 +5,26 @@
 
 mod admin;
 mod documents;
+mod looks;
 mod register;
 mod scan;
 mod seat;
 mod throttle;
+mod turns;
 
 pub use admin::{
     Admin, IndexState, KEY_INDEX, NamespaceSettings, NamespaceState, Observed, ObservedCollection,
     ObservedIndex, Password, Progress, Step, UserState,
 };
 pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
+pub use looks::SharedLooks;
 pub use register::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version};
 pub use scan::{
     Band, Explanation, Filter, Position, Rows, Run, Scan, SortField, Sorted, Span, Subject,
 };
 pub use seat::{Leader, Seat, Tenure};
 pub use throttle::Throttle;
+pub use turns::FenceTurns;
 
 /// A whole back end.
 #[async_trait::async_trait]

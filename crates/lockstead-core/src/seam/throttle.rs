@@ -15,13 +15,17 @@ const MAX_UNREPORTED: usize = 4096;
 
 /// Admits so many calls in any second. Processes that take turns pass the recent calls on, so that
 /// the limit holds for all of them together.
-pub struct Throttle(Mutex<State>);
+pub struct Throttle {
+    state: Mutex<State>,
+    line: tokio::sync::Mutex<()>,
+}
 
 struct State {
     per_second: usize,
-    /// When each recent call was or will be admitted, in order, and whether it has been passed on.
+    /// When each recent call was admitted, in order, and whether it has been passed on.
     calls: Vec<(Instant, bool)>,
     total: u64,
+    latest: Option<Instant>,
     /// When the latest calls were admitted that nobody has asked about yet.
     unreported: VecDeque<Instant>,
 }
@@ -29,18 +33,20 @@ struct State {
 impl Default for Throttle {
     /// Without a limit.
     fn default() -> Self {
-        Self(Mutex::new(State {
+        let state = Mutex::new(State {
             per_second: usize::MAX,
             calls: Vec::new(),
             total: 0,
+            latest: None,
             unreported: VecDeque::new(),
-        }))
+        });
+        Self { state, line: Default::default() }
     }
 }
 
 impl Throttle {
     fn state(&self) -> MutexGuard<'_, State> {
-        let mut state = crate::locked(&self.0);
+        let mut state = crate::locked(&self.state);
         state.calls.retain(|(at, _)| at.elapsed() < WINDOW);
         state
     }
@@ -52,26 +58,25 @@ impl Throttle {
 
     /// Waits until one more call may be made. A back end calls this before each request.
     pub async fn admit(&self) {
-        let (now, at) = {
-            let (mut state, now) = (self.state(), Instant::now());
-            let oldest = state
-                .calls
-                .len()
-                .checked_sub(state.per_second)
-                .and_then(|place| state.calls.get(place));
-            let at = oldest.map_or(now, |(at, _)| *at + WINDOW);
-            let place = state.calls.partition_point(|(other, _)| *other <= at);
-            state.calls.insert(place, (at, false));
-            state.total += 1;
-            if state.unreported.len() == MAX_UNREPORTED {
-                state.unreported.pop_front();
-            }
-            state.unreported.push_back(at);
-            (now, at)
-        };
-        if at > now {
-            tokio::time::sleep_until(at).await;
+        // Nothing is reserved ahead, so a caller that gives up costs the others nothing.
+        let _first_in_line = self.line.lock().await;
+        while let Err(free_at) = self.try_to_admit() {
+            tokio::time::sleep_until(free_at).await;
         }
+    }
+
+    fn try_to_admit(&self) -> Result<(), Instant> {
+        let (mut state, now) = (self.state(), Instant::now());
+        if let Some((oldest, _)) = state.calls.iter().nth_back(state.per_second - 1) {
+            return Err(*oldest + WINDOW);
+        }
+        state.calls.push((now, false));
+        (state.total, state.latest) = (state.total + 1, Some(now));
+        if state.unreported.len() == MAX_UNREPORTED {
+            state.unreported.pop_front();
+        }
+        state.unreported.push_back(now);
+        Ok(())
     }
 
     /// How many calls it has admitted.
@@ -86,7 +91,7 @@ impl Throttle {
 
     /// Whether a call is waiting, or was admitted less than `period` ago.
     pub fn was_active_within(&self, period: Duration) -> bool {
-        self.state().calls.last().is_some_and(|(at, _)| at.elapsed() < period)
+        self.line.try_lock().is_err() || self.state().latest.is_some_and(|at| at.elapsed() < period)
     }
 
     /// The ages of the recent calls, for whoever has the next turn.
@@ -110,6 +115,20 @@ impl Throttle {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn callers_that_give_up_hold_nobody_back() {
+        let (throttle, began) = (Throttle::default(), Instant::now());
+        throttle.limit_to(1);
+        for _ in 0..100 {
+            let _ = tokio::time::timeout(Duration::from_millis(1), throttle.admit()).await;
+        }
+        throttle.admit().await;
+        assert_eq!((began.elapsed(), throttle.total()), (WINDOW, 2));
+
+        tokio::time::sleep(5 * WINDOW).await;
+        assert!(throttle.was_active_within(6 * WINDOW) && !throttle.was_active_within(4 * WINDOW));
+    }
 
     #[tokio::test(start_paused = true)]
     async fn processes_that_take_turns_share_one_rate() {

@@ -78,6 +78,13 @@ impl fmt::Display for Kind {
     }
 }
 
+/// What [`append_sort_bytes`] appends.
+pub fn sort_bytes(value: Option<&Value>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(16);
+    append_sort_bytes(value, &mut bytes);
+    bytes
+}
+
 /// Compares two values in SQL++ order.
 pub fn compare(left: &Value, right: &Value) -> Ordering {
     if let (Value::String(left), Value::String(right)) = (left, right) {
@@ -86,11 +93,7 @@ pub fn compare(left: &Value, right: &Value) -> Ordering {
     if let (Some(left), Some(right)) = (left.as_i64(), right.as_i64()) {
         return left.cmp(&right);
     }
-    let bytes = |value| {
-        let mut bytes = Vec::with_capacity(16);
-        append_sort_bytes(Some(value), &mut bytes);
-        bytes
-    };
+    let bytes = |value| sort_bytes(Some(value));
     Kind::of(left).cmp(&Kind::of(right)).then_with(|| bytes(left).cmp(&bytes(right)))
 }
 

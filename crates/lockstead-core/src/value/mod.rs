@@ -8,7 +8,9 @@ mod extended;
 mod number;
 mod rewrite;
 
-pub use collation::{Kind, append_sort_bytes, compare, key_bytes, key_prefix, sort_prefix};
+pub use collation::{
+    Kind, append_sort_bytes, compare, key_bytes, key_prefix, sort_bytes, sort_prefix,
+};
 pub use extended::{MAX_DEPTH, from_bson, is_marker, normalize, relaxed, to_bson};
 pub use rewrite::Name;
 pub(crate) use rewrite::rewrite;

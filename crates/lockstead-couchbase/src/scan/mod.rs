@@ -90,6 +90,8 @@ struct Cursor {
     ids: VecDeque<String>,
     reached: Option<String>,
     has_all_ids: bool,
+    /// Whether the ids are all that the filter asks for. Checking each against the list would be quadratic.
+    asks_only_for_ids: bool,
     /// Starts at what the caller wants, and grows if that was not enough.
     batch: usize,
 }
@@ -98,7 +100,10 @@ impl Cursor {
     async fn find_ids(&mut self) -> Result<()> {
         let place = self.kv.place();
         let (mut ids, is_page) = match source(place, &self.scan, self.reached.as_deref()) {
-            Source::Named(ids) => (ids, false),
+            Source::Named(ids) => {
+                self.asks_only_for_ids = self.scan.filter.conjuncts().len() == 1;
+                (ids, false)
+            }
             Source::Query(statement) => (self.backend.ids(place, &statement).await?, false),
             Source::Page(statement) => (self.backend.ids(place, &statement).await?, true),
         };
@@ -151,7 +156,8 @@ impl Cursor {
             return Ok(None);
         };
         let filter = &self.scan.filter;
-        let is_kept = filter.conjuncts().is_empty()
+        let is_kept = self.asks_only_for_ids
+            || filter.conjuncts().is_empty()
             || condition::matches(filter, &document.key, document.body.json()?);
         Ok(is_kept.then_some(document))
     }
@@ -186,6 +192,7 @@ impl CouchbaseBackend {
             ids: VecDeque::new(),
             reached: after.map(|after| keys::id(&after.key)).filter(|id| keys::is_ordered(id)),
             has_all_ids: false,
+            asks_only_for_ids: false,
             batch: scan
                 .wanted
                 .filter(|_| is_by_key(&scan))

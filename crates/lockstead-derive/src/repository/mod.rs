@@ -37,7 +37,11 @@ pub(crate) fn expand(tokens: TokenStream) -> Result<TokenStream> {
         let TraitItem::Fn(function) = member else {
             return Err(Error::new_spanned(member, "a repository trait has only methods"));
         };
-        let query = function.attrs.extract_if(.., |a| a.path().is_ident("query")).last();
+        let mut queries = function.attrs.extract_if(.., |a| a.path().is_ident("query"));
+        let query = queries.next();
+        if let Some(second) = queries.last() {
+            return Err(Error::new_spanned(second, "a method has one query"));
+        }
         let body = match (&function.default, &query) {
             (None, _) => Some(method::body(&declaration, &document, &function.sig, query.as_ref())),
             (Some(_), None) => None,

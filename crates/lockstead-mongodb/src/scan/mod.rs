@@ -30,7 +30,8 @@ impl MongoBackend {
             let mut command = command(target, scan, &find);
             // A snapshot lasts only minutes. A walk over every key does without, since no write
             // can move a key past it.
-            let walks_keys = scan.filter == Filter::default() && !find.is_by_field;
+            let walks_keys =
+                scan.filter == Filter::default() && find.sort.is_some() && !find.is_by_field;
             command.insert(
                 "readConcern",
                 if walks_keys {
@@ -168,7 +169,7 @@ fn collect_indexes<'a>(plan: &'a Bson, names: &mut Vec<&'a str>) {
             names.extend(stage.get_str("indexName"));
             stage
                 .iter()
-                .filter(|(name, _)| *name != "filter")
+                .filter(|(name, _)| !matches!(name.as_str(), "filter" | "rejectedPlans"))
                 .for_each(|(_, child)| collect_indexes(child, names));
         }
         _ => {}

@@ -33,7 +33,7 @@ impl Staging {
                     let _ = fs::remove_dir_all(sibling.path());
                 }
             }
-            let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
+            let folder = crate::file::private_folder(PREFIX, parent)?;
             // It gets its name only once it is locked, or a sweep could come in between.
             let in_use = tempfile::NamedTempFile::new_in(&folder)?;
             in_use.as_file().lock()?;

@@ -8,6 +8,7 @@ use lockstead::{
     Service, Store, json,
     query::Parameters,
     schema::{CollectionSpec, Item},
+    workflow::{Claimant, Graph, Task},
 };
 
 use super::{Cases, assert_fails, body, export, import};
@@ -20,6 +21,7 @@ use crate::{
 pub(super) const CASES: Cases = named_async![
     a_service_goes_there_and_back_whole,
     an_interrupted_copy_resumes,
+    a_copy_onto_itself_destroys_no_run,
     a_source_that_changes_fails_the_copy,
     other_documents_in_the_target_are_left_alone_unless_told,
     tokens_rise_through_a_copy_whatever_the_clock_says,
@@ -51,6 +53,19 @@ async fn empty_file() -> Service {
 
 async fn items(service: &Service) -> Vec<String> {
     export(&service.collection("items").unwrap()).await
+}
+
+async fn a_copy_onto_itself_destroys_no_run(world: &World) {
+    let [source, same] = world.clients().await;
+    let workflows = source.service.workflows();
+    workflows.submit(&Graph::new([Task::new("a", "t")])).await.unwrap();
+    let claimant = Claimant { kind: "t".into(), name: "w".into(), lease: Duration::from_secs(30) };
+    let attempt = workflows.claim(&claimant, Duration::MAX).await.unwrap().unwrap();
+    for replaces in [false, true] {
+        let copied = source.service.copy_to(&same.service, replaces, |_| {}).await;
+        assert_fails(copied, Invalid, "the source itself");
+    }
+    workflows.complete(attempt.fence(), Ok(json!(1))).await.unwrap();
 }
 
 async fn a_service_goes_there_and_back_whole(world: &World) {

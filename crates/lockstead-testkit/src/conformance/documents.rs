@@ -255,6 +255,7 @@ async fn every_call_ends_and_says_whether_it_may_have_applied(world: &World) {
     client.faults.once(|call| *call == Call::ReadDocuments, Fault::Refuse);
     assert_eq!(body(&items, "a").await, Some(json!({})));
 
+    let guard = client.service.lock("l").acquire().await.unwrap();
     // Nothing reaches the store from here on, so tokio may skip ahead to each deadline.
     client.faults.set(|_| Some(Fault::Hang));
     tokio::time::pause();
@@ -262,5 +263,12 @@ async fn every_call_ends_and_says_whether_it_may_have_applied(world: &World) {
     assert_fails(items.get("a").await, Unavailable, "safe to retry");
     assert_fails(items.upsert("a", json!({})).await, OutcomeUnknown, "did not answer within 30s");
     assert!(began.elapsed() < Duration::from_secs(61));
+
+    // Callers that share some set-up do not wait out each other's deadlines.
+    let (began, fenced, unprepared) =
+        (tokio::time::Instant::now(), items.fenced(&guard), client.collection("new"));
+    let writes = [&fenced, &unprepared].repeat(20).into_iter().map(|to| to.upsert("a", json!({})));
+    assert!(futures_util::future::join_all(writes).await.iter().all(Result::is_err));
+    assert!(began.elapsed() < Duration::from_secs(400));
     tokio::time::resume();
 }

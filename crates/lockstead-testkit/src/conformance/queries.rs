@@ -16,6 +16,7 @@ use crate::{
 
 pub(super) const CASES: Cases = named_async![
     missing_null_and_empty_values_are_told_apart,
+    a_null_key_is_not_missing,
     dates_and_object_ids_compare_and_sort,
     ties_go_by_key_in_the_direction_of_the_last_term,
     paging_through_ties_shows_each_row_once_while_others_are_inserted,
@@ -30,6 +31,11 @@ async fn with_and_without_index(world: &World, documents: &str) -> Client {
         import(&client.collection(name), documents).await.unwrap();
     }
     client
+}
+
+async fn a_null_key_is_not_missing(world: &World) {
+    let client = with_and_without_index(world, r#"{"_id": null} {"_id": "a"}"#).await;
+    assert_keys(&client, "WHERE META().id IS MISSING", "").await;
 }
 
 async fn assert_keys(client: &Client, clauses: &str, expected: &str) {

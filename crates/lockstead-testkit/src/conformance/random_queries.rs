@@ -111,14 +111,17 @@ fn reference(statement: &str, documents: &[StoredDocument]) -> Vec<Value> {
     let row = |document| Row::new(document).unwrap();
     let mut kept: Vec<_> = documents
         .iter()
-        .filter(|d| query.filter.as_ref().is_none_or(|f| row(*d).satisfies(f)))
+        .filter(|d| query.filter.as_ref().is_none_or(|f| row(*d).satisfies(f).unwrap()))
         .collect();
     kept.sort_by(|a, b| {
         let directed = |order: std::cmp::Ordering, descending| {
             if descending { order.reverse() } else { order }
         };
-        let pairs =
-            row(a).sort_values(&query.order).into_iter().zip(row(b).sort_values(&query.order));
+        let pairs = row(a)
+            .sort_values(&query.order)
+            .unwrap()
+            .into_iter()
+            .zip(row(b).sort_values(&query.order).unwrap());
         let by_terms = query.order.iter().zip(pairs).map(|(term, pair)| {
             let order = match pair {
                 _ if term.expr == Expr::Key => a.key.cmp(&b.key),
@@ -130,7 +133,7 @@ fn reference(statement: &str, documents: &[StoredDocument]) -> Vec<Value> {
         let by_key = directed(a.key.cmp(&b.key), query.descending_keys());
         by_terms.chain([by_key]).find(|order| order.is_ne()).unwrap_or(by_key)
     });
-    kept.into_iter().map(|document| row(document).project(&query.projection)).collect()
+    kept.into_iter().map(|document| row(document).project(&query.projection).unwrap()).collect()
 }
 
 struct Generator {

@@ -107,6 +107,13 @@ async fn an_index_that_cannot_be_built_names_the_value_and_blocks_no_other(world
     assert_fails(apply(&client.service).await, Duplicate, r#"{ sku: "twin" }"#);
     assert_eq!(states(&client.service).await, [State::Ready, State::Failed, State::Ready]);
 
+    // A failure goes with its declaration.
+    let without = world.declaring("services.shop.collections.beers = {}").await.service;
+    apply(&without).await.unwrap();
+    assert!(
+        without.storage_report().await.unwrap().pieces.iter().all(|piece| piece.state == "ready")
+    );
+
     beers.delete("b").await.unwrap();
     assert_eq!(apply(&client.service).await.unwrap(), ["index by_sku (sku) unique"]);
 }

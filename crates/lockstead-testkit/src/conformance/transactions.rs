@@ -22,6 +22,7 @@ pub(super) const CASES: Cases = named_async![
     racing_to_create_and_lock_makes_one_document,
     opposite_transfers_neither_deadlock_nor_lose_money,
     a_failed_transaction_writes_nothing,
+    a_fence_that_is_given_inside_a_transaction_counts,
     a_transaction_that_stalls_blocks_nobody_for_long_and_commits_nothing,
 ];
 
@@ -111,6 +112,24 @@ async fn opposite_transfers_neither_deadlock_nor_lose_money(world: &World) {
     }
     let expected = json!([{"balance": -4}, {"balance": -4}, {"balance": 8}]);
     assert_eq!(rows(&clients[0].service, "SELECT balance FROM accounts").await, expected);
+}
+
+async fn a_fence_that_is_given_inside_a_transaction_counts(world: &World) {
+    let client = world.client().await;
+    let (accounts, guard) =
+        (client.collection("accounts"), client.service.lock("l").acquire().await.unwrap());
+    let fenced = accounts.fenced(&guard);
+    let put = |n: i64| {
+        let fenced = fenced.clone();
+        client.service.transaction([(&accounts, "a")], async move |tx| {
+            tx.put(&fenced, "a", json!({ "n": n }))
+        })
+    };
+    put(1).await.unwrap();
+    guard.release().await.unwrap();
+    let _successor = client.service.lock("l").acquire().await.unwrap();
+    assert_fails(put(2).await, LockLost, "fence");
+    assert_eq!(body(&accounts, "a").await, Some(json!({ "n": 1 })));
 }
 
 async fn a_failed_transaction_writes_nothing(world: &World) {

@@ -16,6 +16,7 @@ pub(super) const CASES: Cases = named_async![
     a_unique_index_covers_all_of_its_type_and_no_other,
     an_internal_field_can_be_neither_read_nor_probed,
     the_owner_decides_what_is_public,
+    pruning_withdraws_the_view_of_a_type_that_shared_its_collection,
 ];
 
 const TYPES: &str = "[services.shop.collections.beers]
@@ -139,6 +140,22 @@ async fn an_internal_field_can_be_neither_read_nor_probed(world: &World) {
     }
     assert_fails(everything.delete().await, Denied, "read-only");
     assert_fails(everything.explain().await, Denied, "internal");
+}
+
+async fn pruning_withdraws_the_view_of_a_type_that_shared_its_collection(world: &World) {
+    let before = world.declaring(&format!("{TYPES}\npublic = ['name']")).await;
+    before.collection("legacy").insert("a", json!({"name": "A"})).await.unwrap();
+    let view = before.service.public_view();
+    assert!(view.get("legacy", "a").await.unwrap().is_some());
+
+    let (without_legacy, _) = TYPES.split_once("[services.shop.collections.legacy]").unwrap();
+    let after = world.declaring(without_legacy).await.service;
+    let removed = after.prune(&after.plan().await.unwrap()).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(removed.iter().map(|item| item.resource.to_string())),
+        ["public view (name)"]
+    );
+    assert_fails(view.get("legacy", "a").await, Denied, "no public fields");
 }
 
 async fn the_owner_decides_what_is_public(world: &World) {

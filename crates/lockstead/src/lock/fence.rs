@@ -118,15 +118,12 @@ impl Fence {
                 "the fence is from a lock of {namespace}, so it cannot guard a write to {here}"
             )));
         }
-        let arm = || {
-            Box::pin(async {
-                let armed = tokio::time::timeout(table.patience, self.enter_in_lock(table)).await;
-                armed.unwrap_or_else(|_| {
-                    Err(Error::unavailable("the store did not answer; nothing was written"))
-                })
-            })
-        };
-        self.0.armed.get_or_try_init(arm).await.copied().map(key)
+        // The deadline covers the wait for another task that is arming it.
+        let arm = self.0.armed.get_or_try_init(|| Box::pin(self.enter_in_lock(table)));
+        match tokio::time::timeout(table.patience, arm).await {
+            Ok(armed) => armed.copied().map(key),
+            Err(_) => Err(Error::unavailable("the store did not answer; nothing was written")),
+        }
     }
 
     /// Rides out lost replies and failovers, since the caller's write has not been sent yet.
@@ -172,7 +169,7 @@ impl Fence {
             backend.write(|b| b.put_record(namespace, write)).await
         };
         let Some(id) = *created else {
-            let id = rand::random::<u64>() >> 11;
+            let id = stored::random_id();
             let value =
                 stored::encode(&FenceRecord { format: Format, lock: lock.clone(), token: *token });
             *created =

@@ -134,13 +134,7 @@ impl LockTable {
         Arc::new(Self {
             namespace,
             backend: backend.at_most(CALL_LIMIT),
-            client: Arc::new(Client {
-                id: rand::random::<u64>() >> 11,
-                host,
-                clock,
-                poll,
-                deposed,
-            }),
+            client: Arc::new(Client { id: crate::stored::random_id(), host, clock, poll, deposed }),
             patience: backend.limit(),
             sweeping: tokio::sync::Mutex::default(),
             slots: Mutex::default(),

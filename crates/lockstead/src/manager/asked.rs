@@ -3,7 +3,10 @@
 
 use std::time::Duration;
 
-use lockstead_core::{Error, Namespace, Result, seam::Step};
+use lockstead_core::{
+    Error, Namespace, Result,
+    seam::{Durability, Step},
+};
 
 use super::{
     Keeper, Readiness, Wanted,
@@ -11,7 +14,13 @@ use super::{
     round::{Occasion, Outcome},
     turn::Builds,
 };
-use crate::schema::{ApplyEvent, Item, Resource, State, declaration_key, lockable_key, view_key};
+use crate::{
+    schema::{
+        ApplyEvent, CollectionSpec, Item, PublishedView, Resource, State, declaration_key,
+        lockable_key, view_key,
+    },
+    stored,
+};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -94,10 +103,13 @@ impl Keeper {
         self.work.lock().await.forgive();
         let (version, mut ledger) = self.read_ledger().await?;
         let before = ledger.clone();
-        for need in needs(wanted, false)? {
-            if ledger.failed.remove(&need.id).is_some() {
-                ledger.heals.remove(&need.id);
-            }
+        // By collection, so that the failure of an index that is no longer declared goes too.
+        let needs = needs(wanted, false)?;
+        let is_wanted = |id: &String| {
+            needs.iter().any(|need| need.id.split(' ').next() == id.split(' ').next())
+        };
+        for (id, _) in ledger.failed.extract_if(.., |id, _| is_wanted(id)) {
+            ledger.heals.remove(&id);
         }
         if ledger == before { Ok(()) } else { self.write_ledger(version, ledger).await }
     }
@@ -132,6 +144,10 @@ impl Keeper {
                     {
                         Step::DropIndex(collection.clone(), name.clone())
                     }
+                    Resource::PublicView { collection, .. } => {
+                        self.republish(&CollectionSpec::new(collection.clone())).await?;
+                        continue;
+                    }
                     _ => continue,
                 };
                 backend.manage(|b| b.apply(namespace, &step)).await?;
@@ -139,6 +155,21 @@ impl Keeper {
             Ok(items)
         };
         self.take_turn(wanted, prune).await
+    }
+
+    /// Replaces a collection's public view, if one is published. The manager never does that for a
+    /// view that it has published before, lest an old version bring its own back.
+    pub(crate) async fn republish(&self, spec: &CollectionSpec) -> Result<()> {
+        let (backend, key, view) =
+            (&self.cluster.backend, view_key(&spec.name), PublishedView::of(spec));
+        while let Some(record) = stored::fetch(backend, &self.namespace, &key, true).await?
+            && record.value != stored::encode(&view)
+        {
+            let place = (&*key, Some(record.version));
+            let _ = stored::write(backend, &self.namespace, place, &view, Durability::Durable, &[])
+                .await?;
+        }
+        Ok(())
     }
 
     /// Takes steps that somebody else has decided on.

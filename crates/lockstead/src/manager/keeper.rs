@@ -10,7 +10,7 @@ use std::{
 use futures_util::{StreamExt, stream::BoxStream};
 use lockstead_core::{
     CollectionName, Error, ErrorKind, Namespace, Result, ServiceName,
-    seam::{Durability, Notice, Observed, Step, Version},
+    seam::{Durability, Notice, Version},
 };
 use tokio::sync::{Notify, watch};
 
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     environment::Presence,
     locked,
-    schema::{Action, Actual, CollectionSpec, Item, Provision, lockable_key, plan, view_key},
+    schema::{CollectionSpec, Provision},
     stored,
 };
 
@@ -83,7 +83,7 @@ impl Keeper {
         presence: Arc<Presence>,
         manager: Manager,
     ) -> Arc<Self> {
-        let (namespace, id) = (presence.namespace().clone(), rand::random::<u64>() >> 11);
+        let (namespace, id) = (presence.namespace().clone(), stored::random_id());
         let (work, wanted, status, changed, stopped) = Default::default();
         Arc::new(Self {
             name,
@@ -200,7 +200,7 @@ impl Keeper {
             tokio::select! {
                 biased;
                 _ = status.changed() => {}
-                _ = stopped.wait_for(|stopped| *stopped) => return Err(Error::invalid("the store has been shut down")),
+                _ = stopped.wait_for(|stopped| *stopped) => return Err(crate::lock::LockTable::closed()),
             }
         }
     }
@@ -350,64 +350,6 @@ impl Keeper {
         stored::write(backend, &self.namespace, place, &ledger, Durability::Durable, &[LEDGER_KEY])
             .await
             .map(drop)
-    }
-
-    /// A fresh look at the store: at everything, or `only` at what is wanted.
-    pub(crate) async fn survey(
-        &self,
-        wanted: &[Wanted],
-        only: bool,
-        with_user: bool,
-    ) -> Result<(Vec<Item>, Observed)> {
-        let (backend, namespace) = (&self.cluster.backend, &self.namespace);
-        let mut sources: Vec<_> = wanted.iter().map(|one| one.spec.source.clone()).collect();
-        sources.sort();
-        sources.dedup();
-        let storage = backend.manage(|b| b.observe(namespace, only.then_some(&sources))).await?;
-        let mut actual = Actual { storage, ..Actual::default() };
-        if with_user && self.provision.password_env.is_some() {
-            actual.user = Some(backend.manage(|b| b.observe_user(namespace)).await?);
-        }
-        for Wanted { spec, .. } in wanted.iter().filter(|one| one.is_declared) {
-            for key in [view_key(&spec.name)]
-                .into_iter()
-                .chain(spec.lockable.then(|| lockable_key(&spec.source)))
-            {
-                let record = backend.read(|b| b.peek_record(namespace, &key)).await?;
-                actual.records.extend(record.map(|record| (key, record)));
-            }
-        }
-        let specs: Vec<_> = wanted.iter().map(|one| &one.spec).collect();
-        Ok((plan(&self.provision, &specs, &actual)?, actual.storage))
-    }
-
-    /// A fresh look at everything, with what the ledger knows about it.
-    pub(crate) async fn status(&self, wanted: &[Wanted]) -> Result<Vec<Item>> {
-        let (mut items, observed) = self.survey(wanted, false, true).await?;
-        let (needs, wall) =
-            (needs(wanted, observed.narrows_indexes)?, self.cluster.locks.clock.wall());
-        self.read_ledger().await?.1.annotate(&mut items, &needs, &self.cluster.budget, wall);
-        Ok(items)
-    }
-
-    pub(crate) fn steps<'a>(
-        &self,
-        items: impl Iterator<Item = &'a Item>,
-    ) -> Vec<(Namespace, Step)> {
-        let step = |item: &Item| match &item.action {
-            Some(Action::Step(step)) => Some((self.namespace.clone(), step.clone())),
-            _ => None,
-        };
-        items.filter_map(step).collect()
-    }
-
-    pub(crate) async fn check<'a>(&self, items: impl Iterator<Item = &'a Item>) -> Result<()> {
-        let steps = self.steps(items);
-        if steps.is_empty() {
-            Ok(())
-        } else {
-            self.cluster.backend.manage(|b| b.check(&steps)).await
-        }
     }
 
     /// Whether the ledger has this physical collection as ready.

@@ -81,7 +81,7 @@ pub(super) fn needs(wanted: &[Wanted], narrows: bool) -> Result<Vec<Need>> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Ledger {
+pub(super) struct Ledger {
     format: Format,
     /// The needs that were met when last looked at.
     pub(super) ready: BTreeSet<String>,

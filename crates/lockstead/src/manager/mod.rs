@@ -11,6 +11,7 @@ mod keeper;
 mod ledger;
 mod report;
 mod round;
+mod survey;
 mod turn;
 
 use std::sync::{Arc, Mutex};
@@ -18,10 +19,10 @@ use std::sync::{Arc, Mutex};
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::sync::Notify;
 
+use self::ledger::Ledger;
 pub(crate) use self::{
     budget::BudgetTable,
     keeper::{Keeper, Wanted},
-    ledger::Ledger,
     turn::Cluster,
 };
 pub use self::{

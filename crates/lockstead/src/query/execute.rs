@@ -102,7 +102,7 @@ impl Selection {
 }
 
 pub(super) fn keeps(condition: Option<&Expr>, document: &Document) -> Result<bool> {
-    condition.map_or(Ok(true), |condition| Ok(Row::new(document)?.satisfies(condition)))
+    condition.map_or(Ok(true), |condition| Row::new(document)?.satisfies(condition))
 }
 
 /// What a scanned document must pass.
@@ -201,7 +201,8 @@ pub(super) fn position(query: &Query, document: &Document) -> Result<Position> {
         .split_last()
         .filter(|(last, _)| last.expr == Expr::Key)
         .map_or(&*query.order, |(_, rest)| rest);
-    let values = if terms.is_empty() { Vec::new() } else { Row::new(document)?.sort_values(terms) };
+    let values =
+        if terms.is_empty() { Vec::new() } else { Row::new(document)?.sort_values(terms)? };
     Ok(Position { values, key: document.key.clone() })
 }
 

@@ -150,7 +150,7 @@ impl Selection {
     }
 
     fn project(&self, document: &Document) -> Result<Value> {
-        Ok(Row::new(document)?.project(&self.query.projection))
+        Row::new(document)?.project(&self.query.projection)
     }
 
     fn visible(&self, document: Document) -> Result<Document> {

@@ -152,8 +152,26 @@ impl JournalBuffer {
     /// Applies the entries that follow the replica's position without a gap, in one transaction with
     /// that position. It also tells the replica that its source has been heard from.
     pub async fn flush(&mut self) -> Result<Flushed> {
-        let entries: Vec<_> = self.waiting.values().cloned().collect();
-        let positions: Vec<_> = self.waiting.keys().copied().collect();
+        loop {
+            let flushed = self.flush_run().await?;
+            // Another process may have filled the gap.
+            if self.waiting.keys().next().is_none_or(|first| *first > self.position + 1) {
+                return Ok(flushed);
+            }
+        }
+    }
+
+    /// Leaves alone what waits behind a gap, which may be much.
+    async fn flush_run(&mut self) -> Result<Flushed> {
+        let (mut entries, mut reached) = (Vec::new(), self.position);
+        for (position, entry) in &self.waiting {
+            if *position > reached + 1 {
+                break;
+            }
+            reached = reached.max(*position);
+            entries.push(entry.clone());
+        }
+        let later = self.waiting.keys().nth(entries.len()).copied();
         let (has_seen_fork, source_position, heard) =
             (self.has_seen_fork, self.source_position, millis(self.clock.wall()));
         let (before, source_trouble) = (self.position, self.source_trouble.clone());
@@ -167,7 +185,7 @@ impl JournalBuffer {
                         Some(format!("it was sent entries of another history at {position}"));
                 }
                 let is_stuck = position == before && position < following.source_position;
-                let gap = gap_after(position, positions).map(|gap| {
+                let gap = gap_after(position, later).map(|gap| {
                     format!("entries {} to {} have not arrived", gap.start, gap.end - 1)
                 });
                 following.trouble =
@@ -176,13 +194,15 @@ impl JournalBuffer {
         let replayed = replay.await?;
         self.position = replayed.position;
         self.has_seen_fork = false;
-        self.waiting.retain(|position, _| !replayed.is_forked && *position > replayed.position);
-        self.bytes = self.waiting.values().map(|entry| entry.footprint()).sum();
-        let gap = gap_after(self.position, self.waiting.keys().copied());
+        let done = if replayed.is_forked { u64::MAX } else { reached };
+        for (_, entry) in self.waiting.extract_if(..=done, |_, _| true) {
+            self.bytes -= entry.footprint();
+        }
+        let gap = gap_after(self.position, self.waiting.keys().next().copied());
         Ok(Flushed { position: self.position, gap, is_forked: replayed.is_forked })
     }
 }
 
-fn gap_after(position: u64, waiting: impl IntoIterator<Item = u64>) -> Option<Range<u64>> {
-    waiting.into_iter().find(|later| *later > position).map(|later| position + 1..later)
+fn gap_after(position: u64, later: Option<u64>) -> Option<Range<u64>> {
+    later.map(|later| position + 1..later).filter(|gap| !gap.is_empty())
 }

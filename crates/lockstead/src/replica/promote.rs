@@ -31,7 +31,7 @@ impl Follower {
         }
         // First, to keep short the time in which neither takes writes, and to notice a fork.
         self.drain(false).await?;
-        let successor = following.bid.unwrap_or_else(|| rand::random::<u64>() >> 11);
+        let successor = following.bid.unwrap_or_else(crate::stored::random_id);
         self.note(move |following| following.bid = Some(successor)).await?;
         let last = self.transport.demote(successor).await?;
         self.drain(false).await?;

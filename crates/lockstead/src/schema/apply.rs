@@ -94,20 +94,21 @@ impl Collection {
     /// Makes sure, once, that the collection's storage is ready. Says whether it is lockable, which
     /// another process may have declared.
     pub(crate) async fn prepare(&self) -> Result<bool> {
+        if let Some(is_lockable) = self.known.lockable.get() {
+            return Ok(*is_lockable);
+        }
+        // Each caller waits by itself, or the last would wait out the deadlines of all before it.
         let prepare = async {
-            let ready = tokio::time::timeout(
-                PREPARE_TIMEOUT,
-                self.service.keeper().ready(&self.wanted(), false),
-            )
-            .await;
-            let place = format_args!("{}/{}", self.service.name(), self.name()).to_string();
-            ready.map_err(|_| {
+            let (wanted, service) = (self.wanted(), self.service.name());
+            let ready = self.service.keeper().ready(&wanted, false);
+            tokio::time::timeout(PREPARE_TIMEOUT, ready).await.map_err(|_| {
+                let place = format!("{service}/{}", self.name());
                 Error::unavailable(format!("{place} is not ready yet; `lockstead status` says why"))
             })??;
             self.is_lockable().await
         };
         // Boxed, so that the rare path does not make every write's future large.
-        self.known.lockable.get_or_try_init(|| Box::pin(prepare)).await.copied()
+        Box::pin(prepare).await.inspect(|is_lockable| _ = self.known.lockable.set(*is_lockable))
     }
 
     /// The same for a deletion, which is how the duplicates under a failed unique index go away.

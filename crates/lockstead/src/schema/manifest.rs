@@ -232,7 +232,13 @@ pub(crate) fn reworded(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown field")) {
         Some(key) => format!("unknown key `{key}`{}", suggestion(key, quoted)),
-        None => message.trim_end().to_owned(),
+        None => match message.rsplit_once(", expected ") {
+            // serde would quote the string, which may be a URL with a password.
+            Some((_, expected)) if message.starts_with("invalid type: string") => {
+                format!("a string is out of place; expected {}", expected.trim_end())
+            }
+            _ => message.trim_end().to_owned(),
+        },
     }
 }
 
@@ -274,6 +280,10 @@ mod tests {
                 "line 2: `password_env` is the name",
             ),
             ("[services.a]\nbucket = 'hunter2".to_owned(), "line 2: "),
+            (
+                "[clusters]\nhot = 'mongodb://u:hunter2@h'".to_owned(),
+                "line 2: a string is out of place",
+            ),
         ] {
             let message = text.parse::<Manifest>().unwrap_err().to_string();
             assert!(message.starts_with(expected) && !message.contains("hunter2"), "{message}");

@@ -16,7 +16,7 @@ pub(crate) use draft::declarable_name;
 pub use lockstead_core::{FieldPath, IndexField, IndexShape, IndexSpec, seam::Progress};
 pub use manifest::Manifest;
 pub(crate) use manifest::{Provision, line_at, reworded};
-pub(crate) use plan::{Action, Actual, PublishedView, lockable_key, plan, view_key};
+pub(crate) use plan::{Action, Actual, PublishedView, VIEW_KEYS, lockable_key, plan, view_key};
 pub use plan::{Item, Resource, State};
 pub(crate) use shared::declaration_key;
 pub use spec::{CollectionSpec, TypeTag};

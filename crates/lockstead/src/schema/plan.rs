@@ -178,8 +178,19 @@ pub(crate) struct PublishedView {
     pub public: Vec<FieldPath>,
 }
 
+impl PublishedView {
+    pub(crate) fn of(spec: &CollectionSpec) -> Self {
+        let mut public = spec.public.clone();
+        public.sort();
+        Self { format: Format, source: spec.source.clone(), tag: spec.tag.clone(), public }
+    }
+}
+
+/// The keys of views lie between these.
+pub(crate) const VIEW_KEYS: [&str; 2] = ["schema/view/", "schema/view0"];
+
 pub(crate) fn view_key(collection: &CollectionName) -> String {
-    format!("schema/view/{collection}")
+    format!("{}{collection}", VIEW_KEYS[0])
 }
 
 pub(crate) fn lockable_key(source: &CollectionName) -> String {
@@ -207,6 +218,21 @@ pub(crate) fn plan(
             }
             NamespaceState::Ready => None,
         });
+    }
+    // A type that shares its physical collection has nothing but its view to be removed.
+    for (key, record) in &observed.records {
+        let Some(Ok(collection)) = key.strip_prefix(VIEW_KEYS[0]).map(str::parse) else { continue };
+        if desired.iter().all(|spec| spec.name != collection)
+            && let PublishedView { public: fields, source, .. } = stored::decode(record)?
+            && !fields.is_empty()
+            && (source != collection || desired.iter().any(|spec| spec.source == source))
+        {
+            items.push(Item::new(
+                Resource::PublicView { collection, fields },
+                State::Undeclared,
+                None,
+            ));
+        }
     }
     for source in sources {
         let specs: Vec<_> = desired.iter().filter(|spec| spec.source == *source).collect();
@@ -247,15 +273,10 @@ pub(crate) fn plan(
             let key = view_key(&spec.name);
             // A view that is no longer declared is published as empty, which withdraws it.
             if !spec.public.is_empty() || observed.records.contains_key(&key) {
-                let mut public = spec.public.clone();
-                public.sort();
-                let resource =
-                    Resource::PublicView { collection: spec.name.clone(), fields: public.clone() };
-                let view = PublishedView {
-                    format: Format,
-                    source: source.clone(),
-                    tag: spec.tag.clone(),
-                    public,
+                let view = PublishedView::of(spec);
+                let resource = Resource::PublicView {
+                    collection: spec.name.clone(),
+                    fields: view.public.clone(),
                 };
                 items.push(published(resource, key, stored::encode(&view), observed));
             }

@@ -68,7 +68,9 @@ impl Service {
                 &[],
             );
             if let Outcome::Applied(_) = write.await? {
-                return Ok(self.redeclare(whole));
+                let collection = self.redeclare(whole);
+                self.keeper().republish(collection.spec()).await?;
+                return Ok(collection);
             }
         }
     }

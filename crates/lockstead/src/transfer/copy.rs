@@ -116,7 +116,8 @@ impl Service {
         progress: impl FnMut(CopyProgress<'_>) + Send,
     ) -> Result<Copied> {
         let _dependents = (self.dependent(), target.dependent());
-        let copy = Copy { source: self, target, replaces, progress }.run().await;
+        let copy =
+            Copy { source: self, target, replaces, is_distinct: false, progress }.run().await;
         copy.map_err(|error| error.context(format_args!("copying `{}`", self.name())))
     }
 
@@ -136,6 +137,7 @@ struct Copy<'a, P> {
     source: &'a Service,
     target: &'a Service,
     replaces: bool,
+    is_distinct: bool,
     progress: P,
 }
 
@@ -188,7 +190,10 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     }
 
     /// Two URLs can name one store, and whoever believes in that copy deletes the only one.
-    async fn check_distinct(&self) -> Result<()> {
+    async fn check_distinct(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.is_distinct, true) {
+            return Ok(());
+        }
         let (source, target) = (self.source, self.target);
         let (key, mark) =
             (format!("copy/{:x}", rand::random::<u64>()), json!({ "format": Format }));
@@ -205,6 +210,12 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         let seen = stored::fetch(source.backend(), source.namespace(), &key, false).await;
         let _ = target.backend().write(|b| b.delete_record(target.namespace(), &key, None)).await?;
         seen?.map_or(Ok(()), |_| Err(Error::invalid("the target is the source itself")))
+    }
+
+    /// A source that is in use differs even from itself, so nothing goes before that is ruled out.
+    async fn permit_removal(&mut self, obstacle: &str) -> Result<()> {
+        self.check_distinct().await?;
+        if self.replaces { Ok(()) } else { Err(in_the_way(obstacle)) }
     }
 
     /// The collections and indexes that the source has.
@@ -244,9 +255,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
             for stranger in
                 batch.iter().filter(|own| originals.get(&own.key) != Some(&digest_of(own)))
             {
-                if !self.replaces {
-                    return Err(in_the_way(&format!("document {} in `{name}`", stranger.key)));
-                }
+                self.permit_removal(&format!("document {} in `{name}`", stranger.key)).await?;
                 target.delete(&stranger.key).await?;
             }
             documents += batch.len() as u64;
@@ -255,16 +264,14 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         Ok(documents > 0)
     }
 
-    async fn clear_records(&self) -> Result<()> {
+    async fn clear_records(&mut self) -> Result<()> {
         let (source, target) = (self.source, self.target);
         let mut records = target.records();
         while let Some((key, value)) = records.try_next().await? {
             let original =
                 source.backend().read(|b| b.peek_record(source.namespace(), &key)).await?;
             if original.and_then(|record| grants::dropped(&key, &record.value)) != Some(value) {
-                if !self.replaces {
-                    return Err(in_the_way(&format!("the record {key:?}")));
-                }
+                self.permit_removal(&format!("the record {key:?}")).await?;
                 let _ = target
                     .backend()
                     .write(|b| b.delete_record(target.namespace(), &key, None))

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::{
     TaskType,
-    attempt::Grant,
+    claim::Grant,
     records::{Claim, Live, Plan, Stage},
     transition::{Answer, Request},
 };

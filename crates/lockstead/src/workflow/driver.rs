@@ -11,8 +11,8 @@ use lockstead_core::{
 
 use super::{
     RunState,
-    attempt::Grant,
     board::{Board, Pending, Reply, View},
+    claim::Grant,
     engine::Engine,
     records::{Live, Plan, Stage, SubRun, TOPIC, live_key, run_key},
     transition::{Answer, Request, deposed},

@@ -20,6 +20,8 @@
 
 mod attempt;
 mod board;
+mod claim;
+mod clean;
 mod driver;
 mod engine;
 mod events;
@@ -27,6 +29,7 @@ mod file;
 mod graph;
 mod lifecycle;
 mod records;
+mod results;
 mod run;
 mod status;
 mod transition;
@@ -38,10 +41,12 @@ use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use lockstead_core::{Error, ErrorKind, Result};
 
 pub use self::{
-    attempt::{Assignment, Attempt, Claimant, Consequence, Failure, MAX_RESULT_BYTES},
+    attempt::{Assignment, Attempt, Consequence, Failure},
+    claim::Claimant,
     events::Event,
     graph::{Graph, MAX_GRAPH_BYTES, MAX_ID_BYTES, MAX_TASKS, OnFailure, Task, TaskType},
     records::Progress,
+    results::MAX_RESULT_BYTES,
     run::Run,
     status::{RunState, RunStatus, TaskState, TaskStatus},
     transition::{MAX_RUN_RESULT_BYTES, MAX_SUB_RUNS},

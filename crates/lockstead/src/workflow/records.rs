@@ -45,11 +45,6 @@ pub(super) fn results_key(root: u64) -> String {
     format!("workflow/result/{root:x}")
 }
 
-/// 53 bits, so that any JSON tool can show a record exactly.
-pub(super) fn random_id() -> u64 {
-    rand::random::<u64>() >> 11
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Definition {
     pub format: Format,

@@ -31,7 +31,12 @@ impl Parser<'_> {
     /// Counts one more level, which bounds the recursion of everything that walks the tree.
     fn deepen(&mut self) -> Result<()> {
         self.depth += 1;
-        if self.depth > MAX_NESTING {
+        self.reach(self.depth)
+    }
+
+    fn reach(&mut self, level: usize) -> Result<()> {
+        self.deepest = self.deepest.max(level);
+        if level > MAX_NESTING {
             return Err(
                 self.error(&format!("nested deeper than the limit of {MAX_NESTING} levels"))
             );
@@ -108,7 +113,7 @@ impl Parser<'_> {
 
     /// A primary expression with its `.field` and `[index]` steps.
     pub(super) fn operand(&mut self) -> Result<Expr> {
-        let depth = self.depth;
+        let elsewhere = std::mem::replace(&mut self.deepest, self.depth);
         let mut expr = self.primary()?;
         loop {
             if !self.at_all(&[".", "*"]) && self.eat(".") {
@@ -125,10 +130,11 @@ impl Parser<'_> {
                 }
                 self.expect("]")?;
             } else {
-                self.depth = depth;
+                self.deepest = self.deepest.max(elsewhere);
                 return Ok(expr);
             }
-            self.deepen()?;
+            // A step goes on top of the tree, and so pushes all of it down.
+            self.reach(self.deepest + 1)?;
         }
     }
 

@@ -12,10 +12,10 @@ use super::{
 use crate::{CollectionName, Error, Result};
 
 /// The most bytes in a statement. Pass larger lists as parameters.
-pub const MAX_STATEMENT_BYTES: usize = 1 << 20;
+const MAX_STATEMENT_BYTES: usize = 1 << 20;
 
 /// How deeply expressions may nest.
-pub const MAX_NESTING: usize = 64;
+const MAX_NESTING: usize = 64;
 
 impl FromStr for Query {
     type Err = Error;
@@ -93,6 +93,8 @@ struct Parser<'a> {
     end: Token<'a>,
     position: usize,
     depth: usize,
+    /// The lowest level that the operand being parsed reaches.
+    deepest: usize,
 }
 
 impl<'a> Parser<'a> {
@@ -102,7 +104,14 @@ impl<'a> Parser<'a> {
             return Err(Error::invalid(format!("the query is over the limit of {limit} MiB")));
         }
         let end = Token { kind: Kind::End, text: "", span: statement.len()..statement.len() };
-        Ok(Self { statement, tokens: lexer::tokenize(statement)?, end, position: 0, depth: 0 })
+        Ok(Self {
+            statement,
+            tokens: lexer::tokenize(statement)?,
+            end,
+            position: 0,
+            depth: 0,
+            deepest: 0,
+        })
     }
 
     fn projection(&mut self) -> Result<Vec<Selected>> {

@@ -26,7 +26,7 @@ fn evaluate<'a>(
     let row = |document| Row::new(document).unwrap();
     let mut kept: Vec<_> = documents
         .filter(|(document, _)| {
-            query.filter.as_ref().is_none_or(|filter| row(*document).satisfies(filter))
+            query.filter.as_ref().is_none_or(|filter| row(*document).satisfies(filter).unwrap())
         })
         .collect();
     if query.is_count() {
@@ -36,7 +36,9 @@ fn evaluate<'a>(
     kept.reverse();
     kept.sort_by_cached_key(|(document, _)| {
         let mut bytes = Vec::new();
-        for (term, found) in query.order.iter().zip(row(*document).sort_values(&query.order)) {
+        for (term, found) in
+            query.order.iter().zip(row(*document).sort_values(&query.order).unwrap())
+        {
             let start = bytes.len();
             value::append_sort_bytes(found.as_ref(), &mut bytes);
             bytes[start..].iter_mut().filter(|_| term.descending).for_each(|byte| *byte = !*byte);
@@ -49,7 +51,9 @@ fn evaluate<'a>(
         .skip(offset as usize)
         .take(limit.map_or(usize::MAX, |limit| limit as usize));
     Ok(window
-        .map(|(document, cas)| (values::result(row(document).project(&query.projection)), cas))
+        .map(|(document, cas)| {
+            (values::result(row(document).project(&query.projection).unwrap()), cas)
+        })
         .collect())
 }
 

@@ -3,7 +3,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
 };
 
 use lockstead_core::value::{self, Kind};
@@ -22,9 +22,11 @@ pub(super) fn sources(stored: &[Value], base: &[Value]) -> Vec<Option<usize>> {
     let mut pairs = Pairs::new(stored, base);
     pairs.in_place(agree);
     pairs.equal();
+    let mut free: BTreeSet<_> = (0..stored.len()).filter(|&old| !pairs.taken[old]).collect();
     for new in pairs.unpaired() {
-        let mut free = (0..stored.len()).filter(|&old| !pairs.taken[old]).take(MAX_CANDIDATES);
-        if let Some(old) = free.find(|&old| agree(&stored[old], &base[new])) {
+        let mut candidates = free.iter().copied().take(MAX_CANDIDATES);
+        if let Some(old) = candidates.find(|&old| agree(&stored[old], &base[new])) {
+            free.remove(&old);
             pairs.join(old, new);
         }
     }
@@ -58,9 +60,7 @@ fn agree(a: &Value, b: &Value) -> bool {
 
 /// Bytes that are the same for equal values.
 fn content(value: &Value) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    value::append_sort_bytes(Some(value), &mut bytes);
-    bytes
+    value::sort_bytes(Some(value))
 }
 
 /// The scalars inside an object, each with its path.

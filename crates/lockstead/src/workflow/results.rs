@@ -1,0 +1,86 @@
+//! Where tasks' results are kept.
+
+use lockstead_core::{Error, Result, seam::Durability};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    Workflows,
+    engine::Engine,
+    graph::check_depth,
+    records::{Kept, Slot, results_key},
+    transition::deposed,
+};
+use crate::{
+    lock::Fence,
+    stored::{self, Format},
+};
+
+/// The most bytes of JSON in a task's result.
+pub const MAX_RESULT_BYTES: usize = 1 << 20;
+
+/// A longer result gets a record of its own, so as not to be written again with every change.
+const INLINE_BYTES: usize = 128;
+
+#[derive(Serialize, serde::Deserialize)]
+struct ResultRecord {
+    format: Format,
+    result: Value,
+}
+
+impl Engine {
+    /// A task's result, wherever it is kept.
+    pub(super) async fn result(&self, root: u64, slot: &Slot) -> Result<Option<Value>> {
+        let key = match (&slot.result, slot.settled) {
+            (Some(Kept::Here(result)), _) => return Ok(Some(result.clone())),
+            (Some(Kept::Apart(_)), Some(token)) => format!("{}/{token:x}", results_key(root)),
+            _ => return Ok(None),
+        };
+        let record = match self.read(&key, false).await? {
+            None => self.read(&key, true).await?,
+            found => found,
+        };
+        let record = record.ok_or_else(|| Error::incompatible("a task's result is missing"))?;
+        let result = stored::decode(&record).map(|ResultRecord { result, .. }| Some(result));
+        // Decoding many in a row must leave room for renewals.
+        tokio::task::yield_now().await;
+        result
+    }
+}
+
+impl Workflows {
+    pub(super) async fn keep(&self, attempt: &Fence, result: &Value) -> Result<Kept> {
+        check_depth("the result", result)?;
+        let size = stored::encode(result).len();
+        if size <= INLINE_BYTES {
+            return Ok(Kept::Here(result.clone()));
+        } else if size > MAX_RESULT_BYTES {
+            return Err(Error::invalid(format!(
+                "the result is {size} bytes of JSON, over the limit of {} MiB; keep large data in documents",
+                MAX_RESULT_BYTES >> 20
+            )));
+        }
+        let (engine, (id, live)) = (self.engine(), self.attempt_of(attempt)?);
+        let known = engine
+            .board()
+            .cells
+            .get(&live)
+            .and_then(|cell| Some(cell.plan.as_ref()?.definition.root));
+        let root = match known {
+            Some(root) => root,
+            None => engine.plan_of(id, true).await?.ok_or_else(deposed)?.definition.root,
+        };
+        let (table, key) = (&engine.table, format!("{}/{:x}", results_key(root), attempt.token()));
+        let record = ResultRecord { format: Format, result: result.clone() };
+        // A conflict is this attempt's own earlier report, which stands.
+        let write = stored::write(
+            &table.backend,
+            &table.namespace,
+            (&key, None),
+            &record,
+            Durability::Durable,
+            &[],
+        );
+        write.await.map(|_| Kept::Apart(size))
+    }
+}
