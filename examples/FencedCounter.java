@@ -10,7 +10,7 @@ import java.util.regex.Pattern;
 /**
  * Adds to a counter under a lock, with nothing but the JDK.
  *
- * <p>{@code LOCKSTEAD_TOKEN=… java examples/FencedCounter.java http://127.0.0.1:7070 10}
+ * <p>{@code CATALOG_TOKEN=… java examples/FencedCounter.java http://127.0.0.1:7070 10}
  */
 public final class FencedCounter {
   private static final String LOCK = "/locks/counter";
@@ -26,7 +26,7 @@ public final class FencedCounter {
   }
 
   public static void main(String[] arguments) throws IOException, InterruptedException {
-    FencedCounter counter = new FencedCounter(arguments[0], System.getenv("LOCKSTEAD_TOKEN"));
+    FencedCounter counter = new FencedCounter(arguments[0], System.getenv("CATALOG_TOKEN"));
     for (int left = Integer.parseInt(arguments[1]); left > 0; ) {
       if (counter.increment()) {
         left--;

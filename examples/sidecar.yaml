@@ -56,7 +56,7 @@ spec:
         - name: catalog
           image: registry.example/catalog:1.0.0
           env:
-            - name: LOCKSTEAD_TOKEN
+            - name: CATALOG_TOKEN
               valueFrom:
                 secretKeyRef: { name: catalog, key: token }
       volumes:

@@ -35,6 +35,8 @@ impl Process {
         Self::start(
             command
                 .args(["--store", store, "serve", "--listen", "127.0.0.1:0"])
+                // Away from any manifest in the checkout.
+                .current_dir(std::env::temp_dir())
                 .env("LOCKSTEAD_ADMIN_TOKEN", TOKEN),
         )
     }

@@ -56,10 +56,11 @@ pub struct DocumentPath {
 }
 
 impl DocumentPath {
-    /// The keys that the text may mean, the likeliest first. Extended JSON means only itself.
+    /// The keys that the text may mean, the likeliest first.
     pub fn keys(&self) -> Vec<Key> {
         let (text, json) = (Key::from(&self.key), serde_json::from_str::<Value>(&self.key).ok());
         let spelt = json
+            .filter(|value| !value.is_string())
             .into_iter()
             .chain([json!({ "$oid": self.key })])
             .filter_map(|value| Key::new(value).ok());

@@ -35,6 +35,7 @@ pub struct Options {
 /// What a command runs with.
 pub struct Context {
     pub store: Store,
+    pub environment: Environment,
     pub is_json: bool,
 }
 
@@ -74,7 +75,7 @@ impl Options {
             builder = builder.manifest(manifest);
         }
         let store = builder.open(self.store.as_deref().unwrap_or(DEFAULT_STORE)).await?;
-        let context = Context { store, is_json: self.json };
+        let context = Context { store, environment: self.env, is_json: self.json };
         let outcome = command(&context).await;
         if let Err(error) = context.store.shutdown().await {
             tracing::warn!("{error}");

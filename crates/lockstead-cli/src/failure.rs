@@ -76,11 +76,6 @@ impl From<Error> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        // Whoever reads the output, such as `head`, has had enough.
-        if error.kind() == io::ErrorKind::BrokenPipe {
-            Self::silent(0)
-        } else {
-            Self::new(error.to_string())
-        }
+        Self::new(error.to_string())
     }
 }

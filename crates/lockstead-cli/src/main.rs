@@ -5,6 +5,7 @@ mod commands;
 mod context;
 mod failure;
 mod output;
+mod plan_lines;
 mod supervise;
 
 use std::process::ExitCode;

@@ -1,6 +1,6 @@
 //! Results go to standard output, and progress to standard error.
 
-use std::fmt::Display;
+use std::{fmt::Display, io::ErrorKind};
 
 use futures_util::{Stream, StreamExt};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -18,19 +18,24 @@ pub async fn line(text: impl Display) -> Outcome {
 pub async fn lines(
     mut lines: impl Stream<Item = lockstead::Result<impl Display>> + Unpin,
 ) -> Outcome {
-    let mut stdout = BufWriter::with_capacity(1 << 16, tokio::io::stdout());
-    let mut ending = Ok(());
-    while let Some(next) = lines.next().await {
-        match next {
-            Ok(text) => stdout.write_all(format!("{text}\n").as_bytes()).await?,
-            Err(error) => {
-                ending = Err(error.into());
-                break;
+    let (mut stdout, mut ending) = (BufWriter::with_capacity(1 << 16, tokio::io::stdout()), Ok(()));
+    let print = async {
+        while let Some(next) = lines.next().await {
+            match next {
+                Ok(text) => stdout.write_all(format!("{text}\n").as_bytes()).await?,
+                Err(error) => {
+                    ending = Err(error.into());
+                    break;
+                }
             }
         }
+        stdout.flush().await
+    };
+    match print.await {
+        // A reader such as `head` has had enough. The command goes on, and its exit code is its own.
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => ending,
     }
-    stdout.flush().await?;
-    ending
 }
 
 /// Prints a result for a program or for a person.
@@ -43,8 +48,11 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let widths: [usize; N] =
         std::array::from_fn(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0));
     let render = |row: &[String; N]| {
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        // `format!` panics at a width over 65,535.
+        let pad = |(cell, width): (&String, usize)| {
+            cell.clone() + &" ".repeat(width - cell.chars().count())
+        };
+        let cells: Vec<_> = row.iter().zip(widths).map(pad).collect();
         cells.join("  ").trim_end().to_owned()
     };
     rows.iter().map(render).collect::<Vec<_>>().join("\n")

@@ -71,7 +71,7 @@ pub(crate) struct Shared {
     pub followers: Mutex<BTreeMap<IpAddr, (u64, Instant)>>,
     waiters: Semaphore,
     adopted: Mutex<HashMap<(ServiceName, String), Instant>>,
-    services: tokio::sync::Mutex<Option<(Instant, Vec<Service>)>>,
+    services: tokio::sync::Mutex<Option<(Instant, lockstead::Result<Vec<Service>>)>>,
 }
 
 impl Shared {
@@ -127,10 +127,14 @@ impl Shared {
             at.elapsed() < SERVICES_FRESH_FOR && self.store.journal().is_err()
         };
         if let Some((_, services)) = known.as_ref().filter(is_fresh) {
-            return Ok(services.clone());
+            return services.clone();
         }
-        let services = self.store.services().await?;
-        Ok(known.insert((Instant::now(), services)).1.clone())
+        // A listing that fails or is dropped counts too, or every scrape would start another.
+        let unanswered =
+            Err(Error::unavailable("the store has not listed its services; retry later"));
+        let (_, services) = known.insert((Instant::now(), unanswered));
+        *services = self.store.services().await;
+        services.clone()
     }
 
     /// How long a request that asks for `millis` may wait.

@@ -5,6 +5,7 @@
 
 mod access;
 mod app;
+mod connection;
 mod dashboard;
 mod extract;
 mod listener;
@@ -12,11 +13,13 @@ mod metrics;
 mod observers;
 mod problem;
 mod routes;
+mod tls;
 mod transport;
 
 pub use self::{
     access::Tokens,
     app::Limits,
-    listener::{Server, Tls},
+    listener::Server,
+    tls::{Certificate, Tls},
     transport::HttpTransport,
 };

@@ -10,11 +10,11 @@ use lockstead::{
 };
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use super::plan::{Line, diff};
 use crate::{
     context::Context,
     failure::{Failure, Outcome},
     output,
+    plan_lines::{Line, diff},
 };
 
 #[derive(clap::Args)]

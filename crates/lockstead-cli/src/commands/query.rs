@@ -49,7 +49,7 @@ impl Args {
     }
 }
 
-pub fn describe(explanation: &Explanation) -> String {
+fn describe(explanation: &Explanation) -> String {
     let row = |name: &str, text: &str| [name.to_owned(), output::printable(text)];
     let mut rows = vec![row(
         "index:",

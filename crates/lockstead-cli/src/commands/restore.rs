@@ -11,7 +11,7 @@ pub struct Args {
     /// What `backup` wrote
     file: PathBuf,
     /// Overwrite a store that holds data
-    #[arg(long, alias = "force")]
+    #[arg(long)]
     replace: bool,
 }
 

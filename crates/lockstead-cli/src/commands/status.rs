@@ -2,8 +2,7 @@
 
 use lockstead::{Service, Store, Value, json, replica::Role, schema::BudgetScope};
 
-use super::plan::Line;
-use crate::{context::Context, failure::Outcome, output};
+use crate::{context::Context, failure::Outcome, output, plan_lines::Line};
 
 pub async fn run(context: &Context) -> Outcome {
     let services = context.services().await?;

@@ -3,6 +3,7 @@
 //! The command runs in a process group of its own, led by a watchdog. This process stops the group
 //! when the lease is lost. The watchdog kills it if this process cannot, being dead or frozen.
 
+mod lease;
 mod piped;
 mod signals;
 mod terminal;
@@ -13,116 +14,23 @@ use std::{
     io,
     os::unix::process::ExitStatusExt,
     process::{ExitStatus, Stdio},
-    time::Duration,
 };
 
-use lockstead::{
-    election::Term,
-    lock::{Fence, Guard},
-    workflow::Attempt,
-};
+use lockstead::Environment;
 use nix::sys::signal::Signal;
 use tokio::process::Command;
 
+use self::{
+    lease::{Lease, Margins},
+    terminal::Terminal,
+    watchdog::Group,
+};
 pub use self::{
     piped::{Output, run_piped},
     signals::{Signals, killed_by},
     watchdog::{WATCHDOG_COMMAND, watchdog},
 };
-use self::{terminal::Terminal, watchdog::Group};
 use crate::failure::{Failure, Outcome};
-
-/// A lock, a term or a task.
-pub trait Lease {
-    fn token(&self) -> u64;
-    fn fence(&self) -> Option<&Fence>;
-    fn remaining(&self) -> Duration;
-    fn grace(&self) -> Duration;
-    async fn lost(&self);
-}
-
-impl Lease for Guard {
-    fn token(&self) -> u64 {
-        self.token()
-    }
-
-    fn fence(&self) -> Option<&Fence> {
-        Some(self.fence())
-    }
-
-    fn remaining(&self) -> Duration {
-        self.remaining()
-    }
-
-    fn grace(&self) -> Duration {
-        self.grace()
-    }
-
-    async fn lost(&self) {
-        self.lost().await;
-    }
-}
-
-impl Lease for Term {
-    fn token(&self) -> u64 {
-        self.fence().map_or_else(|| self.leader().term, Fence::token)
-    }
-
-    fn fence(&self) -> Option<&Fence> {
-        self.fence()
-    }
-
-    fn remaining(&self) -> Duration {
-        self.remaining()
-    }
-
-    fn grace(&self) -> Duration {
-        self.grace()
-    }
-
-    async fn lost(&self) {
-        self.lost().await;
-    }
-}
-
-impl Lease for Attempt {
-    fn token(&self) -> u64 {
-        self.fence().token()
-    }
-
-    fn fence(&self) -> Option<&Fence> {
-        Some(self.fence())
-    }
-
-    fn remaining(&self) -> Duration {
-        self.remaining()
-    }
-
-    fn grace(&self) -> Duration {
-        self.grace()
-    }
-
-    async fn lost(&self) {
-        self.lost().await;
-    }
-}
-
-/// Of the grace, half is for a polite stop, and the watchdog steps in before the rest is gone.
-struct Margins {
-    polite: Duration,
-    backstop: Duration,
-    /// Often enough that the watchdog hears of even a last-moment renewal before its backstop.
-    refresh: tokio::time::Interval,
-}
-
-impl Margins {
-    fn of(lease: &impl Lease) -> Self {
-        let grace = lease.grace();
-        let mut refresh = tokio::time::interval((grace / 8).min(Duration::from_secs(1)));
-        refresh.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        Self { polite: grace / 2, backstop: grace * 3 / 4, refresh }
-    }
-}
 
 /// How a supervised command ended. Either way, nothing is left of its process group.
 pub enum Ending {
@@ -134,6 +42,7 @@ pub enum Ending {
 
 pub async fn supervise(
     command: &[OsString],
+    environment: &Environment,
     lease: &impl Lease,
     signals: &mut Signals,
 ) -> Outcome<Ending> {
@@ -144,7 +53,7 @@ pub async fn supervise(
         return Ok(Ending::Lost { stop_signal });
     }
     let (mut child, mut terminal) =
-        (spawn(command, lease, &group, Stdio::inherit)?, Terminal::default());
+        (spawn(command, environment, lease, &group, Stdio::inherit)?, Terminal::default());
     let ending = loop {
         tokio::select! {
             biased;
@@ -177,6 +86,7 @@ pub async fn supervise(
 
 fn spawn(
     command: &[OsString],
+    environment: &Environment,
     lease: &impl Lease,
     group: &Group,
     stream: fn() -> Stdio,
@@ -187,6 +97,8 @@ fn spawn(
     child
         .args(arguments)
         .process_group(group.id().as_raw())
+        // Or a `lockstead` that it runs would write to `main`.
+        .env("LOCKSTEAD_ENV", environment.as_str())
         .env("LOCKSTEAD_TOKEN", lease.token().to_string());
     child.stdin(stream()).stdout(stream()).stderr(stream());
     match lease.fence() {

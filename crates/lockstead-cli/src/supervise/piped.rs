@@ -31,6 +31,7 @@ pub struct Output {
 /// `None` if the lease ended first.
 pub async fn run_piped(
     command: &[OsString],
+    environment: &lockstead::Environment,
     lease: &impl Lease,
     input: &[u8],
     output_limit: usize,
@@ -39,7 +40,7 @@ pub async fn run_piped(
     if !group.allow(lease, margins.backstop).await {
         return Ok(None);
     }
-    let mut child = spawn(command, lease, &group, Stdio::piped)?;
+    let mut child = spawn(command, environment, lease, &group, Stdio::piped)?;
     let (stdin, out, err) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let status = {

@@ -12,6 +12,8 @@ pub const CASES: Cases = named![
     no_mistake_in_a_url_shows_the_password_or_creates_a_file,
     mistakes_in_files_and_arguments_name_the_place,
     a_reader_that_stops_early_is_no_error,
+    a_closed_output_neither_cuts_work_short_nor_hides_a_failure,
+    odd_arguments_mean_what_they_say,
 ];
 
 pub const MONGODB_CASES: &[(&str, fn())] = named![
@@ -98,6 +100,27 @@ fn mistakes_in_files_and_arguments_name_the_place(shell: &Shell) {
     assert_eq!(
         fs::read_to_string(shell.path().join("broken.json")).unwrap(),
         "{}\n{\"a\": tru}\n{}"
+    );
+}
+
+fn a_closed_output_neither_cuts_work_short_nor_hides_a_failure(shell: &Shell) {
+    shell.run("lockstead put a/c k {}; lockstead put b/c k {}");
+    // Descriptor 4 is a pipe whose only reader has gone.
+    shell.run("mkfifo pipe; exec 3<>pipe 4>pipe 3<&-; lockstead copy --to other.db >&4");
+    shell.run("lockstead --store other.db get b/c k");
+}
+
+fn odd_arguments_mean_what_they_say(shell: &Shell) {
+    shell.run(r#"lockstead put s/c k '{"n": 1}'; lockstead put s/c '"k"' '{"n": 2}'"#);
+    assert!(shell.run("lockstead get s/c k").contains(r#""n":1"#));
+    let wide = format!(
+        "lockstead query s --explain 'SELECT n FROM c WHERE LOWER(t) = \"{}\"'",
+        "x".repeat(70_000)
+    );
+    assert!(shell.run(&wide).len() > 70_000);
+    assert_eq!(
+        shell.run("lockstead --env branch lock run s/l -- printenv LOCKSTEAD_ENV").trim(),
+        "branch"
     );
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::{extract::State, http::header, response::IntoResponse};
-use lockstead::{Error, Service, ServiceName, schema::Readiness};
+use lockstead::{Error, ErrorKind, Service, ServiceName, schema::Readiness};
 
 use crate::{
     app::App,
@@ -43,6 +43,10 @@ pub(super) async fn readyz(State(app): State<App>) -> Reply<&'static str> {
     let fault = match tokio::time::timeout(PROBE_LIMIT, probe).await {
         Err(_) => "the store does not answer",
         Ok(Err(error)) if error.is_transient() => "the store does not answer",
+        // With no service to look after, the probe went to one that the user need not have.
+        Ok(Err(error)) if !served.is_empty() || error.kind() != ErrorKind::Denied => {
+            "the store refuses this server"
+        }
         Ok(Ok(Some(standing)))
             if standing.following().is_some_and(|one| one.complaint(wall).is_some()) =>
         {

@@ -38,7 +38,8 @@ pub(super) struct Statement {
     statement: String,
     /// A list for `$1`, `$2` and so on, or an object for `$name`.
     parameters: Option<Arguments>,
-    /// The most rows in the reply; 1,000 by default.
+    /// The most rows in the reply; 1,000 by default. A statement with LIMIT or OFFSET has one reply, of
+    /// up to 10,000 rows.
     #[schema(minimum = 1, maximum = 10000)]
     page_size: Option<usize>,
     /// What the previous page ended with.

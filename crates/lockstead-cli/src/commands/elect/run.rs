@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, time::Duration};
 
-use lockstead::election::Election;
+use lockstead::{Environment, election::Election};
 
 use super::kubernetes::Kubernetes;
 use crate::{
@@ -30,16 +30,21 @@ impl Args {
         let seat = self.kubernetes.seat(&self.election, self.ttl).await?;
         let outcome = match seat.clone() {
             // The default store is a local file, which would fence nothing across pods.
-            Some(seat) if options.store.is_none() => self.lead(Election::on(seat)).await,
+            Some(seat) if options.store.is_none() => {
+                self.lead(&options.env, Election::on(seat)).await
+            }
             seat => {
                 options
                     .with_store(async |context| {
                         let (service, name) =
                             (self.election.service(&context.store)?, &self.election.name);
-                        self.lead(match seat {
-                            Some(seat) => service.election_on(name, seat),
-                            None => service.election(name).lease(self.ttl),
-                        })
+                        self.lead(
+                            &context.environment,
+                            match seat {
+                                Some(seat) => service.election_on(name, seat),
+                                None => service.election(name).lease(self.ttl),
+                            },
+                        )
                         .await
                     })
                     .await
@@ -51,11 +56,11 @@ impl Args {
         outcome
     }
 
-    async fn lead(&self, election: Election) -> Outcome {
+    async fn lead(&self, environment: &Environment, election: Election) -> Outcome {
         let mut signals = Signals::listen().await?;
         loop {
             let leadership = signals.interrupt(election.campaign()).await??;
-            match supervise(&self.command, &*leadership, &mut signals).await? {
+            match supervise(&self.command, environment, &*leadership, &mut signals).await? {
                 Ending::Exited(outcome) => {
                     if let Err(error) = leadership.resign().await {
                         tracing::warn!("{error}");

@@ -55,7 +55,7 @@ impl Args {
         let mut signals = Signals::listen().await?;
         let guard = signals.interrupt(acquire(&lock, self.wait.unwrap_or(Duration::MAX))).await??;
         // Closing the store releases the lock.
-        match supervise(&self.command, &guard, &mut signals).await? {
+        match supervise(&self.command, &context.environment, &guard, &mut signals).await? {
             Ending::Exited(outcome) => outcome,
             Ending::Lost { .. } => {
                 let cause = "its lease or maximum hold ran out, or somebody broke it";

@@ -59,10 +59,9 @@ impl Args {
         bar.finish_and_clear();
         let ended = ended?;
         let state = ended.state;
-        // A reader that has gone must not make a failed run look good.
-        let printed = super::show::print(context, &run, Some(ended)).await;
+        super::show::print(context, &run, Some(ended)).await?;
         match state {
-            RunState::Succeeded => printed,
+            RunState::Succeeded => Ok(()),
             _ => Err(Failure::new(format!("the run {:?} ended as {state}", run.id()))),
         }
     }

@@ -45,13 +45,15 @@ impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         // A mistyped command would otherwise use up the attempts of every waiting task.
         find_program(&self.command)?;
-        let command: Arc<[OsString]> = self.command.into();
+        let (command, environment): (Arc<[OsString]>, _) =
+            (self.command.into(), context.environment.clone());
         let handler = move |attempt: Attempt, _: IgnoredAny| {
-            let command = Arc::clone(&command);
+            let (command, environment) = (Arc::clone(&command), environment.clone());
             async move {
                 let input = format!("{}\n", json!(*attempt));
                 let output =
-                    run_piped(&command, &attempt, input.as_bytes(), MAX_OUTPUT_BYTES).await;
+                    run_piped(&command, &environment, &attempt, input.as_bytes(), MAX_OUTPUT_BYTES)
+                        .await;
                 ending(
                     output.map_err(|failure| failure.into_message())?.ok_or("its lease ran out")?,
                 )

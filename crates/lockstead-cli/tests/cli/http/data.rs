@@ -31,10 +31,10 @@ fn http_writes_are_conditional_and_numbers_exact(shell: &Shell) {
     put(("If-None-Match", "*"), &numbers).fails(412, "already exists");
     let read = api.own("GET collections/items/documents/a%2Fb", NULL);
     assert_eq!((read.etag.clone(), read.is(200)), (Some(etag.clone()), numbers));
-    let query = json!({ "statement": "SELECT n FROM items WHERE n = $1", "parameters": [9007199254740993_i64] });
+    let query = json!({ "statement": "SELECT n, limits FROM items WHERE n = $1 AND limits = $2", "parameters": [9007199254740993_i64, [i64::MIN, i64::MAX]] });
     assert_eq!(
         api.own("POST query", query).text,
-        r#"{"rows":[{"n":9007199254740993}],"cursor":null}"#
+        r#"{"rows":[{"n":9007199254740993,"limits":[-9223372036854775808,9223372036854775807]}],"cursor":null}"#
     );
     put(("If-Match", &etag), &json!({ "n": u64::MAX })).is(400);
 
@@ -84,13 +84,25 @@ fn http_services_see_only_each_others_public_fields(shell: &Shell) {
     );
     assert_eq!(as_shop("GET shop/runs", NULL).is(200)["runs"], json!([]));
     as_shop("POST shop/locks/l/acquire", NULL).is(200);
+    as_shop("PUT shop/runs/r", json!({ "tasks": [{ "id": "other", "type": "t" }] })).is(200);
+    api.call("shop", "PUT shop/collections/items/documents/a", json!({ "own": 1 })).is(204);
+    assert_eq!(
+        select("shop", "SELECT * FROM items").is(200)["rows"],
+        json!([{ "items": { "own": 1 } }])
+    );
+
+    let owners = select("catalog", "SELECT owner FROM items").is(200);
+    assert_eq!(owners["rows"], json!([{ "owner": { "city": "Ghent" } }]));
+    select("catalog", "SELECT owner.pin FROM items").fails(403, "not a public field");
 
     let public = as_shop("GET catalog/collections/items/documents/a", NULL).is(200);
     assert_eq!(public, json!({ "_id": "a", "name": "a", "owner": { "city": "Ghent" } }));
     let cursor = &select("catalog", "SELECT * FROM items").is(200)["cursor"];
     as_shop("POST shop/query", json!({ "statement": "SELECT * FROM items", "cursor": cursor }))
         .fails(400, "not from this query");
-    for probe in ["WHERE secret > 'A'", "ORDER BY owner.pin", "ORDER BY owner"] {
+    for probe in
+        ["WHERE secret > 'A'", "WHERE owner.pin > 'A'", "ORDER BY owner.pin", "ORDER BY owner"]
+    {
         as_shop(
             "POST catalog/query",
             json!({ "statement": format!("SELECT name FROM items {probe}") }),
@@ -140,4 +152,12 @@ fn http_declarations_reach_every_instance(shell: &Shell) {
         two.call("shop", "GET catalog/collections/beers/documents/a", NULL).is(200),
         json!({ "_id": "a", "abv": 7 })
     );
+    // Also back to a list that has been published before.
+    for (public, cost) in [(json!(["abv", "cost"]), json!(1)), (json!(["abv"]), NULL)] {
+        one.own("PUT collections/beers?wait_ms=60000", json!({ "public": public })).is(200);
+        assert_eq!(
+            two.call("shop", "GET catalog/collections/beers/documents/a", NULL).is(200)["cost"],
+            cost
+        );
+    }
 }

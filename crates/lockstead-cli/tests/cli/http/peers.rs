@@ -26,7 +26,7 @@ fn contend_with_java() {
     let shell = Shell::embedded();
     let api = Api::start(&shell, "");
     let _java = shell.spawn(&format!(
-        "env LOCKSTEAD_TOKEN=catalog java {EXAMPLES}/FencedCounter.java {} {JAVAS} >java",
+        "env CATALOG_TOKEN=catalog java {EXAMPLES}/FencedCounter.java {} {JAVAS} >java",
         api.url
     ));
     shell.await_line("java");
