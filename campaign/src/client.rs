@@ -142,6 +142,8 @@ impl Client {
         let guard = self.service.lock("accounts").lease(LEASE).label(&self.name).acquire().await?;
         let grant = self.grant("accounts", guard.token());
         let _holding = self.holding(&grant, || guard.remaining());
+        // A fence's first use asks the lock, and only later ones leave it all to the store.
+        self.commit(self.service.batch(), &grant, guard.fence()).await?;
         let (from, amount) = (rand::random_range(0..ACCOUNTS), rand::random_range(1..100));
         let mut batch = self.service.batch();
         for (account, change) in

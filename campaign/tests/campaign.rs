@@ -13,7 +13,7 @@ fn main() -> ExitCode {
         ("the_file_keeps_its_promises", "embedded --faults 12", true, "embedded: 0 violations"),
         (
             "without_fences_it_fails",
-            "embedded --faults 10 --sabotage fences",
+            "embedded --faults 14 --sabotage fences",
             false,
             "a fenced write committed after",
         ),
