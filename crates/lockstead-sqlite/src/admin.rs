@@ -16,8 +16,9 @@ use crate::{
     writer::{Needs, Transaction},
 };
 
-/// A build commits after this many documents or bytes, so that lock renewals get through.
-const BUILD_ROWS: usize = 2000;
+/// A build commits after this many documents or bytes, so that lock renewals get through. Each commit
+/// rewrites every page that it touched, so in a large index smaller steps cost more.
+const BUILD_ROWS: usize = 8000;
 const BUILD_BYTES: usize = 4 << 20;
 
 #[async_trait::async_trait]
