@@ -50,6 +50,7 @@ impl Pair {
 
     /// Causes one of [`FAULTS`].
     pub async fn harm(&mut self, fault: usize) -> Result<()> {
+        self.follower.iter_mut().try_for_each(Process::check_alive)?;
         match (fault, &self.follower) {
             (1, Some(follower)) => return follower.signal(Signal::SIGSTOP),
             (2, _) => {

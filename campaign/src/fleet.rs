@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use lockstead::{
     Store,
     replica::{FileTransport, Follower},
@@ -82,12 +82,10 @@ impl Process {
     }
 
     pub fn check_alive(&mut self) -> Result<()> {
-        let ending = self.0.try_wait()?;
-        ensure!(
-            ending.is_none(),
-            "a process ended by itself, with {ending:?}; --keep keeps its log"
-        );
-        Ok(())
+        match self.0.try_wait()? {
+            Some(ending) => bail!("a process ended by itself ({ending}); --keep keeps its log"),
+            None => Ok(()),
+        }
     }
 }
 
