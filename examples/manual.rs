@@ -3,6 +3,7 @@
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/documents.md")]
+#[doc = include_str!("../docs/kubernetes.md")]
 #[doc = include_str!("../docs/locks.md")]
 #[doc = include_str!("../docs/queries.md")]
 #[doc = include_str!("../docs/replication.md")]

@@ -121,6 +121,14 @@ impl Verdict {
                         self.violations.push(format!("an acknowledged write is lost: {id}"));
                     }
                 }
+                Event::Erased { mark } => {
+                    self.count("commits that followed another holder's");
+                    if store.marks.contains(mark) {
+                        self.violations.push(format!(
+                            "a fenced write landed after a successor's: under {mark}"
+                        ));
+                    }
+                }
                 Event::Refused { id } if store.writes.contains(id) => {
                     self.violations.push(format!("a refused write committed: {id}"));
                 }
@@ -198,6 +206,7 @@ mod tests {
         let store = Survey {
             total_balance: ACCOUNTS * OPENING_BALANCE,
             writes: [id.clone()].into(),
+            marks: ["l 1".into()].into(),
             runs: [(run.clone(), results.into())].into(),
             ..Survey::default()
         };
@@ -224,6 +233,7 @@ mod tests {
                 "a fenced write committed after",
             ),
             (Event::Acknowledged { id: "other".into() }, "an acknowledged write is lost"),
+            (Event::Erased { mark: "l 1".into() }, "a fenced write landed after"),
             (Event::Refused { id }, "a refused write committed"),
             (Event::Applied { collection: "c".into() }, "applied storage is lost"),
             (Event::Submitted { run: "other".into() }, "a run is lost"),

@@ -124,10 +124,28 @@ impl Client {
     /// Commits under a fence, without a look at whether the lock is still held.
     async fn commit(&self, batch: Batch, grant: &Grant, fence: &Fence) -> Result<()> {
         let id = self.fresh_id();
-        let batch = batch.insert(&self.service.collection("writes")?, &id, json!({})).fenced(fence);
+        let mut batch =
+            batch.insert(&self.service.collection("writes")?, &id, json!({})).fenced(fence);
+        // Blind writes show the order of commits in the store, however stale this read is.
+        let (marks, latest) =
+            (self.service.collection("marks")?, self.service.collection("latest")?);
+        let mark = |token| format!("{} {token}", grant.lock);
+        let earlier = latest
+            .get(&grant.lock)
+            .await?
+            .and_then(|found| found.body.json().ok()?["token"].as_u64());
+        let erased = earlier.filter(|token| *token < grant.token).map(mark);
+        batch = batch.upsert(&marks, mark(grant.token), json!({ "is_set": true }));
+        batch = batch.upsert(&latest, &grant.lock, json!({ "token": grant.token }));
+        if let Some(mark) = &erased {
+            batch = batch.upsert(&marks, mark, json!({ "is_set": false }));
+        }
         self.log.record(&Event::Sends { id: id.clone(), grant: grant.clone(), at: now() });
         match batch.commit().await {
-            Ok(_) => self.log.record(&Event::Acknowledged { id }),
+            Ok(_) => {
+                self.log.record(&Event::Acknowledged { id });
+                erased.into_iter().for_each(|mark| self.log.record(&Event::Erased { mark }));
+            }
             Err(error) if error.kind() == ErrorKind::LockLost => {
                 self.log.record(&Event::Refused { id })
             }
@@ -229,7 +247,7 @@ impl Client {
     }
 
     async fn apply(&self) -> Result<()> {
-        let collection = format!("made-{}", rand::random_range(0..40));
+        let collection = format!("made-{}", self.fresh_id().replace('.', "-"));
         self.service
             .declare(CollectionSpec::new(collection.parse()?).index("by_n", &["n"])?)
             .await?;

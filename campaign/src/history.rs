@@ -48,6 +48,10 @@ pub enum Event {
     Acknowledged {
         id: String,
     },
+    /// A commit under a later token has overwritten this grant's mark, which its own commits set.
+    Erased {
+        mark: String,
+    },
     Refused {
         id: String,
     },

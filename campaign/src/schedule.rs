@@ -99,7 +99,9 @@ pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path
     faults.iter().chain(&verdict.counts).for_each(|(what, count)| println!("{count:>8}  {what}"));
     verdict.violations.iter().take(50).for_each(|violation| println!("VIOLATION: {violation}"));
     println!("{name}: {} violations", verdict.violations.len());
-    for needed in ["grants", "acknowledged writes", "results"] {
+    // A short campaign may never catch a holder asleep.
+    let late = (total >= 100).then_some("fenced writes sent after a successor's grant");
+    for needed in ["grants", "acknowledged writes", "results"].into_iter().chain(late) {
         ensure!(verdict.counts.contains_key(needed), "there were no {needed} to judge");
     }
     Ok(verdict.violations.is_empty())

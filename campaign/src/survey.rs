@@ -9,6 +9,7 @@ use anyhow::Result;
 use futures_util::TryStreamExt;
 use lockstead::{
     Collection, Error, Service, Value, json,
+    query::{Selection, field},
     schema::{CollectionSpec, Resource, State},
     workflow::RunState,
 };
@@ -22,6 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(90);
 pub struct Survey {
     pub total_balance: i64,
     pub writes: BTreeSet<String>,
+    /// The grants whose mark is set.
+    pub marks: BTreeSet<String>,
     /// The results of each run that ended as it should: in success, or with a parked task.
     pub runs: BTreeMap<String, BTreeMap<String, Value>>,
     /// The collections that have an index.
@@ -29,7 +32,9 @@ pub struct Survey {
 }
 
 pub async fn prepare(service: &Service) -> Result<()> {
-    service.declare(CollectionSpec::new("writes".parse()?)).await?;
+    for name in ["writes", "marks", "latest"] {
+        service.declare(CollectionSpec::new(name.parse()?)).await?;
+    }
     for account in 0..ACCOUNTS {
         service
             .collection("accounts")?
@@ -45,17 +50,19 @@ pub async fn balance(accounts: &Collection, account: i64) -> lockstead::Result<i
     found.ok_or_else(|| Error::incompatible(format!("account {account} is gone")))
 }
 
+async fn keys(selection: Selection) -> lockstead::Result<BTreeSet<String>> {
+    let documents = selection.documents().await?;
+    documents.map_ok(|found| found.key.as_str().unwrap_or_default().to_owned()).try_collect().await
+}
+
 pub async fn take(service: &Service) -> Result<Survey> {
     let (mut survey, writes, workflows) =
         (Survey::default(), service.collection("writes")?, service.workflows());
     for account in 0..ACCOUNTS {
         survey.total_balance += balance(&service.collection("accounts")?, account).await?;
     }
-    let documents = writes.select(writes.query())?.documents().await?;
-    survey.writes = documents
-        .map_ok(|found| found.key.as_str().unwrap_or_default().to_owned())
-        .try_collect()
-        .await?;
+    survey.writes = keys(writes.select(writes.query())?).await?;
+    survey.marks = keys(service.collection("marks")?.find(field("is_set").eq(true))?).await?;
 
     let (mut runs, give_up_at) = (workflows.list(None), tokio::time::Instant::now() + PATIENCE);
     while let Some(mut status) = runs.try_next().await? {

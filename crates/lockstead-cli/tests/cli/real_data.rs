@@ -15,8 +15,7 @@ pub const CASES: Cases = named![
 ];
 
 pub fn folder() -> PathBuf {
-    let beside_the_checkout = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/data");
-    std::env::var_os("LOCKSTEAD_TEST_DATA").unwrap_or(beside_the_checkout.into()).into()
+    std::env::var_os("LOCKSTEAD_TEST_DATA").unwrap_or_default().into()
 }
 
 fn lines(name: &str) -> Vec<Value> {

@@ -35,12 +35,8 @@ impl Args {
         let mut rows =
             vec![["RUN", "STATE", "TASKS", "SUBMITTED", "TIME", "NOTE"].map(String::from)];
         rows.extend(runs.map_ok(|run| row(&run)).try_collect::<Vec<_>>().await?);
-        output::line(if rows.len() == 1 {
-            "There is no such run.".to_owned()
-        } else {
-            output::table(&rows)
-        })
-        .await
+        output::line(if rows.len() == 1 { "No runs.".to_owned() } else { output::table(&rows) })
+            .await
     }
 }
 

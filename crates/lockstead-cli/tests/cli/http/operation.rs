@@ -51,6 +51,13 @@ fn large_deep_and_slow_requests_are_refused(shell: &Shell) {
     };
     let (silent, slow) = (api.connect(), head(2));
     finish(head(1 << 30)).fails(413, "at most 20971520 bytes");
+    let mut wordy = api.connect();
+    let _ = wordy.write_all(
+        format!("GET /healthz HTTP/1.1\r\nX: {}\r\n\r\n", "a".repeat(70_000)).as_bytes(),
+    );
+    let mut status = [0; 12];
+    wordy.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 431");
     let deep = format!("{}1{}", "{\"a\":".repeat(100_000), "}".repeat(100_000));
     api.send("catalog", "PUT catalog/collections/items/documents/k", &[], deep)
         .fails(400, "recursion limit");
