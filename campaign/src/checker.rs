@@ -8,6 +8,8 @@ use crate::{
     survey::Survey,
 };
 
+pub const SKEW: &str = "seconds between the furthest wall clocks";
+
 #[derive(Default)]
 pub struct Verdict {
     /// Each starts with the promise that it breaks.
@@ -58,7 +60,7 @@ pub fn judge(history: &[Event], store: &Survey) -> Verdict {
         })
     };
     let skew = offsets().max().zip(offsets().min()).map_or(0, |(most, least)| most - least);
-    verdict.counts.insert("seconds between the furthest wall clocks", skew as usize);
+    verdict.counts.insert(SKEW, skew as usize);
     verdict
 }
 

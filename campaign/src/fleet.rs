@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use lockstead::{
     Store,
     replica::{FileTransport, Follower},
@@ -112,6 +112,7 @@ impl Fleet {
             Command::new("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).output();
         let faketime =
             String::from_utf8(preload.context("cannot run faketime")?.stdout)?.trim().to_owned();
+        ensure!(!faketime.is_empty(), "faketime did not name its library");
         let fleet = Self {
             folder: folder.to_owned(),
             faketime,

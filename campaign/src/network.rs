@@ -34,8 +34,10 @@ fn ip(arguments: &str) -> Result<()> {
 
 impl Network {
     pub fn build() -> Result<Self> {
-        // `ip netns` keeps its names there.
-        run(Command::new("mount").args(["-t", "tmpfs", "none", "/run"]))?;
+        // `ip netns` keeps its names in one, and faketime leaves files named by process id in the other.
+        for folder in ["/run", "/dev/shm"] {
+            run(Command::new("mount").args(["-t", "tmpfs", "none", folder]))?;
+        }
         [
             "link set lo up",
             "link add hub type bridge",

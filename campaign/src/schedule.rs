@@ -104,6 +104,8 @@ pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path
     for needed in ["grants", "acknowledged writes", "results"].into_iter().chain(late) {
         ensure!(verdict.counts.contains_key(needed), "there were no {needed} to judge");
     }
+    let is_skewed = verdict.counts.get(checker::SKEW).is_some_and(|seconds| *seconds > 10);
+    ensure!(is_skewed || total < 100, "the clients' wall clocks were never apart");
     Ok(verdict.violations.is_empty())
 }
 
