@@ -35,6 +35,7 @@ pub(super) const CASES: Cases = named_async![
     runs_end_although_the_store_goes_away_during_recovery,
     a_lost_reply_at_any_write_starts_and_records_nothing_twice,
     a_claim_that_nobody_waits_for_is_given_back,
+    a_run_can_be_claimed_at_once_although_its_notice_came_before_the_reply,
     wall_clocks_depose_nobody,
     a_worker_that_thaws_leaves_a_healthy_ones_fence_alone,
     claiming_reads_nothing_of_runs_that_have_ended,
@@ -232,6 +233,32 @@ async fn a_claim_that_nobody_waits_for_is_given_back(world: &World) {
     world.settle().await;
     assert_eq!(summary(&run.status().await.unwrap()), "running a:ready:0");
     assert_eq!(claim(&workflows).await.unwrap().attempt, 1);
+}
+
+async fn a_run_can_be_claimed_at_once_although_its_notice_came_before_the_reply(world: &World) {
+    let [client, other] = world.clients().await;
+    let (workflows, graph) = (client.service.workflows(), Graph::new([task("a")]));
+    assert!(claim(&workflows).await.is_none());
+    // Time stands still, so hearing of this run shows that the watch is open.
+    other.service.workflows().submit(&graph).await.unwrap();
+    let _first = workflows.claim(&claimant(), Duration::MAX).await.unwrap().unwrap();
+    world.settle().await;
+
+    let (has_looked, mut looks) = tokio::sync::watch::channel(false);
+    client.faults.set(move |call| match call {
+        Call::WriteRecord(key) if key == "workflow/run/r" => Some(Fault::HangReply),
+        Call::ReadRecord(key) if key.len() > "workflow/live/".len() && key.contains("live") => {
+            has_looked.send_replace(true);
+            Some(Fault::Hang)
+        }
+        _ => None,
+    });
+    let (submitted, ()) = tokio::join!(workflows.submit_as("r", &graph), async {
+        looks.wait_for(|has_looked| *has_looked).await.unwrap();
+        client.faults.heal();
+    });
+    submitted.unwrap();
+    assert!(claim(&workflows).await.is_some());
 }
 
 async fn a_worker_that_thaws_leaves_a_healthy_ones_fence_alone(world: &World) {

@@ -146,7 +146,10 @@ impl Engine {
         let live = plan.definition.live;
         self.board().keep_plan(live, plan);
         self.observe(live, view, false);
-        self.offer(live);
+        // Even if its notification came first and a driver is looking: the submitter may claim next.
+        if self.board().reoffer(live, self.wall()) {
+            self.offered.notify_waiters();
+        }
     }
 
     /// Lists a run's ready tasks, unless its driver is about to: that would offer what it is claiming.
