@@ -20,7 +20,7 @@ use couchbase::{
     },
     subdoc::lookup_in_specs::{ExistsSpecOptions, LookupInSpec},
 };
-use lockstead_core::{Error, ErrorKind, Result, Revision};
+use lockstead_core::{Error, ErrorKind, Result, Revision, seam::driven};
 use rustls_pki_types::CertificateDer;
 use tokio::time::timeout;
 
@@ -113,10 +113,11 @@ impl CouchbaseBackend {
         if let Some(kv) = locked(&self.sdk.open).get(place) {
             return Ok(Some(kv.clone()));
         }
-        if !self.rest.existence.share(place.clone(), self.rest.has(place)).await? {
+        if !self.rest.has_now(place).await? {
             return Ok(None);
         }
-        let collection = self.sdk.collection(place).await?;
+        let (sdk, wanted) = (Arc::clone(&self.sdk), place.clone());
+        let collection = driven(async move { sdk.collection(&wanted).await }).await?;
         let kv = Kv(Arc::new(Opened {
             collection,
             place: place.clone(),
@@ -194,8 +195,7 @@ impl Kv {
     ) -> Result<T, Miss> {
         let Opened { place, rest, sdk, .. } = &*self.0;
         let is_dropped = async || {
-            let is_dropped =
-                rest.existence.share(place.clone(), rest.has(place)).await == Ok(false);
+            let is_dropped = rest.has_now(place).await == Ok(false);
             sdk.upgrade().filter(|_| is_dropped).inspect(|sdk| sdk.forget_scope_of(place));
             is_dropped
         };

@@ -1,6 +1,6 @@
 //! Where things are on a cluster: a service is a bucket, and an environment a scope.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use lockstead_core::{CollectionName, Environment, Error, ErrorKind, Namespace, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -131,5 +131,11 @@ impl Rest {
 
     pub(crate) async fn has(&self, place: &Place) -> Result<bool> {
         Ok(self.manifest(&place.bucket).await?.is_some_and(|manifest| manifest.has(place)))
+    }
+
+    /// The same, in one call for all who ask at once.
+    pub(crate) async fn has_now(self: &Arc<Self>, place: &Place) -> Result<bool> {
+        let (rest, wanted) = (Arc::clone(self), place.clone());
+        self.existence.share(place.clone(), async move { rest.has(&wanted).await }).await
     }
 }

@@ -45,11 +45,12 @@ async fn end_stalled(
     earlier: &[Document],
 ) -> mongodb::error::Result<Vec<Document>> {
     let client = &backend.client;
-    let look = async {
+    let looker = client.clone();
+    let look = async move {
         // Only an operator may see other users' sessions.
-        match idle_transactions(client, true).await {
+        match idle_transactions(&looker, true).await {
             Err(e) if error::code(&e) == Some(UNAUTHORIZED) => {
-                idle_transactions(client, false).await
+                idle_transactions(&looker, false).await
             }
             idle => idle,
         }

@@ -7,6 +7,7 @@ use std::{
     time::Instant,
 };
 
+use super::driven;
 use crate::locked;
 
 /// Past this many questions, those that nobody is asking are forgotten.
@@ -24,12 +25,12 @@ impl<Q, T> Default for SharedLooks<Q, T> {
     }
 }
 
-impl<Q: Eq + Hash, T: Clone> SharedLooks<Q, T> {
+impl<Q: Eq + Hash, T: Clone + Send + 'static> SharedLooks<Q, T> {
     /// The result of a look that began after this call did, and so missed no acknowledged write.
-    pub async fn share<E>(
+    pub async fn share<E: Send + 'static>(
         &self,
         question: Q,
-        look: impl Future<Output = Result<T, E>>,
+        look: impl Future<Output = Result<T, E>> + Send + 'static,
     ) -> Result<T, E> {
         let asked = Instant::now();
         let latest = {
@@ -39,13 +40,46 @@ impl<Q: Eq + Hash, T: Clone> SharedLooks<Q, T> {
             }
             Arc::clone(questions.entry(question).or_default())
         };
-        let mut latest = latest.lock().await;
-        if let Some((_, answer)) = latest.as_ref().filter(|(began, _)| *began > asked) {
-            return Ok(answer.clone());
-        }
-        let began = Instant::now();
-        let answer = look.await?;
-        *latest = Some((began, answer.clone()));
-        Ok(answer)
+        driven(async move {
+            let mut latest = latest.lock().await;
+            if let Some((_, answer)) = latest.as_ref().filter(|(began, _)| *began > asked) {
+                return Ok(answer.clone());
+            }
+            let began = Instant::now();
+            let answer = look.await?;
+            *latest = Some((began, answer.clone()));
+            Ok(answer)
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+        time::Duration,
+    };
+
+    use tokio::time::{sleep, timeout};
+
+    use super::*;
+
+    const LOOK: Duration = Duration::from_secs(1);
+
+    #[tokio::test(start_paused = true)]
+    async fn later_callers_share_a_fresh_look_even_if_the_first_is_no_longer_polled() {
+        let (looks, count) = (SharedLooks::default(), Arc::new(AtomicUsize::new(0)));
+        let ask = || {
+            let count = Arc::clone(&count);
+            looks.share((), async move {
+                sleep(LOOK).await;
+                Ok::<_, ()>(count.fetch_add(1, Relaxed))
+            })
+        };
+        let mut parked = std::pin::pin!(ask());
+        assert!(timeout(LOOK / 2, &mut parked).await.is_err());
+        let later = timeout(2 * LOOK, async { tokio::join!(ask(), ask()) }).await;
+        assert_eq!((later, parked.await), (Ok((Ok(1), Ok(1))), Ok(0)));
     }
 }

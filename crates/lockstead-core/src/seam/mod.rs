@@ -1,10 +1,12 @@
 //! The seam: three small traits that a back end implements and every feature is written above.
 //!
 //! An implementation need not time its calls out, since the caller does, but each of its futures
-//! may be dropped at any await. `lockstead-testkit` has the suite that it must pass.
+//! may be dropped at any await, and a read may be left there unpolled. `lockstead-testkit` has the
+//! suite that it must pass.
 
 mod admin;
 mod documents;
+mod driven;
 mod looks;
 mod register;
 mod scan;
@@ -17,6 +19,7 @@ pub use admin::{
     ObservedIndex, Password, Progress, Step, UserState,
 };
 pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
+pub use driven::driven;
 pub use looks::SharedLooks;
 pub use register::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version};
 pub use scan::{

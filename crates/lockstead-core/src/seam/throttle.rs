@@ -15,16 +15,14 @@ const MAX_UNREPORTED: usize = 4096;
 
 /// Admits so many calls in any second. Processes that take turns pass the recent calls on, so that
 /// the limit holds for all of them together.
-pub struct Throttle {
-    state: Mutex<State>,
-    line: tokio::sync::Mutex<()>,
-}
+pub struct Throttle(Mutex<State>);
 
 struct State {
     per_second: usize,
     /// When each recent call was admitted, in order, and whether it has been passed on.
     calls: Vec<(Instant, bool)>,
     total: u64,
+    /// When the latest call was admitted, or when one that waits tries again.
     latest: Option<Instant>,
     /// When the latest calls were admitted that nobody has asked about yet.
     unreported: VecDeque<Instant>,
@@ -33,20 +31,19 @@ struct State {
 impl Default for Throttle {
     /// Without a limit.
     fn default() -> Self {
-        let state = Mutex::new(State {
+        Self(Mutex::new(State {
             per_second: usize::MAX,
             calls: Vec::new(),
             total: 0,
             latest: None,
             unreported: VecDeque::new(),
-        });
-        Self { state, line: Default::default() }
+        }))
     }
 }
 
 impl Throttle {
     fn state(&self) -> MutexGuard<'_, State> {
-        let mut state = crate::locked(&self.state);
+        let mut state = crate::locked(&self.0);
         state.calls.retain(|(at, _)| at.elapsed() < WINDOW);
         state
     }
@@ -58,8 +55,7 @@ impl Throttle {
 
     /// Waits until one more call may be made. A back end calls this before each request.
     pub async fn admit(&self) {
-        // Nothing is reserved ahead, so a caller that gives up costs the others nothing.
-        let _first_in_line = self.line.lock().await;
+        // No place is reserved, so a caller that gives up or is not polled costs the others nothing.
         while let Err(free_at) = self.try_to_admit() {
             tokio::time::sleep_until(free_at).await;
         }
@@ -67,8 +63,9 @@ impl Throttle {
 
     fn try_to_admit(&self) -> Result<(), Instant> {
         let (mut state, now) = (self.state(), Instant::now());
-        if let Some((oldest, _)) = state.calls.iter().nth_back(state.per_second - 1) {
-            return Err(*oldest + WINDOW);
+        if let Some(&(oldest, _)) = state.calls.iter().nth_back(state.per_second - 1) {
+            state.latest = Some(oldest + WINDOW);
+            return Err(oldest + WINDOW);
         }
         state.calls.push((now, false));
         (state.total, state.latest) = (state.total + 1, Some(now));
@@ -91,7 +88,7 @@ impl Throttle {
 
     /// Whether a call is waiting, or was admitted less than `period` ago.
     pub fn was_active_within(&self, period: Duration) -> bool {
-        self.line.try_lock().is_err() || self.state().latest.is_some_and(|at| at.elapsed() < period)
+        self.state().latest.is_some_and(|at| at.elapsed() < period)
     }
 
     /// The ages of the recent calls, for whoever has the next turn.
@@ -128,6 +125,17 @@ mod tests {
 
         tokio::time::sleep(5 * WINDOW).await;
         assert!(throttle.was_active_within(6 * WINDOW) && !throttle.was_active_within(4 * WINDOW));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_that_is_no_longer_polled_holds_nobody_back() {
+        let throttle = Throttle::default();
+        throttle.limit_to(1);
+        throttle.admit().await;
+        let mut parked = std::pin::pin!(throttle.admit());
+        assert!(tokio::time::timeout(WINDOW / 2, &mut parked).await.is_err());
+        assert!(throttle.was_active_within(WINDOW / 10));
+        assert!(tokio::time::timeout(WINDOW, throttle.admit()).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]

@@ -5,7 +5,7 @@ mod plan;
 use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc};
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
-    Error, FieldPath, IndexShape, Result,
+    Error, IndexShape, Result,
     seam::{Explanation, Filter, Rows, Run, Scan, Sorted},
     value,
 };
@@ -103,15 +103,15 @@ impl MongoBackend {
     async fn regular_snapshot(&self, target: &Target, scan: &Scan) -> Result<Probe> {
         let Some((_, term)) = plan::sort_term(scan) else { return Ok(None) };
         let index = format!("{} {}", target.namespace(), term.path);
-        self.probes.share(index, self.probe(target, &term.path)).await
+        let command = doc! {
+            "find": target.name(), "hint": side_index::name(&term.path), "limit": 1,
+            "singleBatch": true, "returnKey": true, "readConcern": read_at(None),
+        };
+        self.probes.share(index, Self::probe(self.database_of(target), command)).await
     }
 
-    async fn probe(&self, target: &Target, path: &FieldPath) -> Result<Probe> {
-        let command = doc! {
-            "find": target.name(), "hint": side_index::name(path), "limit": 1, "singleBatch": true,
-            "returnKey": true, "readConcern": read_at(None),
-        };
-        match self.database_of(target).run_command(command).await {
+    async fn probe(database: Database, command: Document) -> Result<Probe> {
+        match database.run_command(command).await {
             Err(e) if error::code(&e) == Some(error::BAD_VALUE) => Ok(None),
             reply => {
                 let reply = reply.map_err(error::of_read)?;

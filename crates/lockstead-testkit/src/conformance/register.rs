@@ -1,6 +1,6 @@
 //! The register, as the seam describes it.
 
-use futures_util::{StreamExt, future::join_all};
+use futures_util::{FutureExt, StreamExt, future::join_all};
 use lockstead_core::seam::{Durability, Notice, Outcome, RecordWrite, Version};
 
 use super::Cases;
@@ -12,6 +12,7 @@ pub(super) const CASES: Cases = named_async![
     records_are_listed_in_byte_order,
     a_watch_hears_other_processes_on_its_topic,
     watches_do_not_hold_up_a_close,
+    a_watch_that_is_left_in_the_middle_of_a_call_holds_up_no_read,
 ];
 
 fn write(key: &str, expect: Option<Version>, value: &str, notify: &[&str]) -> RecordWrite {
@@ -107,4 +108,13 @@ async fn a_watch_hears_other_processes_on_its_topic(world: &World) {
     }
     let Some(Notice::Written(record)) = notices.next().await else { panic!("no notice") };
     assert_eq!(Some(record), listener.get_record(&namespace, "c").await.unwrap());
+}
+
+async fn a_watch_that_is_left_in_the_middle_of_a_call_holds_up_no_read(world: &World) {
+    let (backend, namespace) = (world.backend().await, world.namespace());
+    let mut watch = backend.watch(&namespace, "topic");
+    let _ = watch.next().now_or_never();
+    let read = backend.get_record(&namespace, "k");
+    let read = tokio::time::timeout(std::time::Duration::from_secs(60), read).await;
+    assert_eq!(read.expect("the read waits for the watch").unwrap(), None);
 }

@@ -310,24 +310,22 @@ impl Keeper {
 
         // A routine check never queues, and so never delays a process that is starting.
         let lock = self.cluster.turn_lock(&control);
-        let mut turn = std::pin::pin!(lock.acquire_within(if first == Occasion::Check {
-            Duration::ZERO
-        } else {
-            Duration::MAX
-        }));
-        let guard = loop {
-            tokio::select! {
-                biased;
-                guard = &mut turn => match guard {
-                    Err(busy) if busy.kind() == ErrorKind::Busy => return Ok(None),
-                    guard => break guard?,
-                },
-                () = next_notice(notices) => {
-                    if occasion().await?.1.is_none() {
-                        return Ok(None);
-                    }
+        let patience = if first == Occasion::Check { Duration::ZERO } else { Duration::MAX };
+        let done_by_another = async {
+            loop {
+                next_notice(notices).await;
+                if occasion().await?.1.is_none() {
+                    return Ok(None);
                 }
             }
+        };
+        let guard = tokio::select! {
+            biased;
+            guard = lock.acquire_within(patience) => match guard {
+                Err(busy) if busy.kind() == ErrorKind::Busy => return Ok(None),
+                guard => guard?,
+            },
+            nothing = done_by_another => return nothing,
         };
         let Some(occasion) = occasion().await?.1 else { return Ok(None) };
         let round = async |builds: &mut Builds| self.round(wanted, occasion, builds).await;
