@@ -2,34 +2,25 @@
 //! one ends, and names its cause.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use couchbase::{
-    authenticator::PasswordAuthenticator,
-    bucket::Bucket,
     cluster::Cluster,
     collection::Collection,
     durability_level::DurabilityLevel,
     error::{Error as SdkError, ErrorKind as Cause},
-    options::{
-        cluster_options::{ClusterOptions, OrphanReporterOptions, TlsOptions},
-        kv_options::{InsertOptions, RemoveOptions, ReplaceOptions, UpsertOptions},
-    },
+    options::kv_options::{InsertOptions, RemoveOptions, ReplaceOptions, UpsertOptions},
     subdoc::lookup_in_specs::{ExistsSpecOptions, LookupInSpec},
 };
-use lockstead_core::{Error, ErrorKind, Result, Revision, seam::driven};
-use rustls_pki_types::CertificateDer;
+use lockstead_core::{Error, ErrorKind, Result, Revision};
 use tokio::time::timeout;
 
 use crate::{
-    CouchbaseBackend,
-    connect::{Address, CONNECT_TIMEOUT},
-    locked,
     place::Place,
     rest::{self, CALL_TIMEOUT, Rest},
+    sdk::Sdk,
 };
 
 /// What every SDK, Spring's included, marks JSON with.
@@ -43,99 +34,6 @@ const STAGING: &str = "txn";
 
 /// How long an operation runs before we ask whether its collection is still there.
 const SUSPICION: Duration = Duration::from_secs(2);
-
-/// The SDK's connections, made on first use.
-pub(crate) struct Sdk {
-    address: Address,
-    authorities: Vec<CertificateDer<'static>>,
-    link: tokio::sync::Mutex<Link>,
-    /// The collections that have answered.
-    open: Mutex<HashMap<Place, Kv>>,
-}
-
-enum Link {
-    Unused,
-    Up(Cluster, HashMap<String, Bucket>),
-    Closed,
-}
-
-impl Sdk {
-    pub(crate) fn new(address: Address, authorities: Vec<CertificateDer<'static>>) -> Self {
-        Self { address, authorities, link: Link::Unused.into(), open: Mutex::default() }
-    }
-
-    pub(crate) async fn close(&self) {
-        *self.link.lock().await = Link::Closed;
-        locked(&self.open).clear();
-    }
-
-    /// Makes the next use of a scope look first whether its collection exists.
-    pub(crate) fn forget_scope_of(&self, place: &Place) {
-        locked(&self.open)
-            .retain(|open, _| (&open.bucket, &open.scope) != (&place.bucket, &place.scope));
-    }
-
-    async fn collection(&self, place: &Place) -> Result<Collection> {
-        let mut link = self.link.lock().await;
-        if matches!(*link, Link::Unused) {
-            let Address { user, password, connection_string, .. } = &self.address;
-            let mut options =
-                ClusterOptions::new(PasswordAuthenticator::new(user, password.expose()).into())
-                    .orphan_reporter_options(OrphanReporterOptions::new().enabled(false));
-            if !self.authorities.is_empty() {
-                options = options
-                    .tls_options(TlsOptions::new().add_ca_certificates(self.authorities.clone()));
-            }
-            let cluster = timeout(
-                2 * CONNECT_TIMEOUT,
-                Box::pin(Cluster::connect(connection_string, options)),
-            )
-            .await;
-            let cluster = cluster.map_err(|_| {
-                Error::unavailable(
-                    "Couchbase: no node answered on its key-value port; check the port in the URL",
-                )
-            })?;
-            *link = Link::Up(cluster.map_err(|e| of_read(&e))?, HashMap::new());
-        }
-        let Link::Up(cluster, buckets) = &mut *link else {
-            return Err(Error::invalid("the store is closed"));
-        };
-        let bucket =
-            buckets.entry(place.bucket.clone()).or_insert_with(|| cluster.bucket(&place.bucket));
-        Ok(bucket.scope(&place.scope).collection(&place.collection))
-    }
-}
-
-impl CouchbaseBackend {
-    /// A collection that answers, or `None` if it or its bucket does not exist.
-    pub(crate) async fn open(&self, place: &Place) -> Result<Option<Kv>> {
-        if let Some(kv) = locked(&self.sdk.open).get(place) {
-            return Ok(Some(kv.clone()));
-        }
-        if !self.rest.has_now(place).await? {
-            return Ok(None);
-        }
-        let (sdk, wanted) = (Arc::clone(&self.sdk), place.clone());
-        let collection = driven(async move { sdk.collection(&wanted).await }).await?;
-        let kv = Kv(Arc::new(Opened {
-            collection,
-            place: place.clone(),
-            rest: Arc::clone(&self.rest),
-            sdk: Arc::downgrade(&self.sdk),
-        }));
-        // A read first, so that a write that never left is not reported as of unknown outcome. It
-        // is repeated because the SDK's first call on a bucket can miss its wake-up.
-        for patience in [1, 2, 4, 8].map(Duration::from_secs) {
-            if let Ok(read) = timeout(patience, kv.read("lockstead%probe")).await {
-                read?;
-                locked(&self.sdk.open).insert(place.clone(), kv.clone());
-                return Ok(Some(kv));
-            }
-        }
-        Err(Error::unavailable(format!("Couchbase: the data service does not answer for {place}")))
-    }
-}
 
 /// A document as the data service has it.
 #[derive(Clone, Debug, PartialEq)]
@@ -162,11 +60,13 @@ impl Stored {
 #[derive(Clone)]
 pub(crate) struct Kv(Arc<Opened>);
 
-struct Opened {
-    collection: Collection,
-    place: Place,
-    rest: Arc<Rest>,
-    sdk: std::sync::Weak<Sdk>,
+pub(crate) struct Opened {
+    /// Keeps its connections open.
+    pub _cluster: Arc<Cluster>,
+    pub collection: Collection,
+    pub place: Place,
+    pub rest: Arc<Rest>,
+    pub sdk: Weak<Sdk>,
 }
 
 /// Why an operation has no result.
@@ -179,6 +79,10 @@ pub(crate) enum Miss {
 }
 
 impl Kv {
+    pub(crate) fn new(opened: Opened) -> Self {
+        Self(Arc::new(opened))
+    }
+
     pub(crate) fn place(&self) -> &Place {
         &self.0.place
     }
@@ -222,9 +126,12 @@ impl Kv {
                 }
                 _ => of_read(&error),
             },
-            Err(_) => Error::unavailable(format!(
-                "Couchbase: the data service did not answer for {place}"
-            )),
+            Err(_) => {
+                sdk.upgrade().inspect(|sdk| sdk.forget(place));
+                Error::unavailable(format!(
+                    "Couchbase: the data service did not answer for {place}"
+                ))
+            }
         };
         Err(Miss::Failed(if writes && error.is_transient() {
             Error::outcome_unknown(error)
@@ -308,7 +215,7 @@ impl Kv {
     }
 }
 
-fn of_read(error: &SdkError) -> Error {
+pub(crate) fn of_read(error: &SdkError) -> Error {
     let (kind, message) = match error.kind() {
         Cause::AuthenticationFailure => return rest::denied("the data service refused access"),
         Cause::DurabilityImpossible => (

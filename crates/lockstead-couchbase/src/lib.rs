@@ -17,6 +17,7 @@ mod query;
 mod register;
 mod rest;
 mod scan;
+mod sdk;
 mod transaction;
 
 use std::sync::Arc;
@@ -27,7 +28,7 @@ use lockstead_core::{Result, locked, seam::Backend};
 #[derive(Clone)]
 pub struct CouchbaseBackend {
     rest: Arc<rest::Rest>,
-    sdk: Arc<kv::Sdk>,
+    sdk: Arc<sdk::Sdk>,
     fence_turns: Arc<lockstead_core::seam::FenceTurns>,
     /// Keeps the first locks of a process from all creating their namespace at once.
     provisioning: Arc<tokio::sync::Mutex<()>>,
@@ -40,7 +41,7 @@ impl CouchbaseBackend {
         let address = connect::Address::parse(url)?;
         let authorities = address.authorities().await?;
         let rest = Arc::new(rest::Rest::connect(&address, &authorities).await?);
-        let sdk = Arc::new(kv::Sdk::new(address, authorities));
+        let sdk = Arc::new(sdk::Sdk::new(address, authorities));
         Ok(Self { rest, sdk, fence_turns: Arc::default(), provisioning: Arc::default() })
     }
 }

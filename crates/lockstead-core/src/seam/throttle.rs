@@ -56,6 +56,7 @@ impl Throttle {
     /// Waits until one more call may be made. A back end calls this before each request.
     pub async fn admit(&self) {
         // No place is reserved, so a caller that gives up or is not polled costs the others nothing.
+        // The price is that callers are admitted in no particular order.
         while let Err(free_at) = self.try_to_admit() {
             tokio::time::sleep_until(free_at).await;
         }

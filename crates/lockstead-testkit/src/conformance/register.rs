@@ -1,7 +1,10 @@
 //! The register, as the seam describes it.
 
-use futures_util::{FutureExt, StreamExt, future::join_all};
+use std::{future::poll_fn, task::Poll, time::Duration};
+
+use futures_util::{StreamExt, future::join_all};
 use lockstead_core::seam::{Durability, Notice, Outcome, RecordWrite, Version};
+use tokio::time::timeout;
 
 use super::Cases;
 use crate::{named_async, world::World};
@@ -12,7 +15,7 @@ pub(super) const CASES: Cases = named_async![
     records_are_listed_in_byte_order,
     a_watch_hears_other_processes_on_its_topic,
     watches_do_not_hold_up_a_close,
-    a_watch_that_is_left_in_the_middle_of_a_call_holds_up_no_read,
+    a_first_read_that_is_left_or_dropped_at_any_step_holds_up_no_other,
 ];
 
 fn write(key: &str, expect: Option<Version>, value: &str, notify: &[&str]) -> RecordWrite {
@@ -110,11 +113,27 @@ async fn a_watch_hears_other_processes_on_its_topic(world: &World) {
     assert_eq!(Some(record), listener.get_record(&namespace, "c").await.unwrap());
 }
 
-async fn a_watch_that_is_left_in_the_middle_of_a_call_holds_up_no_read(world: &World) {
-    let (backend, namespace) = (world.backend().await, world.namespace());
-    let mut watch = backend.watch(&namespace, "topic");
-    let _ = watch.next().now_or_never();
-    let read = backend.get_record(&namespace, "k");
-    let read = tokio::time::timeout(std::time::Duration::from_secs(60), read).await;
-    assert_eq!(read.expect("the read waits for the watch").unwrap(), None);
+async fn a_first_read_that_is_left_or_dropped_at_any_step_holds_up_no_other(world: &World) {
+    let namespace = world.namespace();
+    let written = world.backend().await.put_record(&namespace, write("k", None, "v", &[])).await;
+    assert_ne!(written.unwrap(), Outcome::Conflict);
+    for is_dropped in [false, true] {
+        for steps in 1.. {
+            let backend = world.backend().await;
+            let (mut first, mut left) = (backend.get_record(&namespace, "k"), steps);
+            let has_ended = poll_fn(|context| {
+                left -= 1;
+                match first.as_mut().poll(context) {
+                    Poll::Pending if left > 0 => Poll::Pending,
+                    polled => Poll::Ready(polled.is_ready()),
+                }
+            });
+            if has_ended.await {
+                break;
+            }
+            let _parked = Some(first).filter(|_| !is_dropped);
+            let second = timeout(Duration::from_secs(60), backend.get_record(&namespace, "k"));
+            assert!(second.await.expect("it waits for the first").unwrap().is_some());
+        }
+    }
 }

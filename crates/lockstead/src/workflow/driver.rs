@@ -241,7 +241,10 @@ impl Driver {
             None if state.ended.is_none()
                 && millis(engine.wall()).saturating_sub(state.created) < millis(ORPHANED_AFTER) =>
             {
-                engine.board().cell(self.live).is_dormant = true;
+                // The definition may have arrived while the read was on its way back.
+                let mut board = engine.board();
+                let cell = board.cell(self.live);
+                cell.is_dormant = cell.plan.is_none();
             }
             _ => {
                 engine.delete(&live_key(self.live)).await?;

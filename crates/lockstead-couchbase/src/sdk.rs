@@ -1,0 +1,145 @@
+//! The SDK's connections, and the collections that have answered over them.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use couchbase::{
+    authenticator::PasswordAuthenticator,
+    bucket::Bucket,
+    cluster::Cluster,
+    collection::Collection,
+    options::cluster_options::{ClusterOptions, OrphanReporterOptions, TlsOptions},
+};
+use lockstead_core::{Error, Result};
+use rustls_pki_types::CertificateDer;
+use tokio::time::timeout;
+
+use crate::{
+    CouchbaseBackend,
+    connect::{Address, CONNECT_TIMEOUT},
+    kv::{Kv, Opened, of_read},
+    locked,
+    place::Place,
+    rest::Rest,
+};
+
+/// The SDK's connections, made on first use.
+pub(crate) struct Sdk {
+    address: Address,
+    authorities: Vec<CertificateDer<'static>>,
+    link: tokio::sync::Mutex<Link>,
+    /// The collections that have answered.
+    open: Mutex<HashMap<Place, Kv>>,
+}
+
+enum Link {
+    Unused,
+    Up(Arc<Cluster>, HashMap<String, Bucket>),
+    Closed,
+}
+
+impl Sdk {
+    pub(crate) fn new(address: Address, authorities: Vec<CertificateDer<'static>>) -> Self {
+        Self { address, authorities, link: Link::Unused.into(), open: Mutex::default() }
+    }
+
+    pub(crate) async fn close(&self) {
+        *self.link.lock().await = Link::Closed;
+        locked(&self.open).clear();
+    }
+
+    /// Makes the next use of a scope look first whether its collection exists.
+    pub(crate) fn forget_scope_of(&self, place: &Place) {
+        locked(&self.open)
+            .retain(|open, _| (&open.bucket, &open.scope) != (&place.bucket, &place.scope));
+    }
+
+    /// Makes the next use of a collection probe it.
+    pub(crate) fn forget(&self, place: &Place) {
+        locked(&self.open).remove(place);
+    }
+
+    async fn collection(&self, place: &Place) -> Result<(Arc<Cluster>, Collection)> {
+        let mut link = self.link.lock().await;
+        if matches!(*link, Link::Unused) {
+            let Address { user, password, connection_string, .. } = &self.address;
+            let mut options =
+                ClusterOptions::new(PasswordAuthenticator::new(user, password.expose()).into())
+                    .orphan_reporter_options(OrphanReporterOptions::new().enabled(false));
+            if !self.authorities.is_empty() {
+                options = options
+                    .tls_options(TlsOptions::new().add_ca_certificates(self.authorities.clone()));
+            }
+            let cluster = timeout(
+                2 * CONNECT_TIMEOUT,
+                Box::pin(Cluster::connect(connection_string, options)),
+            )
+            .await;
+            let cluster = cluster.map_err(|_| {
+                Error::unavailable(
+                    "Couchbase: no node answered on its key-value port; check the port in the URL",
+                )
+            })?;
+            *link = Link::Up(cluster.map_err(|e| of_read(&e))?.into(), HashMap::new());
+        }
+        let Link::Up(cluster, buckets) = &mut *link else {
+            return Err(Error::invalid("the store is closed"));
+        };
+        let bucket =
+            buckets.entry(place.bucket.clone()).or_insert_with(|| cluster.bucket(&place.bucket));
+        Ok((Arc::clone(cluster), bucket.scope(&place.scope).collection(&place.collection)))
+    }
+
+    /// Waits for a collection to answer a read, so that a write that never left is not reported as of
+    /// unknown outcome.
+    ///
+    /// In the SDK, the first call on a collection looks up its id for all others, and if that call is
+    /// dropped they wait for ever. So these reads run to their end on tasks of their own.
+    async fn probe(self: Arc<Self>, rest: Arc<Rest>, place: Place) -> Result<Kv> {
+        let (cluster, collection) = self.collection(&place).await?;
+        let sdk = Arc::downgrade(&self);
+        let kv = Kv::new(Opened {
+            _cluster: Arc::clone(&cluster),
+            collection,
+            place: place.clone(),
+            rest,
+            sdk,
+        });
+        // Repeated, because the SDK's first call on a bucket can miss its wake-up.
+        for patience in [1, 2, 4, 8].map(Duration::from_secs) {
+            let reader = kv.clone();
+            let read = tokio::spawn(async move { reader.read("lockstead%probe").await });
+            if let Ok(Ok(read)) = timeout(patience, read).await {
+                read?;
+                if !matches!(*self.link.lock().await, Link::Closed) {
+                    locked(&self.open).insert(place, kv.clone());
+                }
+                return Ok(kv);
+            }
+        }
+        // Any call looks the id up again once the collection has been made anew, and may have been
+        // dropped then. Only new connections mend that; the collections that answer keep the old.
+        let mut link = self.link.lock().await;
+        if matches!(&*link, Link::Up(current, _) if Arc::ptr_eq(current, &cluster)) {
+            *link = Link::Unused;
+        }
+        Err(Error::unavailable(format!("Couchbase: the data service does not answer for {place}")))
+    }
+}
+
+impl CouchbaseBackend {
+    /// A collection that answers, or `None` if it or its bucket does not exist.
+    pub(crate) async fn open(&self, place: &Place) -> Result<Option<Kv>> {
+        if let Some(kv) = locked(&self.sdk.open).get(place) {
+            return Ok(Some(kv.clone()));
+        }
+        if !self.rest.has_now(place).await? {
+            return Ok(None);
+        }
+        let probe = Arc::clone(&self.sdk).probe(Arc::clone(&self.rest), place.clone());
+        tokio::spawn(probe).await.map_err(|e| Error::unavailable(e.to_string()))?.map(Some)
+    }
+}
