@@ -99,7 +99,7 @@ impl Kv {
     ) -> Result<T, Miss> {
         let Opened { place, rest, sdk, .. } = &*self.0;
         let is_dropped = async || {
-            let is_dropped = rest.has_now(place).await == Ok(false);
+            let is_dropped = rest.has(place).await == Ok(false);
             sdk.upgrade().filter(|_| is_dropped).inspect(|sdk| sdk.forget_scope_of(place));
             is_dropped
         };

@@ -129,13 +129,12 @@ impl Rest {
         self.get(&format!("/pools/default/buckets/{bucket}/scopes")).await
     }
 
-    pub(crate) async fn has(&self, place: &Place) -> Result<bool> {
-        Ok(self.manifest(&place.bucket).await?.is_some_and(|manifest| manifest.has(place)))
-    }
-
-    /// The same, in one call for all who ask at once.
-    pub(crate) async fn has_now(self: &Arc<Self>, place: &Place) -> Result<bool> {
+    /// Whether a collection exists, in one call for all who ask at once.
+    pub(crate) async fn has(self: &Arc<Self>, place: &Place) -> Result<bool> {
         let (rest, wanted) = (Arc::clone(self), place.clone());
-        self.existence.share(place.clone(), async move { rest.has(&wanted).await }).await
+        let look = async move {
+            Ok(rest.manifest(&wanted.bucket).await?.is_some_and(|manifest| manifest.has(&wanted)))
+        };
+        self.existence.share(place.clone(), look).await
     }
 }

@@ -136,7 +136,7 @@ impl CouchbaseBackend {
         if let Some(kv) = locked(&self.sdk.open).get(place) {
             return Ok(Some(kv.clone()));
         }
-        if !self.rest.has_now(place).await? {
+        if !self.rest.has(place).await? {
             return Ok(None);
         }
         let probe = Arc::clone(&self.sdk).probe(Arc::clone(&self.rest), place.clone());

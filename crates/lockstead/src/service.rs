@@ -6,7 +6,6 @@ use std::{
 };
 
 use lockstead_core::{CollectionName, Error, Namespace, Result, ServiceName, suggestion};
-use tokio::sync::OnceCell;
 
 use crate::{
     Collection, Dependent,
@@ -55,7 +54,7 @@ pub(crate) struct Known {
     pub spec: CollectionSpec,
     pub is_declared: bool,
     /// Set once its storage is known to exist: whether writers take document locks.
-    pub lockable: OnceCell<bool>,
+    pub lockable: OnceLock<bool>,
 }
 
 impl Known {
@@ -64,7 +63,7 @@ impl Known {
     }
 
     fn new(spec: CollectionSpec, is_declared: bool) -> Arc<Self> {
-        Arc::new(Self { spec, is_declared, lockable: OnceCell::new() })
+        Arc::new(Self { spec, is_declared, lockable: OnceLock::new() })
     }
 }
 

@@ -8,10 +8,13 @@ use lockstead::{
     Service, Store, json,
     query::Parameters,
     schema::{CollectionSpec, Item},
-    workflow::{Claimant, Graph, Task},
+    workflow::Graph,
 };
 
-use super::{Cases, assert_fails, body, export, import};
+use super::{
+    Cases, assert_fails, body, export, import,
+    workflows::{claimant, task},
+};
 use crate::{
     faults::{Call, Fault},
     named_async,
@@ -58,9 +61,8 @@ async fn items(service: &Service) -> Vec<String> {
 async fn a_copy_onto_itself_destroys_no_run(world: &World) {
     let [source, same] = world.clients().await;
     let workflows = source.service.workflows();
-    workflows.submit(&Graph::new([Task::new("a", "t")])).await.unwrap();
-    let claimant = Claimant { kind: "t".into(), name: "w".into(), lease: Duration::from_secs(30) };
-    let attempt = workflows.claim(&claimant, Duration::MAX).await.unwrap().unwrap();
+    workflows.submit(&Graph::new([task("a")])).await.unwrap();
+    let attempt = workflows.claim(&claimant(), Duration::MAX).await.unwrap().unwrap();
     for replaces in [false, true] {
         let copied = source.service.copy_to(&same.service, replaces, |_| {}).await;
         assert_fails(copied, Invalid, "the source itself");

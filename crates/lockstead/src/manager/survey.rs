@@ -30,10 +30,9 @@ impl Keeper {
             actual.user = Some(backend.manage(|b| b.observe_user(namespace)).await?);
         }
         for Wanted { spec, .. } in wanted.iter().filter(|one| one.is_declared) {
-            for key in [view_key(&spec.name)]
-                .into_iter()
-                .chain(spec.lockable.then(|| lockable_key(&spec.source)))
-            {
+            // A look at everything lists the views below.
+            let view = only.then(|| view_key(&spec.name));
+            for key in view.into_iter().chain(spec.lockable.then(|| lockable_key(&spec.source))) {
                 let record = backend.read(|b| b.peek_record(namespace, &key)).await?;
                 actual.records.extend(record.map(|record| (key, record)));
             }

@@ -11,7 +11,7 @@ use lockstead_core::{
 
 use super::{
     RunState,
-    board::{Board, Pending, Reply, View},
+    board::{Pending, Reply, View},
     claim::Grant,
     engine::Engine,
     records::{Live, Plan, Stage, SubRun, TOPIC, live_key, run_key},
@@ -75,15 +75,9 @@ impl Driver {
         if batch.is_empty() && !is_wanted {
             board.clear(self.live);
         } else if batch.is_empty() {
-            self.reoffer(&mut board);
+            self.engine.reoffer(&mut board, self.live);
         }
         (!batch.is_empty()).then_some(batch)
-    }
-
-    fn reoffer(&self, board: &mut Board) {
-        if board.reoffer(self.live, self.engine.wall()) {
-            self.engine.offered.notify_waiters();
-        }
     }
 
     async fn serve(&self, batch: Vec<Pending>) {
@@ -97,7 +91,7 @@ impl Driver {
             Served { answers: requests.iter().map(|_| Err(error.clone())).collect(), state: None }
         });
         // Before the answers, so that whoever has ended a task finds its children.
-        self.reoffer(&mut engine.board());
+        engine.reoffer(&mut engine.board(), self.live);
         for (pending, answer) in batch.into_iter().zip(answers) {
             let reply = answer.map(|answer| match (answer, &state) {
                 (Answer::Claimed(token), Some((plan, state))) => {

@@ -147,16 +147,21 @@ impl Engine {
         self.board().keep_plan(live, plan);
         self.observe(live, view, false);
         // Even if its notification came first and a driver is looking: the submitter may claim next.
-        if self.board().reoffer(live, self.wall()) {
+        self.reoffer(&mut self.board(), live);
+    }
+
+    /// Lists a run's ready tasks, and wakes claimants if it has any.
+    pub(super) fn reoffer(&self, board: &mut Board, live: u64) {
+        if board.reoffer(live, self.wall()) {
             self.offered.notify_waiters();
         }
     }
 
-    /// Lists a run's ready tasks, unless its driver is about to: that would offer what it is claiming.
+    /// The same, unless its driver is about to: that would offer what it is claiming.
     fn offer(&self, live: u64) {
         let mut board = self.board();
-        if !board.cell(live).is_driven && board.reoffer(live, self.wall()) {
-            self.offered.notify_waiters();
+        if !board.cell(live).is_driven {
+            self.reoffer(&mut board, live);
         }
     }
 

@@ -120,10 +120,8 @@ pub(super) struct Ticket {
 
 impl Ticket {
     pub(super) fn new(request: Request, reply: Reply, asked: Duration, after_step: u64) -> Self {
-        // 53 bits, so that any JSON tool can show a record exactly.
-        let id = crate::stored::random_id();
         Self {
-            id,
+            id: crate::stored::random_id(),
             request,
             phase: Phase::Waiting(reply),
             asked,
