@@ -8,9 +8,11 @@ use lockstead::{
     Service, Store,
     schema::{Readiness, State},
 };
+use lockstead_mongodb::MongoBackend;
 use lockstead_testkit::{
     clock::{TestClock, Timeline},
     conformance::import,
+    faults::{Activity, Call, Fault, Faulty},
     harness::{Suite, block_on},
     mongod::Mongod,
 };
@@ -30,6 +32,7 @@ pub fn add(suite: &mut Suite) {
                 };
                 a_stuck_build_is_started_again_after_stuck_after(&server).await;
                 services_share_the_cap_on_builds(&server).await;
+                a_build_that_is_ready_before_its_reply_frees_its_place(&server).await;
             });
         },
     );
@@ -144,4 +147,22 @@ async fn services_share_the_cap_on_builds(server: &Server) {
 
     server.hang("off").await;
     assert!(join_all(services.iter().map(Service::ready)).await.iter().all(Result::is_ok));
+}
+
+async fn a_build_that_is_ready_before_its_reply_frees_its_place(server: &Server) {
+    let manifest = "budget.builds = 1\nservices.SERVICE.collections.c.indexes = [{ name = 'a', fields = ['a'] }]";
+    let (_, next) =
+        tokio::join!(server.service("early", manifest), server.service("next", manifest));
+    let backend = MongoBackend::connect(&server.url).await.unwrap();
+    let faults = Faulty::new(Arc::new(backend), Activity::default());
+    faults.set(|call| (*call == Call::Apply).then_some(Fault::HangReply));
+    let store = Store::builder()
+        .clock(Arc::new(TestClock::new(server.time.clone(), Duration::ZERO)))
+        .manifest(manifest.replace("SERVICE", "early").parse().unwrap())
+        .on(faults);
+    store.service("early").unwrap().ready().await.unwrap();
+
+    // Time stands still, so a place that was kept would never be given up.
+    let ready = tokio::time::timeout(Duration::from_secs(60), next.ready()).await;
+    ready.expect("the finished build still counts").unwrap();
 }

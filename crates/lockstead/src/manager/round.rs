@@ -221,10 +221,12 @@ impl Keeper {
                 self.conclude(&running.0, result, &look, (ledger, &mut work.memory), outcome)?;
             }
             look.record(ledger, self.client());
-            let in_flight: BTreeSet<_> = look
-                .builds()
-                .chain(work.running.iter().flat_map(|running| running.0.builds.clone()))
-                .collect();
+            // A build can be ready before its call returns, and then no later round would free it.
+            let pending: BTreeSet<_> =
+                items.iter().filter(|item| item.is_pending()).map(label).collect();
+            let started = work.running.iter().flat_map(|running| running.0.builds.clone());
+            let in_flight: BTreeSet<_> =
+                look.builds().chain(started.filter(|build| pending.contains(build))).collect();
             needs.iter().for_each(|need| {
                 builds.set(&self.namespace, &need.label, in_flight.contains(&need.label))
             });
