@@ -14,7 +14,7 @@ use couchbase::{
     options::kv_options::{InsertOptions, RemoveOptions, ReplaceOptions, UpsertOptions},
     subdoc::lookup_in_specs::{ExistsSpecOptions, LookupInSpec},
 };
-use lockstead_core::{Error, ErrorKind, Result, Revision};
+use lockstead_core::{Error, ErrorKind, Result, Revision, seam::driven};
 use tokio::time::timeout;
 
 use crate::{
@@ -140,7 +140,13 @@ impl Kv {
         }))
     }
 
+    /// On a task of its own: a read that is left unpolled could keep the SDK's turn at a socket.
     pub(crate) async fn read(&self, id: &str) -> Result<Option<Stored>> {
+        let (kv, id) = (self.clone(), id.to_owned());
+        driven(async move { kv.look_up(&id).await }).await
+    }
+
+    async fn look_up(&self, id: &str) -> Result<Option<Stored>> {
         let specs = [
             LookupInSpec::exists(STAGING, ExistsSpecOptions::new().xattr(true)),
             LookupInSpec::get("", None),

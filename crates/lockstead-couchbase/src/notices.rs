@@ -10,7 +10,7 @@ use couchbase::options::kv_options::{InsertOptions, ReplaceOptions};
 use futures_util::{StreamExt, future::join_all, stream, stream::BoxStream};
 use lockstead_core::{
     Namespace,
-    seam::{Notice, Register},
+    seam::{Notice, Register, driven},
 };
 
 use crate::{
@@ -64,7 +64,7 @@ pub(crate) fn watch(
     topic: &str,
 ) -> BoxStream<'static, Notice> {
     let watcher = Watcher { backend, namespace, id: mailbox(topic), seen: Vec::new(), pause: None };
-    stream::unfold(watcher, Watcher::poll).flat_map(stream::iter).boxed()
+    stream::unfold(watcher, |watcher| driven(watcher.poll())).flat_map(stream::iter).boxed()
 }
 
 impl Watcher {

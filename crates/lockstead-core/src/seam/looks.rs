@@ -7,8 +7,7 @@ use std::{
     time::Instant,
 };
 
-use tokio::task::{JoinError, JoinSet};
-
+use super::driven;
 use crate::locked;
 
 /// Past this many questions, those that nobody is asking are forgotten.
@@ -52,21 +51,6 @@ impl<Q: Eq + Hash, T: Clone + Send + 'static> SharedLooks<Q, T> {
             Ok(answer)
         })
         .await
-    }
-}
-
-/// Runs `work` on a task of its own, until it ends or this future is dropped.
-///
-/// A stream that loses a `select!` stays in the middle of its call. If that held the look, the
-/// caller's next call would wait for the caller itself.
-async fn driven<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
-    let mut task = JoinSet::new();
-    task.spawn(work);
-    match task.join_next().await.map(|ended| ended.map_err(JoinError::try_into_panic)) {
-        Some(Ok(output)) => output,
-        Some(Err(Ok(panic))) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down, and the caller with it.
-        _ => std::future::pending().await,
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod admin;
 mod documents;
+mod driven;
 mod looks;
 mod register;
 mod scan;
@@ -18,6 +19,7 @@ pub use admin::{
     ObservedIndex, Password, Progress, Step, UserState,
 };
 pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
+pub use driven::driven;
 pub use looks::SharedLooks;
 pub use register::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version};
 pub use scan::{
