@@ -28,10 +28,11 @@ pub(crate) struct StoreFile {
     scratch: Option<TempDir>,
 }
 
-/// A temporary folder that no other user can enter.
-pub(crate) fn private_folder(prefix: &str, parent: &Path) -> std::io::Result<tempfile::TempDir> {
-    let owner_only = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    tempfile::Builder::new().prefix(prefix).permissions(owner_only).tempdir_in(parent)
+/// Builds a temporary folder that no other user can enter.
+pub(crate) fn private_folder<'a>() -> tempfile::Builder<'a, 'a> {
+    let mut builder = tempfile::Builder::new();
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+    builder
 }
 
 impl StoreFile {
@@ -43,7 +44,7 @@ impl StoreFile {
     }
 
     pub(crate) fn scratch() -> Result<Self> {
-        let folder = private_folder("lockstead-", &std::env::temp_dir());
+        let folder = private_folder().prefix("lockstead-").tempdir();
         let folder = folder.map_err(|e| Error::unavailable(format!("no scratch folder: {e}")))?;
         Ok(Self { path: folder.path().join("scratch.db"), scratch: Some(folder) })
     }

@@ -80,7 +80,7 @@ pub(super) async fn snapshot(_: Operator, State(app): State<App>) -> Reply<Respo
     let file = tokio::fs::File::open(&path).await.map_err(failed)?;
     let length = file.metadata().await.map_err(failed)?.len().to_string();
     // The open file outlives its folder.
-    let _ = tokio::task::spawn_blocking(move || drop(staging)).await;
+    staging.remove().await;
     let body = axum::body::Body::from_stream(ReaderStream::with_capacity(file, 1 << 16).boxed());
     Ok((
         [

@@ -1,6 +1,7 @@
 //! Keeping a store a replica of its source.
 
 use std::{
+    path::PathBuf,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
@@ -94,7 +95,13 @@ impl Follower {
     /// It needs room for a copy of each beside the replica.
     pub async fn verify(&self) -> Result<Comparison> {
         let staging = self.journal.staging().await?;
-        let (ours, theirs) = (staging.path("replica.db"), staging.path("source.db"));
+        let outcome = self.compare(staging.path("replica.db"), staging.path("source.db")).await;
+        staging.remove().await;
+        outcome
+    }
+
+    /// Verifies, with the two copies at the given paths.
+    async fn compare(&self, ours: PathBuf, theirs: PathBuf) -> Result<Comparison> {
         // In this order the source's copy is the later, and its journal closes the distance.
         let own_role = self.journal.standing().await?.following().cloned();
         let own = self.journal.backup(&ours).await?;
@@ -216,8 +223,13 @@ impl Follower {
     async fn start_from_snapshot(&self, source: &Standing) -> Result<u64> {
         let staging = self.journal.staging().await?;
         let snapshot = staging.path("snapshot.db");
-        self.transport.snapshot(&snapshot).await?;
-        self.journal.install(snapshot, source.clone()).await?;
+        let install = async {
+            self.transport.snapshot(&snapshot).await?;
+            self.journal.install(snapshot, source.clone()).await
+        };
+        let outcome = install.await;
+        staging.remove().await;
+        outcome?;
         let mut buffer = JournalBuffer::at(&self.store, 0)?;
         buffer.expect(source.position);
         Ok(buffer.flush().await?.position)
