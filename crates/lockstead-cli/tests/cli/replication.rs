@@ -118,6 +118,7 @@ fn primary_and_follower_are_each_killed_a_hundred_times(shell: &Shell) {
     shell.run("lockstead put load/items first '{}'; lockstead replica retain 1");
     let (mut rng, mut acknowledged) = (StdRng::seed_from_u64(0), BTreeSet::new());
     let start_follower = || shell.spawn("lockstead --store replica.db replica follow lockstead.db");
+    let position = |store| replication(shell, store)["position"].as_u64();
     for round in 0..100 {
         let mut writer = Command::new(std::env::current_exe().unwrap());
         writer.env(WRITER, round.to_string()).current_dir(shell.path()).stdout(Stdio::piped());
@@ -126,6 +127,11 @@ fn primary_and_follower_are_each_killed_a_hundred_times(shell: &Shell) {
         // Now and then the journal moves past the replica, which is then killed in a snapshot.
         acknowledged.extend(keys.by_ref().take(if round % 25 == 10 { 600 } else { 1 }));
         let mut follower = start_follower();
+        // However slow the machine, some followers must take up what the killed ones left.
+        if round % 25 == 24 {
+            let goal = position("lockstead.db");
+            eventually("the follower resumes", || (position("replica.db") >= goal).then_some(()));
+        }
         let (mut before_first, mut before_second) =
             (rng.random_range(1..80), rng.random_range(1..20));
         let follower_first: bool = rng.random();
@@ -143,15 +149,14 @@ fn primary_and_follower_are_each_killed_a_hundred_times(shell: &Shell) {
         writer.wait().unwrap();
         acknowledged.extend(keys);
     }
-    let survivor = replication(shell, "replica.db");
-    assert!(survivor["position"].as_u64() > Some(1000), "the follower never got going: {survivor}");
+    assert!(position("replica.db") > Some(1000), "the follower never got going");
     shell.run("lockstead --store replica.db replica follow lockstead.db --once");
+    assert_eq!(shell.run("ls -A | grep staging || true"), "");
     shell.run("lockstead --store replica.db replica verify lockstead.db");
     let rows = shell.rows("lockstead --store replica.db query load 'SELECT META().id FROM items'");
     let stored: BTreeSet<_> =
         rows.iter().map(|row| row["id"].as_str().unwrap().to_owned()).collect();
     assert_eq!(acknowledged.difference(&stored).count(), 0);
-    assert_eq!(shell.run("ls -A | grep -c staging || true"), "0\n");
 }
 
 /// Each side's disk is a small file system in a mount namespace of the test's own.

@@ -256,6 +256,12 @@ impl Journal {
         blocking(move || Staging::beside(&file.path)).await
     }
 
+    /// Removes such folders as killed processes have left, as far as it can.
+    pub async fn sweep_staging(&self) {
+        let file = Arc::clone(&self.0.file);
+        let _ = tokio::task::spawn_blocking(move || file.path.parent().map(staging::sweep)).await;
+    }
+
     /// Checks that a snapshot is whole and continues `source`, and makes it this replica's contents.
     /// The snapshot is used up.
     pub async fn install(&self, snapshot: PathBuf, source: Standing) -> Result<()> {

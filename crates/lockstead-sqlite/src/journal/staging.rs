@@ -62,7 +62,7 @@ fn new_mark(parent: &Path) -> io::Result<NamedTempFile> {
 }
 
 /// Removes the folders and marks that nobody uses. What cannot be removed is left for the next sweep.
-fn sweep(parent: &Path) -> io::Result<()> {
+pub(super) fn sweep(parent: &Path) -> io::Result<()> {
     let siblings = fs::read_dir(parent)?.flatten();
     for sibling in siblings.filter(|found| found.file_name().to_string_lossy().starts_with(PREFIX))
     {
@@ -133,7 +133,7 @@ mod tests {
     fn no_sweep_takes_a_folder_that_is_being_made() {
         let parent = tempfile::tempdir().unwrap();
         let stage_often = || {
-            for _ in 0..300 {
+            for _ in 0..1000 {
                 let staging = Staging::beside(&parent.path().join("store.db")).unwrap();
                 fs::write(staging.path("snapshot"), "whole").unwrap();
                 assert_eq!(fs::read_to_string(staging.path("snapshot")).unwrap(), "whole");

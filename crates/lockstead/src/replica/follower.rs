@@ -28,13 +28,16 @@ pub struct Follower {
     pub(super) transport: Box<dyn Transport>,
     /// Until it has once got in step: a later fork, or a promotion, is not what was agreed to.
     rejoins: AtomicBool,
+    /// Once it has seen the store as a replica, a primary there has been promoted.
+    has_followed: AtomicBool,
 }
 
 impl Follower {
     /// Does no I/O. Fails unless the store is embedded.
     pub fn new(replica: &Store, source: impl Transport + 'static) -> Result<Self> {
         let (journal, transport) = (replica.journal()?, Box::new(source));
-        Ok(Self { store: replica.clone(), journal, transport, rejoins: false.into() })
+        let (rejoins, has_followed) = (false.into(), false.into());
+        Ok(Self { store: replica.clone(), journal, transport, rejoins, has_followed })
     }
 
     /// Lets it make a replica of a primary, and start again from a snapshot if the store has forked
@@ -49,18 +52,12 @@ impl Follower {
     pub async fn run(&self) -> Result<()> {
         let (dependent, clock) = (self.store.dependent(), self.store.clock());
         let follow = async {
-            let (mut is_enlisted, mut has_followed, mut last_trouble) = (false, false, None);
-            loop {
-                match self.journal.standing().await?.role {
-                    Role::Primary if has_followed => return Ok(()),
-                    role => has_followed |= matches!(role, Role::Replica(_)),
-                }
+            let (mut is_enlisted, mut last_trouble) = (false, None);
+            while !self.is_promoted().await? {
                 let wait = if is_enlisted { WAIT } else { Duration::ZERO };
                 match self.advance(wait, !is_enlisted).await {
-                    Ok(_) => (is_enlisted, has_followed, last_trouble) = (true, true, None),
-                    Err(_)
-                        if has_followed && self.journal.standing().await?.role == Role::Primary => {
-                    }
+                    Ok(_) => (is_enlisted, last_trouble) = (true, None),
+                    Err(_) if self.is_promoted().await? => {}
                     Err(error) if error.is_transient() => {
                         if last_trouble.replace(error.clone()).as_ref() != Some(&error) {
                             tracing::warn!("{error}; still following");
@@ -70,6 +67,7 @@ impl Follower {
                     Err(error) => return Err(error),
                 }
             }
+            Ok(())
         };
         tokio::select! {
             biased;
@@ -78,17 +76,30 @@ impl Follower {
         }
     }
 
-    /// Brings the replica as far as its source was when this was called. Any error ends it.
+    /// Brings the replica as far as its source was when this was called. Any error ends it, and so
+    /// does a promotion, which shows in the role that is returned.
     pub async fn catch_up(&self) -> Result<Standing> {
-        self.drain(true).await
+        if !self.is_promoted().await?
+            && let Err(error) = self.drain(true).await
+            && !self.is_promoted().await?
+        {
+            return Err(error);
+        }
+        self.journal.standing().await
     }
 
-    pub(super) async fn drain(&self, may_enlist: bool) -> Result<Standing> {
+    async fn is_promoted(&self) -> Result<bool> {
+        let role = self.journal.standing().await?.role;
+        let has_followed = self.has_followed.fetch_or(matches!(role, Role::Replica(_)), Relaxed);
+        Ok(has_followed && role == Role::Primary)
+    }
+
+    pub(super) async fn drain(&self, may_enlist: bool) -> Result<()> {
         let (mut reached, goal) = self.advance(Duration::ZERO, may_enlist).await?;
         while reached < goal {
             reached = self.advance(Duration::ZERO, false).await?.0;
         }
-        self.journal.standing().await
+        Ok(())
     }
 
     /// Compares the replica's contents with the source's at one position, while both are in use.
@@ -135,6 +146,8 @@ impl Follower {
             let (relation, goal) = (judge(&own, &feed)?, feed.standing.position);
             if may_enlist {
                 self.enlist(&own, &feed.standing, relation).await?;
+                self.has_followed.store(true, Relaxed);
+                self.journal.sweep_staging().await;
             }
             let following = self.journal.standing().await?.following().cloned().unwrap_or_default();
             let is_diverged = following.divergence.is_some();
@@ -173,12 +186,13 @@ impl Follower {
     async fn enlist(&self, seen: &Standing, source: &Standing, relation: Relation) -> Result<()> {
         let (was_primary, is_replaced, rejoins) =
             (seen.role == Role::Primary, source.has_replaced(seen), self.rejoins.load(Relaxed));
+        let has_followed = self.has_followed.load(Relaxed);
         let (name, heard) = (self.transport.source(), millis(self.store.clock().wall()));
         let change = self.journal.change_role(move |own| {
             if let Role::Backup { .. } = own.role {
                 return Err(Error::invalid("this store is a backup; follow into a new file"));
             }
-            let may_step_down = was_primary && (own.position == 0 || is_replaced || rejoins);
+            let may_step_down = was_primary && !has_followed && (own.position == 0 || is_replaced || rejoins);
             if own.role == Role::Primary && !may_step_down {
                 let how = match relation {
                     Relation::Forked(_) => "has forked from it, but has not superseded it",

@@ -27,6 +27,7 @@ pub const CASES: Cases = named_async![
     a_replica_serves_reads_and_refuses_writes_and_locks,
     indexes_are_built_and_abandoned_on_a_replica_as_on_its_primary,
     a_replica_that_the_journal_no_longer_reaches_starts_from_a_snapshot,
+    a_follower_removes_the_snapshot_that_a_killed_one_left,
     a_commit_that_did_not_wait_for_the_disk_is_synced_before_it_is_sent,
     an_unrelated_empty_or_missing_source_is_refused,
     verify_names_what_differs_while_the_replica_lags,
@@ -141,6 +142,14 @@ async fn a_replica_that_the_journal_no_longer_reaches_starts_from_a_snapshot(fol
         assert_converges(&replica, &primary).await;
         assert_eq!(export(&items(&replica)).await.len(), 51);
     }
+}
+
+async fn a_follower_removes_the_snapshot_that_a_killed_one_left(folder: &Path) {
+    let ((primary, replica), left) = (pair(folder).await, folder.join(".lockstead-staging-left"));
+    std::fs::create_dir(&left).unwrap();
+    primary.backup(left.join("snapshot.db")).await.unwrap();
+    follower(&replica, &primary).catch_up().await.unwrap();
+    assert!(!left.exists());
 }
 
 async fn a_commit_that_did_not_wait_for_the_disk_is_synced_before_it_is_sent(folder: &Path) {

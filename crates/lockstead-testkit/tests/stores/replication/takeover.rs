@@ -1,11 +1,11 @@
 //! Promotion, forks, backup and restore.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, time::Duration};
 
 use lockstead::{
     ErrorKind::{Conflict, Denied, Incompatible, Invalid, LockLost, NotFound},
-    Store, json,
-    replica::Role,
+    Result, Store, json,
+    replica::{Feed, Follower, LocalTransport, Role, Transport},
 };
 use lockstead_testkit::{
     conformance::{assert_fails, body},
@@ -16,6 +16,7 @@ use super::{Cases, assert_converges, follower, has, items, open, pair, put, stan
 
 pub const CASES: Cases = named_async![
     a_promotion_demotes_and_drains_the_old_primary,
+    a_promotion_ends_a_follower_that_is_still_catching_up,
     only_one_of_two_replicas_can_be_promoted,
     a_returning_primary_is_a_fork_whose_writes_are_kept,
     a_fork_is_found_after_the_journal_has_moved_on,
@@ -49,6 +50,40 @@ async fn a_promotion_demotes_and_drains_the_old_primary(folder: &Path) {
     put(&replica, "third").await;
     assert_converges(&primary, &replica).await;
     assert_fails(promoting.promote().await, Invalid, "the primary already");
+}
+
+/// A source whose replica is promoted by force while it fetches.
+struct Overtaken {
+    source: LocalTransport,
+    replica: Store,
+}
+
+#[async_trait::async_trait]
+impl Transport for Overtaken {
+    async fn fetch(&self, after: u64, wait: Duration) -> Result<Feed> {
+        self.replica.force_promotion().await?;
+        self.source.fetch(after, wait).await
+    }
+
+    async fn snapshot(&self, to: &Path) -> Result<()> {
+        self.source.snapshot(to).await
+    }
+}
+
+async fn a_promotion_ends_a_follower_that_is_still_catching_up(folder: &Path) {
+    let ((primary, during), between) = (pair(folder).await, open(folder, "between").await);
+    let source =
+        Overtaken { source: LocalTransport::new(&primary).unwrap(), replica: during.clone() };
+    let overtaken = Follower::new(&during, source).unwrap().rejoin();
+    assert_eq!(overtaken.catch_up().await.unwrap().role, Role::Primary);
+
+    let caught_up = follower(&between, &primary);
+    caught_up.catch_up().await.unwrap();
+    between.force_promotion().await.unwrap();
+    for (follower, promoted) in [(overtaken, during), (caught_up, between)] {
+        follower.run().await.unwrap();
+        put(&promoted, "second").await;
+    }
 }
 
 async fn only_one_of_two_replicas_can_be_promoted(folder: &Path) {
