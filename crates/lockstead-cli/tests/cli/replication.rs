@@ -151,12 +151,14 @@ fn primary_and_follower_are_each_killed_a_hundred_times(shell: &Shell) {
     }
     assert!(position("replica.db") > Some(1000), "the follower never got going");
     shell.run("lockstead --store replica.db replica follow lockstead.db --once");
-    assert_eq!(shell.run("ls -A | grep staging || true"), "");
+    let leftovers = || shell.run("ls -A | grep staging || true");
+    assert_eq!(leftovers(), "");
     shell.run("lockstead --store replica.db replica verify lockstead.db");
     let rows = shell.rows("lockstead --store replica.db query load 'SELECT META().id FROM items'");
     let stored: BTreeSet<_> =
         rows.iter().map(|row| row["id"].as_str().unwrap().to_owned()).collect();
     assert_eq!(acknowledged.difference(&stored).count(), 0);
+    assert_eq!(leftovers(), "");
 }
 
 /// Each side's disk is a small file system in a mount namespace of the test's own.

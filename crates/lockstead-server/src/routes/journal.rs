@@ -72,15 +72,16 @@ pub(super) async fn feed(
     responses((status = 200, description = "A backup", content_type = "application/octet-stream"))
 )]
 pub(super) async fn snapshot(_: Operator, State(app): State<App>) -> Reply<Response> {
-    let journal = app.store.journal()?;
-    let staging = journal.staging().await?;
-    let path = staging.path("snapshot.db");
-    journal.snapshot(&path).await?;
+    let journal = &app.store.journal()?;
     let failed = |error| Error::unavailable(format!("cannot read the snapshot: {error}"));
-    let file = tokio::fs::File::open(&path).await.map_err(failed)?;
-    let length = file.metadata().await.map_err(failed)?.len().to_string();
     // The open file outlives its folder.
-    staging.remove().await;
+    let open = journal.staged(|folder| async move {
+        let path = folder.join("snapshot.db");
+        journal.snapshot(&path).await?;
+        tokio::fs::File::open(&path).await.map_err(failed)
+    });
+    let file = open.await?;
+    let length = file.metadata().await.map_err(failed)?.len().to_string();
     let body = axum::body::Body::from_stream(ReaderStream::with_capacity(file, 1 << 16).boxed());
     Ok((
         [

@@ -22,12 +22,13 @@ use lockstead_core::{Error, ErrorKind, Result, Revision, locked};
 use rusqlite::Connection;
 use tokio::{sync::watch, time::Instant};
 
+pub(crate) use self::staging::Staging;
 use self::{backup::with_file, replay::Replay, standing::Local};
 pub use self::{
     compare::{Comparison, Difference},
     entry::{Entry, Hash, History, Operation},
     feed::Feed,
-    staging::{Staging, file_error},
+    staging::file_error,
     standing::{DEFAULT_RETENTION, Following, Role, Standing},
 };
 use crate::{
@@ -250,16 +251,23 @@ impl Journal {
         Ok(())
     }
 
-    /// A folder beside the store, for snapshots.
-    pub async fn staging(&self) -> Result<Staging> {
+    /// Gives `work` a private folder beside the store, for snapshots, and removes it afterwards.
+    pub async fn staged<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl FnOnce(PathBuf) -> F,
+    ) -> Result<T> {
         let file = Arc::clone(&self.0.file);
-        blocking(move || Staging::beside(&file.path)).await
+        let staging = blocking(move || Staging::beside(&file.path)).await?;
+        let outcome = work(staging.folder().to_owned()).await;
+        // Large files take long to delete.
+        let _ = tokio::task::spawn_blocking(move || drop(staging)).await;
+        outcome
     }
 
     /// Removes such folders as killed processes have left, as far as it can.
     pub async fn sweep_staging(&self) {
         let file = Arc::clone(&self.0.file);
-        let _ = tokio::task::spawn_blocking(move || file.path.parent().map(staging::sweep)).await;
+        let _ = blocking(move || Ok(file.path.parent().map(staging::sweep))).await;
     }
 
     /// Checks that a snapshot is whole and continues `source`, and makes it this replica's contents.

@@ -16,7 +16,7 @@ const MARK_EXTENSION: &str = "lock";
 
 /// A private folder that goes when this is dropped. One that a killed process has left goes when
 /// the next is made.
-pub struct Staging {
+pub(crate) struct Staging {
     folder: TempDir,
     /// A locked file beside the folder. It is made first and dropped last, so a folder is in use
     /// only while its mark is locked, wherever a kill falls.
@@ -37,14 +37,13 @@ impl Staging {
         make().map_err(|error| file_error(path, &error))
     }
 
-    /// A path in the folder.
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+    pub(crate) fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
-    /// Drops this off the async runtime, since large files take long to delete.
-    pub async fn remove(self) {
-        let _ = tokio::task::spawn_blocking(move || drop(self)).await;
+    /// A path in the folder.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder().join(name)
     }
 }
 

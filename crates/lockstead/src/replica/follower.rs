@@ -105,14 +105,11 @@ impl Follower {
     /// Compares the replica's contents with the source's at one position, while both are in use.
     /// It needs room for a copy of each beside the replica.
     pub async fn verify(&self) -> Result<Comparison> {
-        let staging = self.journal.staging().await?;
-        let outcome = self.compare(staging.path("replica.db"), staging.path("source.db")).await;
-        staging.remove().await;
-        outcome
+        self.journal.staged(|folder| self.verify_in(folder)).await
     }
 
-    /// Verifies, with the two copies at the given paths.
-    async fn compare(&self, ours: PathBuf, theirs: PathBuf) -> Result<Comparison> {
+    async fn verify_in(&self, folder: PathBuf) -> Result<Comparison> {
+        let (ours, theirs) = (folder.join("replica.db"), folder.join("source.db"));
         // In this order the source's copy is the later, and its journal closes the distance.
         let own_role = self.journal.standing().await?.following().cloned();
         let own = self.journal.backup(&ours).await?;
@@ -192,7 +189,8 @@ impl Follower {
             if let Role::Backup { .. } = own.role {
                 return Err(Error::invalid("this store is a backup; follow into a new file"));
             }
-            let may_step_down = was_primary && !has_followed && (own.position == 0 || is_replaced || rejoins);
+            let may_step_down =
+                was_primary && !has_followed && (own.position == 0 || is_replaced || rejoins);
             if own.role == Role::Primary && !may_step_down {
                 let how = match relation {
                     Relation::Forked(_) => "has forked from it, but has not superseded it",
@@ -235,15 +233,12 @@ impl Follower {
     }
 
     async fn start_from_snapshot(&self, source: &Standing) -> Result<u64> {
-        let staging = self.journal.staging().await?;
-        let snapshot = staging.path("snapshot.db");
-        let install = async {
+        let install = self.journal.staged(|folder| async move {
+            let snapshot = folder.join("snapshot.db");
             self.transport.snapshot(&snapshot).await?;
             self.journal.install(snapshot, source.clone()).await
-        };
-        let outcome = install.await;
-        staging.remove().await;
-        outcome?;
+        });
+        install.await?;
         let mut buffer = JournalBuffer::at(&self.store, 0)?;
         buffer.expect(source.position);
         Ok(buffer.flush().await?.position)
