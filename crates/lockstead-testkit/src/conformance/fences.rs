@@ -129,6 +129,8 @@ async fn a_fence_guards_only_its_own_service(world: &World) {
 
 async fn a_lock_is_relayed_within_a_process_only_if_its_fence_is_unknown(world: &World) {
     let [crowd, other] = world.clients().await;
+    // A watch starts in real time, and makes its process look again, which rules out the next relay.
+    crowd.faults.drop_notices(true);
     let first = crowd.service.lock("l").acquire().await.unwrap();
     let second = queue(world, crowd.service.lock("l")).await;
     let third = queue(world, crowd.service.lock("l")).await;
