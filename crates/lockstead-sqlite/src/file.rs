@@ -115,6 +115,17 @@ impl StoreFile {
         Ok(connection)
     }
 
+    /// Copies the log into the file, so that the file alone is the store. SQLite leaves that to the
+    /// last connection that closes, and of two that close together neither finds itself the last.
+    pub(crate) fn fold_log(&self) -> Outcome<()> {
+        if self.scratch.is_none()
+            && let Some(connection) = self.connect_existing()?
+        {
+            connection.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))?;
+        }
+        Ok(())
+    }
+
     /// Turns a failure into an error that names this file.
     pub(crate) fn blame(&self) -> impl Fn(Failure) -> Error {
         |failure| failure.describe(&self.path)

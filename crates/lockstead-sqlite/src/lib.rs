@@ -28,6 +28,7 @@ pub struct SqliteBackend {
     journal: Journal,
     readers: Arc<Readers>,
     writer: Writer,
+    file: Arc<StoreFile>,
 }
 
 impl SqliteBackend {
@@ -61,8 +62,9 @@ impl SqliteBackend {
             let file = Arc::new(locate()?);
             let readers = Arc::new(Readers::start(Arc::clone(&file))?);
             let writer = Writer::start(Arc::clone(&file), recording)?;
-            let journal = Journal::new(file, Arc::clone(&readers), writer.committed.clone());
-            Ok(Self { journal, readers, writer })
+            let journal =
+                Journal::new(Arc::clone(&file), Arc::clone(&readers), writer.committed.clone());
+            Ok(Self { journal, readers, writer, file })
         };
         let opened: Result<Self> = tokio::task::spawn_blocking(open)
             .await
@@ -80,5 +82,8 @@ impl Backend for SqliteBackend {
         self.journal.close().await;
         self.readers.close().await;
         self.writer.close().await;
+        // If this fails, the log stays beside the file and nothing is lost.
+        let file = Arc::clone(&self.file);
+        let _ = tokio::task::spawn_blocking(move || file.fold_log()).await;
     }
 }

@@ -23,6 +23,7 @@ const CASES: Cases = named_async![
     a_newer_format_is_refused_and_left_alone,
     a_newer_lock_record_is_left_alone,
     a_missing_folder_is_named,
+    after_a_shutdown_the_file_alone_holds_every_commit,
     commits_that_wait_together_share_a_transaction_and_block_no_task,
     an_interrupted_index_build_is_not_used_and_is_resumed,
     queries_use_the_index_that_fits,
@@ -92,6 +93,18 @@ async fn a_missing_folder_is_named(path: &Path) {
         "check that its folder exists",
     );
     assert_fails(service.lock("l").acquire().await, Denied, "check that its folder exists");
+}
+
+async fn after_a_shutdown_the_file_alone_holds_every_commit(path: &Path) {
+    let (store, copy) = (open(path).await.unwrap(), path.with_file_name("copy.db"));
+    let items = |store: &Store| store.service("s").unwrap().collection("c").unwrap();
+    items(&store).insert("k", json!({})).await.unwrap();
+    // As when connections close at the same moment, none of the store's finds itself the last.
+    let straggler = Connection::open(path).unwrap();
+    straggler.query_row("SELECT count(*) FROM documents", [], |_| Ok(())).unwrap();
+    store.shutdown().await.unwrap();
+    fs::copy(path, &copy).unwrap();
+    assert!(items(&open(&copy).await.unwrap()).get("k").await.unwrap().is_some());
 }
 
 /// In SQLite's log, a frame that ends a transaction has a database size in its header.
