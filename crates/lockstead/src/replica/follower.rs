@@ -150,7 +150,7 @@ impl Follower {
             let is_diverged = following.divergence.is_some();
             match relation {
                 Relation::Prefix if !(rejoins && is_diverged) => {
-                    return Ok((self.apply(&own, feed).await?, goal));
+                    return Ok((self.apply(own.position, &following, feed).await?, goal));
                 }
                 // No hash vouches that the source has all that this store has.
                 Relation::Prefix | Relation::OutOfReach if is_diverged || following.was_primary => {
@@ -168,7 +168,7 @@ impl Follower {
                     self.set_aside(&own, shared, rejoins).await?;
                 }
             }
-            Ok((self.start_from_snapshot(&feed.standing).await?, goal))
+            Ok((self.start_from_snapshot(&following, &feed.standing).await?, goal))
         };
         let advanced = advance.await;
         match &advanced {
@@ -211,11 +211,18 @@ impl Follower {
         }
     }
 
-    async fn apply(&self, own: &Standing, Feed { standing, entries }: Feed) -> Result<u64> {
+    /// A buffer whose flush records how far the source is, and what is wrong with it.
+    fn buffer(&self, position: u64, own: &Following, source: &Standing) -> Result<JournalBuffer> {
+        let mut buffer = JournalBuffer::at(&self.store, position)?;
+        buffer.expect(source.position);
+        buffer.source_trouble = trouble_of(source, own.bid, self.store.clock().wall());
+        Ok(buffer)
+    }
+
+    async fn apply(&self, position: u64, own: &Following, feed: Feed) -> Result<u64> {
+        let Feed { standing, entries } = feed;
         // Whatever does not fit, or waits behind a gap, is fetched again.
-        let mut buffer = JournalBuffer::at(&self.store, own.position)?;
-        buffer.expect(standing.position);
-        buffer.source_trouble = trouble_of(&standing, own, self.store.clock().wall());
+        let mut buffer = self.buffer(position, own, &standing)?;
         for entry in entries {
             match buffer.hold(entry).await {
                 Err(full) if full.kind() == ErrorKind::Busy => {}
@@ -223,8 +230,8 @@ impl Follower {
             }
         }
         let flushed = buffer.flush().await?;
-        if flushed.position == own.position && own.position < standing.position {
-            let next = own.position + 1;
+        if flushed.position == position && position < standing.position {
+            let next = position + 1;
             return Err(Error::unavailable(format!(
                 "entry {next} has not arrived from the source"
             )));
@@ -232,16 +239,14 @@ impl Follower {
         Ok(flushed.position)
     }
 
-    async fn start_from_snapshot(&self, source: &Standing) -> Result<u64> {
+    async fn start_from_snapshot(&self, own: &Following, source: &Standing) -> Result<u64> {
         let install = self.journal.staged(|folder| async move {
             let snapshot = folder.join("snapshot.db");
             self.transport.snapshot(&snapshot).await?;
             self.journal.install(snapshot, source.clone()).await
         });
         install.await?;
-        let mut buffer = JournalBuffer::at(&self.store, 0)?;
-        buffer.expect(source.position);
-        Ok(buffer.flush().await?.position)
+        Ok(self.buffer(0, own, source)?.flush().await?.position)
     }
 
     /// Puts an error into the replica's standing. If that fails too, its silence tells.

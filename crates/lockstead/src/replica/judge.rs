@@ -18,11 +18,12 @@ pub(super) enum Relation {
     Forked(u64),
 }
 
-/// Why a source is no stand-in for the primary, if it is not.
-pub(super) fn trouble_of(source: &Standing, own: &Standing, wall: Duration) -> Option<String> {
+/// Why a source is no stand-in for the primary, if it is not. `bid` is the follower's own, if it
+/// has asked to be promoted.
+pub(super) fn trouble_of(source: &Standing, bid: Option<u64>, wall: Duration) -> Option<String> {
     match &source.role {
         Role::Primary => None,
-        Role::Demoted { successor } if own.following()?.bid == Some(*successor) => {
+        Role::Demoted { successor } if bid == Some(*successor) => {
             Some("its promotion is unfinished; run it again".to_owned())
         }
         Role::Demoted { .. } => {

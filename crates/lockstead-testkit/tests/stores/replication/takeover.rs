@@ -18,6 +18,7 @@ pub const CASES: Cases = named_async![
     a_promotion_demotes_and_drains_the_old_primary,
     a_promotion_ends_a_follower_that_is_still_catching_up,
     only_one_of_two_replicas_can_be_promoted,
+    a_new_replica_says_at_once_that_its_source_is_no_primary,
     a_returning_primary_is_a_fork_whose_writes_are_kept,
     a_fork_is_found_after_the_journal_has_moved_on,
     copies_of_one_file_that_were_both_written_to_are_a_fork,
@@ -101,6 +102,29 @@ async fn only_one_of_two_replicas_can_be_promoted(folder: &Path) {
     );
     assert_fails(follower(&second, &primary).promote().await, Conflict, "another replica");
     assert_converges(&second, &first).await;
+}
+
+async fn a_new_replica_says_at_once_that_its_source_is_no_primary(folder: &Path) {
+    for (start, retained) in [("journal", 1 << 20), ("snapshot", 500)] {
+        let folder = &folder.join(start);
+        fs::create_dir(folder).unwrap();
+        let (demoted, successor) = pair(folder).await;
+        demoted.journal().unwrap().retain(retained).await.unwrap();
+        for key in 0..30 {
+            put(&demoted, &key.to_string()).await;
+        }
+        demoted.backup(folder.join("backup")).await.unwrap();
+        follower(&successor, &demoted).promote().await.unwrap();
+        assert_eq!(standing(&demoted).await.reaches_back_to > 0, start == "snapshot");
+
+        let backup = open(folder, "backup").await;
+        for (source, complaint) in [(demoted, "has been demoted"), (backup, "is a backup")] {
+            let new = Store::open("memory:").await.unwrap();
+            follower(&new, &source).catch_up().await.unwrap();
+            let trouble = trouble(&new).await.unwrap_or_default();
+            assert!(trouble.contains(complaint), "from the {start}: {trouble:?}");
+        }
+    }
 }
 
 fn kept(folder: &Path, extension: &str) -> std::path::PathBuf {
