@@ -11,6 +11,7 @@ mod connect;
 mod documents;
 mod keys;
 mod kv;
+mod load;
 mod notices;
 mod place;
 mod query;
@@ -18,6 +19,7 @@ mod register;
 mod rest;
 mod scan;
 mod sdk;
+mod spelling;
 mod transaction;
 
 use std::sync::Arc;

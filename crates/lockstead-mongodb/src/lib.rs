@@ -12,6 +12,7 @@ mod error;
 mod filter;
 mod index;
 mod load;
+mod observe;
 mod register;
 mod scan;
 mod side_index;

@@ -174,7 +174,7 @@ mod tests {
     use std::os::unix::fs::MetadataExt;
 
     use super::*;
-    use crate::journal::Staging;
+    use crate::journal::staging::Staging;
 
     #[test]
     fn no_other_user_can_enter_a_temporary_folder() {

@@ -13,7 +13,7 @@ use mongodb::{Collection, Database, raw_batch_cursor::RawBatch};
 
 use self::plan::Find;
 use crate::{
-    MongoBackend, admin, convert, error, filter, index,
+    MongoBackend, convert, error, filter, index, observe,
     side_index::{self, Probe},
 };
 
@@ -66,7 +66,7 @@ impl MongoBackend {
             reply.get_document("queryPlanner").ok().and_then(|planner| planner.get("winningPlan"));
         let mut used = Vec::new();
         winner.inspect(|plan| collect_indexes(plan, &mut used));
-        let indexes = admin::list_indexes(&self.database_of(target), target.name())
+        let indexes = observe::list_indexes(&self.database_of(target), target.name())
             .await?
             .unwrap_or_default();
         let describe = |name: &&str| {

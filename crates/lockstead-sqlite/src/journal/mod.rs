@@ -8,11 +8,12 @@ pub(crate) mod entry;
 mod feed;
 pub(crate) mod log;
 mod replay;
-mod staging;
+mod snapshots;
+pub(crate) mod staging;
 pub(crate) mod standing;
 
 use std::{
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -22,8 +23,6 @@ use lockstead_core::{Error, ErrorKind, Result, Revision, locked};
 use rusqlite::Connection;
 use tokio::{sync::watch, time::Instant};
 
-pub(crate) use self::staging::Staging;
-use self::{backup::with_file, replay::Replay, standing::Local};
 pub use self::{
     compare::{Comparison, Difference},
     entry::{Entry, Hash, History, Operation},
@@ -31,8 +30,9 @@ pub use self::{
     staging::file_error,
     standing::{DEFAULT_RETENTION, Following, Role, Standing},
 };
+use self::{replay::Replay, standing::Local};
 use crate::{
-    error::{Failure, Outcome, closed},
+    error::{Outcome, closed},
     file::StoreFile,
     readers::Readers,
 };
@@ -235,119 +235,6 @@ impl Journal {
         write.await
     }
 
-    /// Writes a consistent, checksummed copy of the store to `path`, while writers go on. The file
-    /// appears whole or not at all, and replaces only an earlier backup.
-    pub async fn backup(&self, path: impl Into<PathBuf>) -> Result<Standing> {
-        let (file, path) = (Arc::clone(&self.0.file), path.into());
-        blocking(move || backup::write(&file.path, &path)).await
-    }
-
-    /// A backup that a replica can start from: nothing in it can be lost from this store.
-    pub async fn snapshot(&self, path: impl Into<PathBuf>) -> Result<()> {
-        let position = self.backup(path).await?.position;
-        if self.read(log::last_synced).await? < position {
-            self.write(log::mark_synced).await?;
-        }
-        Ok(())
-    }
-
-    /// Gives `work` a private folder beside the store, for snapshots, and removes it afterwards.
-    pub async fn staged<T, F: Future<Output = Result<T>>>(
-        &self,
-        work: impl FnOnce(PathBuf) -> F,
-    ) -> Result<T> {
-        let file = Arc::clone(&self.0.file);
-        let staging = blocking(move || Staging::beside(&file.path)).await?;
-        let outcome = work(staging.folder().to_owned()).await;
-        // Large files take long to delete.
-        let _ = tokio::task::spawn_blocking(move || drop(staging)).await;
-        outcome
-    }
-
-    /// Removes such folders as killed processes have left, as far as it can.
-    pub async fn sweep_staging(&self) {
-        let file = Arc::clone(&self.0.file);
-        let _ = blocking(move || Ok(file.path.parent().map(staging::sweep))).await;
-    }
-
-    /// Checks that a snapshot is whole and continues `source`, and makes it this replica's contents.
-    /// The snapshot is used up.
-    pub async fn install(&self, snapshot: PathBuf, source: Standing) -> Result<()> {
-        let (file, mut own) = (Arc::clone(&self.0.file), self.read(Local::read).await?);
-        if let Role::Replica(following) = &mut own.role {
-            (following.divergence, following.was_primary) = (None, false);
-        }
-        blocking(move || {
-            with_file(&snapshot, |staged| {
-                // The next transfer may go better.
-                let broken =
-                    |failure: Failure| Error::unavailable(failure.describe(&snapshot).to_string());
-                backup::check(staged, &snapshot).map_err(broken)?;
-                let found = Standing::read(staged)?;
-                if found.history != source.history || found.shared_with(&source) < source.position {
-                    return Err(Error::unavailable("the source changed during its snapshot").into());
-                }
-                Local { epochs: Local::read(staged)?.epochs, ..own }.write(staged)?;
-                let is_still_replica = |target: &Connection| match Local::read(target)?.role {
-                    Role::Replica(_) => Ok(()),
-                    other => Err(not_a_replica(&other).into()),
-                };
-                Ok(backup::install(staged, &file, is_still_replica).map_err(file.blame())?)
-            })
-        })
-        .await
-    }
-
-    /// Checks a backup and makes it this store's contents, as a primary in an epoch of its own. A
-    /// store that holds anything is left as it is unless `replaces`.
-    pub async fn restore(
-        &self,
-        from: PathBuf,
-        replaces: bool,
-        rewrite: Rewrite,
-    ) -> Result<Standing> {
-        let file = Arc::clone(&self.0.file);
-        blocking(move || {
-            let is_free = |target: &Connection| {
-                if replaces || log::last_position(target)? == 0 {
-                    return Ok(());
-                }
-                let fault = "holds data and was left as it is; --replace overwrites it";
-                Err(Error::new(ErrorKind::Conflict, format!("{} {fault}", file.path.display()))
-                    .into())
-            };
-            let existing = file.connect_existing().map_err(file.blame())?;
-            existing.iter().try_for_each(is_free).map_err(file.blame())?;
-            let staging = Staging::beside(&file.path)?;
-            let staged = staging.path("restored.db");
-            with_file(&from, |backup| {
-                backup::check(backup, &from)?;
-                backup::copy(backup, &staged)
-            })?;
-            with_file(&staged, |staged| {
-                let standing =
-                    transact(staged, "BEGIN", |staged| take_over(staged, rewrite, true))?;
-                backup::install(staged, &file, is_free).map_err(file.blame())?;
-                Ok(standing)
-            })
-        })
-        .await
-    }
-
-    /// Compares a snapshot of a replica with a later one of its source, after replaying the
-    /// source's entries into it. The first is used up.
-    pub async fn compare(replica: PathBuf, source: PathBuf) -> Result<Comparison> {
-        blocking(move || {
-            with_file(&replica, |ours| {
-                let position = with_file(&source, |theirs| {
-                    transact(ours, "BEGIN", |ours| catch_up(ours, theirs))
-                })?;
-                compare::compare(ours, &source, position)
-            })
-        })
-        .await
-    }
-
     pub(crate) async fn close(&self) {
         let shared = Arc::clone(&self.0);
         let _ = tokio::task::spawn_blocking(move || *locked(&shared.link) = Link::Closed).await;
@@ -401,30 +288,4 @@ fn take_over(connection: &Connection, rewrite: Rewrite, is_restore: bool) -> Out
     replay.take_over(rewrite, is_restore)?;
     replay.finish()?;
     Standing::read(connection)
-}
-
-/// Brings a copy of a replica to its source's position.
-fn catch_up(replica: &Connection, source: &Connection) -> Outcome<u64> {
-    let (mut replay, end) = (Replay::begin(replica)?, log::last_position(source)?);
-    while replay.head.position < end {
-        let entries = log::entries(source, replay.head.position, end)?;
-        if entries.is_empty() {
-            let fault =
-                "the source's journal no longer reaches back to the replica; follow it first";
-            return Err(Error::new(ErrorKind::NotFound, fault).into());
-        }
-        for entry in &entries {
-            if !replay.follow(entry)? {
-                break;
-            }
-        }
-        if entries.last().is_some_and(|last| last.position != replay.head.position) {
-            break;
-        }
-    }
-    if log::hash_at(source, end)? != Some(replay.head.hash) {
-        let fault = "the replica is not a prefix of the source";
-        return Err(Error::new(ErrorKind::Conflict, fault).into());
-    }
-    Ok(end)
 }
