@@ -108,10 +108,19 @@ async fn a_stuck_primary_index_is_healthy_within_45_seconds_by_default(site: &Si
     let time = Timeline::default();
     let service = open(site, &time, "services.shop.collections.beers = {}").await;
     assert_eq!(service.readiness(), Readiness::Reconciling);
+    // Time passes only while the build is stuck: the calls around that take none to speak of.
+    let made = async |call| {
+        while site.0.calls().count(call) == 0 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    made("BUILD INDEX").await;
     tokio::select! {
-        outcome = service.ready() => outcome.unwrap(),
+        biased;
+        () = made("DROP INDEX") => {}
         () = pass_looks(site, &time, 45 / 4 + 1) => panic!("still stuck"),
     }
+    service.ready().await.unwrap();
     assert_eq!(site.0.calls().count("DROP INDEX"), 1);
 }
 
