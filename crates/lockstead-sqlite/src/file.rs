@@ -23,6 +23,9 @@ const CACHE_KIB: i32 = 8192;
 pub(crate) const BUSY_RETRY: Duration = Duration::from_micros(500);
 const BUSY_RETRIES: i32 = 30_000;
 
+/// Fewer, since nothing is lost by giving up.
+const FOLD_RETRIES: i32 = 2000;
+
 pub(crate) struct StoreFile {
     pub path: PathBuf,
     scratch: Option<TempDir>,
@@ -115,13 +118,21 @@ impl StoreFile {
         Ok(connection)
     }
 
-    /// Copies the log into the file, so that the file alone is the store. SQLite leaves that to the
-    /// last connection that closes, and of two that close together neither finds itself the last.
+    /// Copies the log into the file. SQLite leaves that to the last connection that closes, and of
+    /// two that close together neither finds itself the last.
     pub(crate) fn fold_log(&self) -> Outcome<()> {
         if self.scratch.is_none()
             && let Some(connection) = self.connect_existing()?
         {
-            connection.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))?;
+            // Another process's checkpoint may have begun before our last commit.
+            let is_busy =
+                || connection.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| row.get(0));
+            for _ in 0..FOLD_RETRIES {
+                if !is_busy()? {
+                    break;
+                }
+                std::thread::sleep(BUSY_RETRY);
+            }
         }
         Ok(())
     }

@@ -28,7 +28,6 @@ pub struct SqliteBackend {
     journal: Journal,
     readers: Arc<Readers>,
     writer: Writer,
-    file: Arc<StoreFile>,
 }
 
 impl SqliteBackend {
@@ -62,9 +61,8 @@ impl SqliteBackend {
             let file = Arc::new(locate()?);
             let readers = Arc::new(Readers::start(Arc::clone(&file))?);
             let writer = Writer::start(Arc::clone(&file), recording)?;
-            let journal =
-                Journal::new(Arc::clone(&file), Arc::clone(&readers), writer.committed.clone());
-            Ok(Self { journal, readers, writer, file })
+            let journal = Journal::new(file, Arc::clone(&readers), writer.committed.clone());
+            Ok(Self { journal, readers, writer })
         };
         let opened: Result<Self> = tokio::task::spawn_blocking(open)
             .await
@@ -82,8 +80,6 @@ impl Backend for SqliteBackend {
         self.journal.close().await;
         self.readers.close().await;
         self.writer.close().await;
-        // If this fails, the log stays beside the file and nothing is lost.
-        let file = Arc::clone(&self.file);
-        let _ = tokio::task::spawn_blocking(move || file.fold_log()).await;
+        self.journal.fold_log().await;
     }
 }

@@ -235,6 +235,13 @@ impl Journal {
         write.await
     }
 
+    /// Moves what it can from SQLite's log into the store's file, so that once nobody uses the store
+    /// the file alone holds it. Whatever is left stays safe in the log.
+    pub async fn fold_log(&self) {
+        let file = Arc::clone(&self.0.file);
+        let _ = tokio::task::spawn_blocking(move || file.fold_log()).await;
+    }
+
     pub(crate) async fn close(&self) {
         let shared = Arc::clone(&self.0);
         let _ = tokio::task::spawn_blocking(move || *locked(&shared.link) = Link::Closed).await;

@@ -89,7 +89,10 @@ impl Transport for LocalTransport {
             };
             Err(Error::new(ErrorKind::Conflict, format!("the source {fault}")))
         });
-        change.await
+        let standing = change.await?;
+        // The file may be moved next, and without its log it must not be a primary again.
+        self.0.fold_log().await;
+        Ok(standing)
     }
 }
 

@@ -19,6 +19,7 @@ pub const CASES: Cases = named_async![
     a_promotion_ends_a_follower_that_is_still_catching_up,
     only_one_of_two_replicas_can_be_promoted,
     a_new_replica_says_at_once_that_its_source_is_no_primary,
+    a_demoted_file_stays_demoted_without_its_log,
     a_returning_primary_is_a_fork_whose_writes_are_kept,
     a_fork_is_found_after_the_journal_has_moved_on,
     copies_of_one_file_that_were_both_written_to_are_a_fork,
@@ -125,6 +126,15 @@ async fn a_new_replica_says_at_once_that_its_source_is_no_primary(folder: &Path)
             assert!(trouble.contains(complaint), "from the {start}: {trouble:?}");
         }
     }
+}
+
+async fn a_demoted_file_stays_demoted_without_its_log(folder: &Path) {
+    let (primary, replica) = pair(folder).await;
+    primary.shutdown().await.unwrap();
+    let promoting = follower(&replica, &primary);
+    promoting.promote().await.unwrap();
+    fs::copy(folder.join("primary"), folder.join("moved")).unwrap();
+    assert_fails(items(&open(folder, "moved").await).delete("first").await, Denied, "demoted");
 }
 
 fn kept(folder: &Path, extension: &str) -> std::path::PathBuf {
