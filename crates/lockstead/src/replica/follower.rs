@@ -240,13 +240,20 @@ impl Follower {
     }
 
     async fn start_from_snapshot(&self, own: &Following, source: &Standing) -> Result<u64> {
+        // Made now, since the source's standing is stale by the end of a long snapshot.
+        let (mut buffer, goal) = (self.buffer(0, own, source)?, source.position);
+        let announce = self.note(move |following| {
+            following.source_position = following.source_position.max(goal);
+            following.trouble.get_or_insert_with(|| "it is starting from a snapshot".to_owned());
+        });
+        announce.await?;
         let install = self.journal.staged(|folder| async move {
             let snapshot = folder.join("snapshot.db");
             self.transport.snapshot(&snapshot).await?;
             self.journal.install(snapshot, source.clone()).await
         });
         install.await?;
-        Ok(self.buffer(0, own, source)?.flush().await?.position)
+        Ok(buffer.flush().await?.position)
     }
 
     /// Puts an error into the replica's standing. If that fails too, its silence tells.

@@ -1,16 +1,20 @@
 //! Recording, buffering and following.
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use lockstead::{
     ErrorKind::{Busy, Conflict, Denied, Duplicate, Invalid, NotFound, Unavailable},
-    Store, json,
+    Result, Store, json,
     query::field,
-    replica::{Entry, Follower, JournalBuffer, LocalTransport, Operation, Verdict},
+    replica::{
+        Entry, Feed, Follower, JournalBuffer, LocalTransport, Operation, Transport, Verdict,
+    },
     schema::CollectionSpec,
 };
+use lockstead_core::time::Clock;
 use lockstead_testkit::{
+    clock::{TestClock, Timeline},
     conformance::{assert_fails, export, import},
     named_async,
 };
@@ -27,6 +31,7 @@ pub const CASES: Cases = named_async![
     a_replica_serves_reads_and_refuses_writes_and_locks,
     indexes_are_built_and_abandoned_on_a_replica_as_on_its_primary,
     a_replica_that_the_journal_no_longer_reaches_starts_from_a_snapshot,
+    a_replica_is_unhealthy_during_a_long_snapshot_and_healthy_after_it,
     a_follower_removes_the_snapshot_that_a_killed_one_left,
     a_commit_that_did_not_wait_for_the_disk_is_synced_before_it_is_sent,
     an_unrelated_empty_or_missing_source_is_refused,
@@ -142,6 +147,42 @@ async fn a_replica_that_the_journal_no_longer_reaches_starts_from_a_snapshot(fol
         assert_converges(&replica, &primary).await;
         assert_eq!(export(&items(&replica)).await.len(), 51);
     }
+}
+
+/// A source whose snapshots take a minute, and which looks at its replica meanwhile.
+struct Slow {
+    source: LocalTransport,
+    replica: Store,
+    time: Timeline,
+}
+
+#[async_trait::async_trait]
+impl Transport for Slow {
+    async fn fetch(&self, after: u64, wait: Duration) -> Result<Feed> {
+        self.source.fetch(after, wait).await
+    }
+
+    async fn snapshot(&self, to: &Path) -> Result<()> {
+        assert_eq!(trouble(&self.replica).await.unwrap(), "it is starting from a snapshot");
+        assert!(standing(&self.replica).await.lag() > Some(0));
+        self.time.advance(Duration::from_secs(60));
+        self.source.snapshot(to).await
+    }
+}
+
+async fn a_replica_is_unhealthy_during_a_long_snapshot_and_healthy_after_it(folder: &Path) {
+    let (primary, time) = (open(folder, "primary").await, Timeline::default());
+    primary.journal().unwrap().retain(1000).await.unwrap();
+    for key in 0..50 {
+        put(&primary, &key.to_string()).await;
+    }
+    let clock = Arc::new(TestClock::new(time.clone(), Duration::ZERO));
+    let new = async || Store::builder().clock(clock.clone()).open("memory:").await.unwrap();
+    let (middle, last) = (new().await, new().await);
+    follower(&middle, &primary).catch_up().await.unwrap();
+    let slow = Slow { source: LocalTransport::new(&middle).unwrap(), replica: last.clone(), time };
+    Follower::new(&last, slow).unwrap().catch_up().await.unwrap();
+    assert_eq!((clock.now().as_secs(), trouble(&last).await), (60, None));
 }
 
 async fn a_follower_removes_the_snapshot_that_a_killed_one_left(folder: &Path) {
