@@ -153,6 +153,8 @@ fn start_etcd(folder: &Path) -> (Server, String) {
         format!("--listen-peer-urls={peer}"),
         format!("--initial-advertise-peer-urls={peer}"),
         format!("--initial-cluster=default={peer}"),
+        // Its data ends with the test, and a slow disk would cost leaders their terms.
+        "--unsafe-no-fsync".into(),
     ];
     let etcd = Server::start("etcd", arguments, &folder.join("etcd.log"));
     eventually("etcd listens", || std::net::TcpStream::connect(("127.0.0.1", ports[0])).ok());

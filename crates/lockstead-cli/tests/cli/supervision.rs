@@ -118,7 +118,7 @@ fn a_broken_lock_stops_the_whole_group(shell: &Shell) {
 }
 
 fn a_maximum_hold_stops_a_command_that_ignores_sigterm(shell: &Shell) {
-    let script = r#"lockstead lock run s/l --ttl 3s --max-hold 1s -- sh -c 'trap "" TERM; sleep 600 & echo $! > pid; wait'"#;
+    let script = r#"lockstead lock run s/l --ttl 6s --max-hold 4s -- sh -c 'trap "" TERM; sleep 600 & echo $! > pid; wait'"#;
     shell.fails(script, 76, "lost the lock \"s/l\" and stopped the command");
     await_gone(shell);
 }
@@ -201,9 +201,9 @@ fn an_interrupt_ends_the_process_as_an_interrupt(shell: &Shell) {
 }
 
 fn a_short_wait_recovers_a_lock_after_a_crash(shell: &Shell) {
-    hold(shell, "--ttl 2s").signal(SIGKILL);
+    hold(shell, "--ttl 6s").signal(SIGKILL);
     eventually("the holder looks dead", || {
         shell.run("lockstead lock list s").contains("silent").then_some(())
     });
-    shell.run("lockstead lock run s/l --wait 1s -- true");
+    shell.run("lockstead lock run s/l --wait 4s -- true");
 }

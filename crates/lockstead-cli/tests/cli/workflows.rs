@@ -104,7 +104,7 @@ fn a_command_that_kills_its_worker_is_parked(shell: &Shell) {
     shell.run("lockstead workflow submit s g --id r");
     for _ in 0..2 {
         let mut worker = shell
-            .spawn("lockstead workflow work s --type t --ttl 1s -- sh -c 'kill -9 $PPID; sleep 9'");
+            .spawn("lockstead workflow work s --type t --ttl 4s -- sh -c 'kill -9 $PPID; sleep 9'");
         assert_eq!(worker.exit_code(), None);
     }
     shell.fails("lockstead workflow submit s g --id r --wait", 1, "ended as parked");

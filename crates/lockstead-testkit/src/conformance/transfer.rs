@@ -104,9 +104,9 @@ async fn a_rerun_finishes_after_a_lost_reply(world: &World) {
         (ErrorKind::OutcomeUnknown, 0, 10_000)
     );
     // A store may end a load early when it is slow, so any of those in doubt may have landed.
-    let rerun = import(&items, &file).await.unwrap();
-    assert!((1..=10_000).contains(&rerun.unchanged), "{rerun:?}");
-    assert_eq!(rerun, counts(10_100 - rerun.unchanged, rerun.unchanged, 0));
+    let landed = export(&items).await.len() as u64;
+    assert!((1..=10_000).contains(&landed), "{landed}");
+    assert_eq!(import(&items, &file).await.unwrap(), counts(10_100 - landed, landed, 0));
 }
 
 async fn a_taken_key_fails_or_is_skipped_or_replaced(world: &World) {

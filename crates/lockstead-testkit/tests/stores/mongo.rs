@@ -328,7 +328,8 @@ async fn a_holder_paused_inside_an_open_transaction_neither_blocks_takeover_nor_
     let paused = Site { address, database: site.database.clone() }
         .service("directConnection=true", "")
         .await;
-    let guard = paused.lock("l").lease(Duration::from_secs(2)).acquire().await.unwrap();
+    paused.collection("c").unwrap().insert("warm", json!({})).await.unwrap();
+    let guard = paused.lock("l").lease(Duration::from_secs(6)).acquire().await.unwrap();
     let fenced = paused.collection("c").unwrap().fenced(&guard);
     let late = tokio::spawn(async move { fenced.upsert("k", json!({"by": "paused"})).await });
     frozen.subscribe().wait_for(|frozen| *frozen).await.unwrap();
@@ -404,11 +405,12 @@ fn fail_over_with_an_unreplicated_grant() {
             doc! { "replSetStepDown": 60, "force": true, "secondaryCatchUpPeriodSecs": 0 },
         )
         .unwrap();
-    eventually("another member stands", || {
-        secondaries[0].command("admin", doc! { "replSetStepUp": 1 }).ok()
+    // One that is behind both others gets no vote.
+    let successor = eventually("another member stands", || {
+        secondaries.iter().find(|one| one.command("admin", doc! { "replSetStepUp": 1 }).is_ok())
     });
     // Ends its catch-up, which would fetch the grant after all.
-    let _ = secondaries[0].command("admin", doc! { "replSetAbortPrimaryCatchUp": 1 });
+    let _ = successor.command("admin", doc! { "replSetAbortPrimaryCatchUp": 1 });
     replication("off");
 
     let load =

@@ -123,13 +123,9 @@ async fn a_stuck_build_is_started_again_after_stuck_after(server: &Server) {
     );
     server.pass("stuck", 4).await;
     while [first.clone(), Vec::new()].contains(&server.builds("stuck").await) {}
-    assert!(
-        service.status().await.unwrap()[1]
-            .cause
-            .as_ref()
-            .unwrap()
-            .contains("started again 1 of 3 times")
-    );
+    // The ledger is written a moment after the new build has started.
+    let cause = async || service.status().await.unwrap().swap_remove(1).cause.unwrap_or_default();
+    while !cause().await.contains("started again 1 of 3 times") {}
 
     server.hang("off").await;
     service.ready().await.unwrap();

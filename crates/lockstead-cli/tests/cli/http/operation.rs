@@ -58,11 +58,14 @@ fn large_deep_and_slow_requests_are_refused(shell: &Shell) {
     let mut status = [0; 12];
     wordy.read_exact(&mut status).unwrap();
     assert_eq!(&status, b"HTTP/1.1 431");
-    let deep = format!("{}1{}", "{\"a\":".repeat(100_000), "}".repeat(100_000));
-    api.send("catalog", "PUT catalog/collections/items/documents/k", &[], deep)
-        .fails(400, "recursion limit");
     finish(slow).fails(408, "in time");
     assert_eq!((&silent).read(&mut [0]).unwrap(), 0);
+    drop(api);
+
+    let deep = format!("{}1{}", "{\"a\":".repeat(100_000), "}".repeat(100_000));
+    Api::start(shell, "")
+        .send("catalog", "PUT catalog/collections/items/documents/k", &[], deep)
+        .fails(400, "recursion limit");
 }
 
 fn a_replica_follows_verifies_and_is_promoted_over_tls(shell: &Shell) {

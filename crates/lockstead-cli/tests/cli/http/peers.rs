@@ -1,5 +1,7 @@
 //! The API against other people's programs: Java, schemathesis and Kubernetes.
 
+use std::time::Duration;
+
 use lockstead::{Store, json};
 use lockstead_testkit::{
     harness::{Suite, block_on},
@@ -25,26 +27,31 @@ fn contend_with_java() {
     const JAVAS: u64 = 40;
     let shell = Shell::embedded();
     let api = Api::start(&shell, "");
-    let _java = shell.spawn(&format!(
+    let java = format!(
         "env CATALOG_TOKEN=catalog java {EXAMPLES}/FencedCounter.java {} {JAVAS} >java",
         api.url
-    ));
-    shell.await_line("java");
-    let ours = block_on(async {
+    );
+    let (_java, ours) = block_on(async {
         let store = Store::open(shell.path().join("lockstead.db").to_str().unwrap()).await.unwrap();
         let (catalog, mut ours) = (store.service("catalog").unwrap(), Vec::new());
+        // Held until Java waits for it, so that the two contend whichever is the faster.
+        let lock = catalog.lock("counter");
+        let (mut guard, java) = (lock.acquire().await.unwrap(), shell.spawn(&java));
+        while lock.status().await.unwrap().waiters.is_empty() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         loop {
-            let guard = catalog.lock("counter").acquire().await.unwrap();
             let counters = catalog.collection("counters").unwrap().fenced(&guard);
+            let visits = counters.get("visits").await.unwrap();
             let count =
-                counters.get("visits").await.unwrap().unwrap().body.json().unwrap()["count"]
-                    .as_u64()
-                    .unwrap();
+                visits.map_or(0, |found| found.body.json().unwrap()["count"].as_u64().unwrap());
             if count == JAVAS + ours.len() as u64 {
-                break ours;
+                break (java, ours);
             }
             counters.upsert("visits", json!({ "count": count + 1 })).await.unwrap();
             ours.push(count + 1);
+            guard.release().await.unwrap();
+            guard = lock.acquire().await.unwrap();
         }
     });
     // Had both ever been inside, they would have written one count twice.
@@ -53,7 +60,7 @@ fn contend_with_java() {
         theirs.lines().map(|line| line.split(' ').next().unwrap().parse().unwrap()).collect();
     counts.extend(&ours);
     counts.sort_unstable();
-    assert!(!ours.is_empty() && counts.into_iter().eq(1..=JAVAS + ours.len() as u64));
+    assert!(counts.into_iter().eq(1..=JAVAS + ours.len() as u64));
 }
 
 fn fuzz() {

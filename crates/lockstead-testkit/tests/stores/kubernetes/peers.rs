@@ -129,7 +129,7 @@ pub async fn candidates_with_fabric8s_rules_take_turns_with_ours(arena: &Arena<'
 
 /// kube-scheduler elects with client-go. Its clock is not ours to set, so this runs in real time.
 pub async fn real_client_go_takes_turns_with_ours(arena: &Arena<'_>) {
-    let (lease, log) = (SECOND * 6, tempfile::NamedTempFile::new().unwrap());
+    let (lease, log) = (SECOND * 12, tempfile::NamedTempFile::new().unwrap());
     let client = arena.server.client(CANDIDATE).await;
     let builder = KubeLease::builder(NAME).namespace(&arena.namespace).lease(lease);
     let seat = builder.on(client).unwrap();
@@ -141,7 +141,7 @@ pub async fn real_client_go_takes_turns_with_ours(arena: &Arena<'_>) {
         format!("--leader-elect-resource-namespace={}", arena.namespace),
         format!("--leader-elect-resource-name={NAME}"),
         format!("--leader-elect-lease-duration={lease:?}"),
-        "--leader-elect-renew-deadline=4s".into(),
+        "--leader-elect-renew-deadline=8s".into(),
         "--leader-elect-retry-period=1s".into(),
     ];
     let scheduler = Server::start("kube-scheduler", arguments, log.path());
@@ -169,7 +169,7 @@ async fn outlasts_a_lease(arena: &Arena<'_>, holder: &str) {
         let lease = arena.lease().await;
         assert_eq!(lease["spec"]["holderIdentity"], holder);
         renewals.insert(lease["spec"]["renewTime"].to_string());
-        renewals.len() > 10
+        renewals.len() > 16
     })
     .await;
 }
