@@ -36,17 +36,22 @@ impl Selection {
 
     /// Up to `size` rows: the first ones, or those after the page that gave `cursor`.
     pub async fn page(&self, size: usize, cursor: Option<&str>) -> Result<Page<Value>> {
-        self.page_within(size, usize::MAX, cursor).await
+        self.page_of(size, cursor, |document| self.project(&document), |_| false).await
     }
 
-    /// A [page](Self::page) that also ends with the document that takes it past `bytes`.
+    /// A [page](Self::page) that also ends with the row that takes it past `bytes` of JSON.
     pub async fn page_within(
         &self,
         size: usize,
-        bytes: usize,
+        mut bytes: usize,
         cursor: Option<&str>,
     ) -> Result<Page<Value>> {
-        self.bounded_page(size, bytes, cursor).await?.try_map(|document| self.project(&document))
+        // Rows, not documents: a row can be far larger, and a document's size may be internal.
+        let fills = |row: &Value| {
+            bytes = bytes.saturating_sub(row.to_string().len());
+            bytes == 0
+        };
+        self.page_of(size, cursor, |document| self.project(&document), fills).await
     }
 
     /// Whether it can be paged, which it cannot with a LIMIT, an OFFSET or a count.
@@ -59,15 +64,16 @@ impl Selection {
         size: usize,
         cursor: Option<&str>,
     ) -> Result<Page<Document>> {
-        self.bounded_page(size, usize::MAX, cursor).await
+        self.page_of(size, cursor, Ok, |_| false).await
     }
 
-    async fn bounded_page(
+    async fn page_of<T>(
         &self,
         size: usize,
-        mut room: usize,
         cursor: Option<&str>,
-    ) -> Result<Page<Document>> {
+        row_of: impl Fn(Document) -> Result<T>,
+        mut fills: impl FnMut(&T) -> bool,
+    ) -> Result<Page<T>> {
         if !(1..=Self::MAX_PAGE).contains(&size) {
             return Err(Error::invalid(format!("a page has 1 to {} rows", Self::MAX_PAGE)));
         }
@@ -78,20 +84,19 @@ impl Selection {
             || Error::invalid("the cursor is not from this query; start again without one");
         let after = cursor.map(|cursor| self.decode(cursor).ok_or_else(foreign)).transpose()?;
         let mut batches = self.matches((0, Some(size as u64 + 1)), after).await?;
-        let (mut rows, mut has_more) = (Vec::new(), false);
-        while !has_more && let Some(batch) = batches.try_next().await? {
+        let (mut rows, mut ends_with) = (Vec::new(), None);
+        while let Some(batch) = batches.try_next().await? {
             for document in batch {
-                has_more = rows.len() == size || room == 0 && !rows.is_empty();
-                if !has_more {
-                    room = room.saturating_sub(document.body.as_str().len());
-                    rows.push(document);
+                if let Some(last) = &ends_with {
+                    let next = Some(self.encode(position(&self.query, last)?));
+                    return Ok(Page { rows, next });
                 }
+                let row = row_of(self.visible(document.clone())?)?;
+                ends_with = (fills(&row) || rows.len() + 1 == size).then_some(document);
+                rows.push(row);
             }
         }
-        let last =
-            rows.last().filter(|_| has_more).map(|last| position(&self.query, last)).transpose()?;
-        Page { rows, next: last.map(|last| self.encode(last)) }
-            .try_map(|document| self.visible(document))
+        Ok(Page { rows, next: None })
     }
 
     /// Tells apart cursors that would mean different places.

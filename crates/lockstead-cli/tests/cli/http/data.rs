@@ -9,6 +9,7 @@ use crate::{Cases, shell::Shell};
 pub const CASES: Cases = named![
     http_writes_are_conditional_and_numbers_exact,
     http_services_see_only_each_others_public_fields,
+    http_pages_are_bounded_by_their_rows_and_not_by_hidden_fields,
     http_declarations_reach_every_instance,
 ];
 
@@ -130,6 +131,21 @@ fn http_services_see_only_each_others_public_fields(shell: &Shell) {
         api.call("operator", "GET catalog/collections/items/documents/a", NULL).is(200)["secret"],
         "MARKER"
     );
+}
+
+fn http_pages_are_bounded_by_their_rows_and_not_by_hidden_fields(shell: &Shell) {
+    let (api, large) = (Api::start(shell, ""), "x".repeat(3 << 20));
+    for key in 0..7 {
+        let document = json!({ "name": key, "secret": large });
+        api.own(&format!("PUT collections/items/documents/{key}"), document).is(204);
+    }
+    let page = |query| {
+        let page = api.call("shop", "POST catalog/query", query).is(200);
+        (page["rows"].as_array().unwrap().len(), page["cursor"].is_string())
+    };
+    assert_eq!(page(json!({ "statement": "SELECT * FROM items" })), (7, false));
+    let inflating = "SELECT $1 AS a, $1 AS b FROM items";
+    assert_eq!(page(json!({ "statement": inflating, "parameters": [large] })), (3, true));
 }
 
 fn http_declarations_reach_every_instance(shell: &Shell) {
