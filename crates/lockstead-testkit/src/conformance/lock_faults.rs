@@ -29,6 +29,7 @@ pub(super) const CASES: Cases = named_async![
     a_try_takes_over_only_from_a_holder_that_it_has_seen_dead,
     an_outage_shorter_than_a_failover_costs_nothing_and_a_long_one_ends_the_wait,
     a_wait_shorter_than_the_lease_still_takes_over_from_the_dead,
+    a_wait_shorter_than_the_stores_answer_never_calls_a_free_lock_busy,
     a_release_that_never_reaches_the_store_says_so,
 ];
 
@@ -252,6 +253,21 @@ async fn a_wait_shorter_than_the_lease_still_takes_over_from_the_dead(world: &Wo
     world.pass(LEASE).await;
     let (taken, waited) = world.until(lock.acquire_within(POLL)).await;
     assert!(taken.is_ok() && waited == LEASE, "{taken:?} after {waited:?}");
+}
+
+async fn a_wait_shorter_than_the_stores_answer_never_calls_a_free_lock_busy(world: &World) {
+    let client = world.client().await;
+    let lock = client.service.lock("l");
+    client.faults.set(|_| Some(Fault::Hang));
+    let waiting = world.start(async move { lock.acquire_within(POLL).await }).await;
+    world.pass(2 * POLL).await;
+    client.faults.heal();
+    waiting.await.unwrap().release().await.unwrap();
+
+    client.faults.cut_off();
+    let (refused, waited) = world.until(client.service.lock("other").acquire_within(POLL)).await;
+    assert_fails(refused, Unavailable, "did not answer");
+    assert!(waited <= 7 * POLL, "{waited:?}");
 }
 
 async fn a_release_that_never_reaches_the_store_says_so(world: &World) {

@@ -7,7 +7,8 @@ use lockstead_core::{Error, Result, time::Deadline};
 
 use super::{
     DEFAULT_LEASE, Fence, Lock, LockId, LockTable, Mode,
-    contender::{Grant, Request, grace},
+    contender::{Grant, Request, TRY_PATIENCE, grace},
+    driver::MIN_BACKOFF,
     lost,
     table::Claim,
     timed_out,
@@ -33,7 +34,8 @@ impl Hold {
     ) -> Result<Arc<Self>> {
         loop {
             let (claim, mut grant) = table.claim(id, request.clone())?;
-            let mut is_watching = false;
+            let (mut is_watching, unheard_at) =
+                (false, table.after(TRY_PATIENCE).max(give_up_at.saturating_add(TRY_PATIENCE)));
             let Grant { token, deadline } = loop {
                 match table.until(give_up_at, &mut grant).await {
                     Some(answer) => break answer.map_err(|_| LockTable::closed())??,
@@ -41,7 +43,13 @@ impl Hold {
                     None if claim.is_behind_only_the_dead().unwrap_or(is_watching) => {
                         (is_watching, give_up_at) = (true, table.after(table.client.poll));
                     }
-                    None => return Err(timed_out(id, request.timeout)),
+                    None if claim.was_queued() => return Err(timed_out(id, request.timeout)),
+                    // The lock may be free, and a short wait must do no worse than a try.
+                    None if give_up_at < unheard_at => give_up_at = table.after(MIN_BACKOFF),
+                    None => {
+                        let fault = format!("{id} was not acquired: the store did not answer");
+                        return Err(Error::unavailable(fault));
+                    }
                 }
             };
             // This task may have been paused since the grant, and then it queues again.

@@ -42,7 +42,7 @@ use super::{
 const LINGER: Duration = Duration::from_secs(2);
 
 /// How long a try-lock puts up with a failing store.
-const TRY_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const TRY_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the driver should do next.
 pub(super) enum Step {
@@ -384,6 +384,11 @@ impl Contender {
     fn looks_alive(&self, entry: &Entry, wall: Duration) -> bool {
         self.sightings.get(&entry.ticket).is_none_or(|sighting| sighting.has_changed)
             || entry.looks_fresh(wall)
+    }
+
+    /// Whether the record has been seen with an entry for a ticket.
+    pub(super) fn was_queued(&self, ticket: u64) -> bool {
+        self.tickets.iter().any(|own| own.id == ticket && own.was_queued)
     }
 
     /// Whether nobody who looks alive is in a waiting ticket's way, if its place is known.
