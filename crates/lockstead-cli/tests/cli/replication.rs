@@ -82,7 +82,7 @@ fn a_promotion_without_the_primary_needs_force(shell: &Shell) {
 fn a_store_in_use_is_backed_up_and_restored(shell: &Shell) {
     shell.fails("lockstead backup saved", 1, "there is no store at");
     shell.run("lockstead put pub/beers one '{}'");
-    let mut holder = shell.spawn("lockstead lock run pub/menu --ttl 2s -- sh -c 'echo $LOCKSTEAD_FENCE >fence; exec sleep 600'");
+    let mut holder = shell.spawn("lockstead lock run pub/menu --ttl 6s -- sh -c 'echo $LOCKSTEAD_FENCE >fence; exec sleep 600'");
     let fence = shell.await_line("fence");
     shell.run("lockstead backup saved; lockstead backup saved; lockstead put pub/beers two '{}'");
     shell.fails("lockstead backup lockstead.db", 1, "is not a backup");

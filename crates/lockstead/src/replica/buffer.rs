@@ -47,8 +47,10 @@ pub struct JournalBuffer {
     position: u64,
     source_position: u64,
     has_seen_fork: bool,
+    /// Whether the source itself has said how far it is, which after a restore is less than before.
+    has_source_spoken: bool,
     /// What is wrong with the source itself, which makes its replica no better.
-    pub(super) source_trouble: Option<String>,
+    source_trouble: Option<String>,
 }
 
 /// The role of a store that follows `source` from now on.
@@ -91,6 +93,7 @@ impl JournalBuffer {
             position,
             source_position: 0,
             has_seen_fork: false,
+            has_source_spoken: false,
             source_trouble: None,
         })
     }
@@ -106,16 +109,25 @@ impl JournalBuffer {
         self.source_position = self.source_position.max(position);
     }
 
+    /// Notes how the source says that it stands.
+    pub(super) fn hear(&mut self, position: u64, trouble: Option<String>) {
+        (self.source_position, self.source_trouble) = (position, trouble);
+        self.has_source_spoken = true;
+    }
+
     /// Takes an entry, and applies it, with any that waited for it, if it is the next.
     pub async fn push(&mut self, entry: Entry) -> Result<Verdict> {
-        let position = entry.position();
+        let (position, hash) = (entry.position(), entry.hash());
         let verdict = self.hold(entry).await?;
         if verdict == Verdict::Duplicate {
             return Ok(verdict);
         }
         let flushed = self.flush().await?;
+        // Another process may have put a different entry in its place.
+        let is_in = position <= flushed.position
+            && (!flushed.is_forked || self.journal.hash_at(position).await? == Some(hash));
         Ok(match verdict {
-            Verdict::Buffered if position <= flushed.position => Verdict::Applied,
+            Verdict::Buffered if is_in => Verdict::Applied,
             _ if flushed.is_forked => Verdict::Forked,
             _ => verdict,
         })
@@ -175,9 +187,11 @@ impl JournalBuffer {
         let (has_seen_fork, source_position, heard) =
             (self.has_seen_fork, self.source_position, millis(self.clock.wall()));
         let (before, source_trouble) = (self.position, self.source_trouble.clone());
+        let has_source_spoken = self.has_source_spoken;
         let replay =
             self.journal.replay(entries, move |following, Replayed { position, is_forked }| {
-                following.source_position = following.source_position.max(source_position);
+                let known = if has_source_spoken { 0 } else { following.source_position };
+                following.source_position = known.max(source_position);
                 following.heard = heard;
                 following.was_primary &= position == before;
                 if is_forked || has_seen_fork {

@@ -88,6 +88,12 @@ impl Follower {
         self.journal.standing().await
     }
 
+    /// Lets go of the source. A source file's `-wal` is part of it until this, as until a store's
+    /// shutdown.
+    pub async fn close(&self) {
+        self.transport.close().await;
+    }
+
     async fn is_promoted(&self) -> Result<bool> {
         let role = self.journal.standing().await?.role;
         let has_followed = self.has_followed.fetch_or(matches!(role, Role::Replica(_)), Relaxed);
@@ -214,8 +220,7 @@ impl Follower {
     /// A buffer whose flush records how far the source is, and what is wrong with it.
     fn buffer(&self, position: u64, own: &Following, source: &Standing) -> Result<JournalBuffer> {
         let mut buffer = JournalBuffer::at(&self.store, position)?;
-        buffer.expect(source.position);
-        buffer.source_trouble = trouble_of(source, own.bid, self.store.clock().wall());
+        buffer.hear(source.position, trouble_of(source, own.bid, self.store.clock().wall()));
         Ok(buffer)
     }
 
@@ -243,7 +248,7 @@ impl Follower {
         // Made now, since the source's standing is stale by the end of a long snapshot.
         let (mut buffer, goal) = (self.buffer(0, own, source)?, source.position);
         let announce = self.note(move |following| {
-            following.source_position = following.source_position.max(goal);
+            following.source_position = goal;
             following.trouble.get_or_insert_with(|| "it is starting from a snapshot".to_owned());
         });
         announce.await?;

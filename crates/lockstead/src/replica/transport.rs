@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Result, seam::Backend};
 use lockstead_sqlite::SqliteBackend;
 
 use super::{Feed, Journal, Role, Standing};
@@ -37,6 +37,9 @@ pub trait Transport: Send + Sync {
     fn source(&self) -> Option<String> {
         None
     }
+
+    /// Lets go of whatever it has open.
+    async fn close(&self) {}
 }
 
 #[async_trait::async_trait]
@@ -55,6 +58,10 @@ impl<T: Transport + ?Sized> Transport for Arc<T> {
 
     fn source(&self) -> Option<String> {
         T::source(self)
+    }
+
+    async fn close(&self) {
+        T::close(self).await;
     }
 }
 
@@ -144,5 +151,11 @@ impl Transport for FileTransport {
 
     fn source(&self) -> Option<String> {
         Some(self.path.display().to_string())
+    }
+
+    async fn close(&self) {
+        if let Some((_, backend)) = self.open.lock().await.take() {
+            backend.close().await;
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! `lockstead replica follow`.
 
-use lockstead::{ErrorKind, json};
+use lockstead::{ErrorKind, json, replica::Follower};
 
 use crate::{context::Context, failure::Outcome, output, supervise::Signals};
 
@@ -20,6 +20,12 @@ impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         let follower = super::source::follower(context, &self.source).await?;
         let follower = if self.rejoin { follower.rejoin() } else { follower };
+        let followed = self.follow(context, &follower).await;
+        follower.close().await;
+        followed
+    }
+
+    async fn follow(&self, context: &Context, follower: &Follower) -> Outcome {
         let (journal, mut signals) = (context.store.journal()?, Signals::listen().await?);
         match signals.interrupt(follower.catch_up()).await? {
             // An outage is waited out, but a source that has never answered is likelier a typo.

@@ -24,7 +24,10 @@ impl Args {
         let orderly = async {
             let source = standing.following().and_then(|following| following.source.as_ref());
             let source = source.ok_or_else(|| Error::invalid("this store follows no source"))?;
-            super::source::follower(context, source).await?.promote().await
+            let follower = super::source::follower(context, source).await?;
+            let promotion = follower.promote().await;
+            follower.close().await;
+            promotion
         };
         let promotion = match orderly.await {
             Ok(promotion) => promotion,

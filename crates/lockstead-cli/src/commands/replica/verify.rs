@@ -14,7 +14,10 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
-        let found = super::source::follower(context, &self.source).await?.verify().await?;
+        let follower = super::source::follower(context, &self.source).await?;
+        let found = follower.verify().await;
+        follower.close().await;
+        let found = found?;
         let (position, documents) = (found.position, output::counted(found.documents, "document"));
         if found.different == 0 {
             let text =

@@ -32,6 +32,8 @@ pub const CASES: Cases = named_async![
     indexes_are_built_and_abandoned_on_a_replica_as_on_its_primary,
     a_replica_that_the_journal_no_longer_reaches_starts_from_a_snapshot,
     a_replica_is_unhealthy_during_a_long_snapshot_and_healthy_after_it,
+    a_replica_of_a_restored_source_has_no_lag,
+    a_follower_that_closes_last_leaves_its_source_whole,
     a_follower_removes_the_snapshot_that_a_killed_one_left,
     a_commit_that_did_not_wait_for_the_disk_is_synced_before_it_is_sent,
     an_unrelated_empty_or_missing_source_is_refused,
@@ -90,11 +92,13 @@ async fn a_buffer_is_bounded_and_knows_a_fork(folder: &Path) {
         (entries(&primary).await, entries(&other).await, open(folder, "replica").await);
     let mut buffer = JournalBuffer::open(&replica).await.unwrap().capacity(0);
     assert_fails(buffer.push(ours[1].clone()).await, Busy, "fetch from entry 1");
+    let mut overtaken = JournalBuffer::open(&replica).await.unwrap();
     assert_eq!(buffer.push(ours[0].clone()).await.unwrap(), Verdict::Applied);
     for stranger in &theirs[..2] {
         assert_eq!(buffer.push(stranger.clone()).await.unwrap(), Verdict::Forked);
         assert!(trouble(&replica).await.unwrap().contains("another history"));
     }
+    assert_eq!(overtaken.push(theirs[0].clone()).await.unwrap(), Verdict::Forked);
     JournalBuffer::open(&replica).await.unwrap().flush().await.unwrap();
     assert!(trouble(&replica).await.is_some() && standing(&replica).await.position == 1);
 }
@@ -183,6 +187,42 @@ async fn a_replica_is_unhealthy_during_a_long_snapshot_and_healthy_after_it(fold
     let slow = Slow { source: LocalTransport::new(&middle).unwrap(), replica: last.clone(), time };
     Follower::new(&last, slow).unwrap().catch_up().await.unwrap();
     assert_eq!((clock.now().as_secs(), trouble(&last).await), (60, None));
+}
+
+async fn a_replica_of_a_restored_source_has_no_lag(folder: &Path) {
+    let (primary, ahead) = pair(folder).await;
+    let behind = open(folder, "behind").await;
+    follower(&behind, &primary).catch_up().await.unwrap();
+    primary.backup(folder.join("backup")).await.unwrap();
+    for key in 0..10 {
+        put(&primary, &key.to_string()).await;
+    }
+    let reached = follower(&ahead, &primary).catch_up().await.unwrap().position;
+    let mut buffer = JournalBuffer::open(&behind).await.unwrap();
+    buffer.expect(reached);
+    buffer.flush().await.unwrap();
+
+    primary.restore(folder.join("backup"), true).await.unwrap();
+    for replica in [ahead, behind] {
+        assert_eq!(follower(&replica, &primary).rejoin().catch_up().await.unwrap().lag(), Some(0));
+    }
+}
+
+async fn a_follower_that_closes_last_leaves_its_source_whole(folder: &Path) {
+    let (primary, replica) = pair(folder).await;
+    let following = follower(&replica, &primary);
+    following.catch_up().await.unwrap();
+    // A read, such as a snapshot's, keeps later commits in the log past the primary's shutdown.
+    let reader = Connection::open(folder.join("primary")).unwrap();
+    reader.execute_batch("BEGIN").unwrap();
+    reader.query_row("SELECT count(*) FROM documents", [], |_| Ok(())).unwrap();
+    put(&primary, "last").await;
+    primary.shutdown().await.unwrap();
+    reader.execute_batch("COMMIT").unwrap();
+
+    following.close().await;
+    std::fs::copy(folder.join("primary"), folder.join("moved")).unwrap();
+    assert!(has(&open(folder, "moved").await, "last").await);
 }
 
 async fn a_follower_removes_the_snapshot_that_a_killed_one_left(folder: &Path) {
