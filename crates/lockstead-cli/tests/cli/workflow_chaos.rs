@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::Write,
+    ops::Range,
     path::Path,
     process::Command,
     time::Duration,
@@ -76,11 +77,15 @@ fn disturb(url: &str, mut restart: impl FnMut(&mut Vec<Job>)) {
         |id| Task::new(id, "t").with(|task| (task.retries, task.backoff) = (50, Duration::ZERO));
     let graph = Graph::new([task("a"), task("b"), task("c").after(["a", "b"])]);
     let open = async || Store::open(url).await.unwrap().service("chaos").unwrap().workflows();
-    block_on(async {
-        let workflows = open().await;
-        let submissions = stream::iter(0..RUNS).map(|n| workflows.submit_as(n.to_string(), &graph));
-        submissions.buffer_unordered(32).try_for_each(async |_| Ok(())).await.unwrap();
-    });
+    let submit = |runs: Range<usize>| {
+        block_on(async {
+            let workflows = open().await;
+            let submissions =
+                stream::iter(runs).map(|n| workflows.submit_as(n.to_string(), &graph));
+            submissions.buffer_unordered(32).try_for_each(async |_| Ok(())).await.unwrap();
+        });
+    };
+    submit(0..RUNS / 2);
 
     let start = || {
         let mut worker = Command::new(std::env::current_exe().unwrap());
@@ -100,7 +105,11 @@ fn disturb(url: &str, mut restart: impl FnMut(&mut Vec<Job>)) {
             (started() >= round * 200 && frozen.is_none()).then_some(())
         });
         match round {
-            6 => restart(&mut workers),
+            6 => {
+                // Only now, so that the restart finds work in hand however fast the workers are.
+                submit(RUNS / 2..RUNS);
+                restart(&mut workers);
+            }
             3 | 9 => frozen.insert(workers.remove(0)).signal(Signal::SIGSTOP),
             _ => drop(workers.remove(0)),
         }

@@ -84,7 +84,7 @@ fn a_worker_drains_on_a_signal_and_stops_a_cancelled_command(shell: &Shell) {
         "work.sh",
         "trap 'echo >stopped; exit' TERM; echo >started; while [ ! -e go ]; do sleep 0.02; done",
     );
-    let mut worker = shell.spawn("lockstead workflow work s --type t -- sh work.sh");
+    let mut worker = shell.spawn("lockstead workflow work s --type t -- sh work.sh 2>said");
     shell.run("lockstead workflow submit s g --id first");
     shell.await_line("started");
     assert_eq!(shell.run("rm started; lockstead workflow cancel s/first"), "s/first: cancelled.\n");
@@ -93,7 +93,8 @@ fn a_worker_drains_on_a_signal_and_stops_a_cancelled_command(shell: &Shell) {
     shell.run("lockstead workflow submit s g --id second");
     shell.await_line("started");
     worker.signal(Signal::SIGTERM);
-    shell.run("lockstead workflow list s; touch go");
+    eventually("it drains", || shell.run("cat said").contains("finishing the tasks").then_some(()));
+    shell.run("touch go");
     assert_eq!(worker.exit_code(), Some(0));
     let tasks = &show(shell, "second")["tasks"];
     assert_eq!([&tasks[0]["state"], &tasks[1]["state"]], ["succeeded", "ready"]);

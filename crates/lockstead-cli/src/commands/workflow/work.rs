@@ -70,7 +70,7 @@ impl Args {
             return Ok(ended?);
         }
         let _ = stop.send(());
-        // The first signal drains, and a second one does not wait for that.
+        tracing::warn!("finishing the tasks in hand; a second signal kills them");
         Ok(signals.interrupt(work).await??)
     }
 }

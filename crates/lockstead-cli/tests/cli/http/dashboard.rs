@@ -3,6 +3,7 @@
 use lockstead::{Value, json};
 use lockstead_testkit::{
     harness::{Suite, eventually},
+    mongod::Mongod,
     server::{Server, find_program, free_port},
 };
 use reqwest::blocking::Client;
@@ -15,6 +16,8 @@ const MARKUP: &str = "<img src=x onerror=\"document.title='hacked'\">";
 pub fn add(suite: &mut Suite) {
     let name = "http::the_dashboard_is_live_and_text_stays_text";
     suite.add(name.into(), &["chromium", "chromedriver"], watch);
+    let name = "http::the_dashboard_charts_management_calls_against_the_budget";
+    suite.add(name.into(), &["chromium", "chromedriver", "mongod"], chart);
 }
 
 struct Browser {
@@ -82,6 +85,19 @@ impl Drop for Browser {
     fn drop(&mut self) {
         let _ = self.client.delete(&self.session).send();
     }
+}
+
+fn chart() {
+    let mongod = Mongod::replica_set();
+    let shell = Shell::on(&mongod.url());
+    let api = Api::start(&shell, "");
+    let browser = Browser::start(&shell, api.client.clone());
+    browser.command("url", json!({ "url": api.url }));
+    browser.log_in("operator");
+    let is_drawn = "['.chart rect', '.chart .limit'].every((part) => document.querySelector(part))";
+    eventually("calls and the budget are drawn", || {
+        (browser.evaluate(is_drawn) == true).then_some(())
+    });
 }
 
 fn watch() {
