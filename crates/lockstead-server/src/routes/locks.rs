@@ -29,7 +29,7 @@ pub(super) struct Acquire {
     /// Any text that is this request's alone. A repetition takes over its place in the queue, or gets
     /// its grant again.
     request_id: Option<String>,
-    /// How long to wait; 0, the default, only tries.
+    /// How long to wait; 0, the default, only tries. Watching a holder that looks dead can add 35 s.
     #[serde(default)]
     wait_ms: u64,
     /// How long others wait once the client stops renewing; 30,000 by default.

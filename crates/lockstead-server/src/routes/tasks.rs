@@ -1,5 +1,7 @@
 //! Working on tasks. An attempt is named by its fence.
 
+use std::time::Duration;
+
 use axum::{
     Json,
     extract::State,
@@ -49,6 +51,8 @@ pub(super) struct Claimed {
     fence: String,
     /// How long the claim can be relied on, counted from when the request was sent.
     valid_for_ms: u64,
+    /// When the task's timeout runs out, if it has one, counted likewise. No heartbeat reaches past it.
+    times_out_after_ms: Option<u64>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -99,9 +103,12 @@ pub(super) async fn claim(
         return Ok(StatusCode::NO_CONTENT.into_response());
     };
     // In this order, a pause in between makes it shorter and never longer.
-    let valid_for = (clock.now() - began) + attempt.remaining();
+    let waited = clock.now() - began;
+    let since_sent = |left: Duration| waited.saturating_add(left).as_millis() as u64;
+    let times_out_after_ms = attempt.time_left().map(since_sent);
+    let valid_for_ms = since_sent(attempt.remaining());
     let (task, fence) = (Assignment::clone(&attempt), attempt.fence().to_string());
-    Ok(Json(Claimed { task, fence, valid_for_ms: valid_for.as_millis() as u64 }).into_response())
+    Ok(Json(Claimed { task, fence, valid_for_ms, times_out_after_ms }).into_response())
 }
 
 /// Renew a claim, and optionally report progress.

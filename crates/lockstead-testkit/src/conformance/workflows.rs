@@ -18,6 +18,7 @@ use lockstead::{
 
 use super::{Cases, assert_fails};
 use crate::{
+    faults::{Call, Fault},
     named_async,
     world::{Client, Started, World},
 };
@@ -26,6 +27,7 @@ pub(super) const CASES: Cases = named_async![
     a_task_sees_its_parents_results_and_workers_are_woken_by_notification,
     submitting_again_changes_nothing,
     bad_graphs_and_results_are_refused,
+    a_result_that_was_refused_does_not_stand_in_for_the_next,
     tasks_go_by_version_priority_and_delay,
     a_failing_task_is_retried_with_backoff_and_then_stops_the_run,
     a_failure_can_let_the_run_continue,
@@ -144,6 +146,22 @@ async fn bad_graphs_and_results_are_refused(world: &World) {
     );
 }
 
+async fn a_result_that_was_refused_does_not_stand_in_for_the_next(world: &World) {
+    let client = world.client().await;
+    let workflows = client.service.workflows();
+    let run = workflows.submit(&Graph::new([task("a")])).await.unwrap();
+    let patient = Claimant { lease: 10 * DEFAULT_LEASE, ..claimant() };
+    let attempt = workflows.claim(&patient, Duration::ZERO).await.unwrap().unwrap();
+    // As at a run's limit, the result's own record is written and the run does not take it.
+    let is_runs = |call: &Call| matches!(call, Call::WriteRecord(key) if key.contains("live"));
+    client.faults.set(move |call| is_runs(call).then_some(Fault::Refuse));
+    let refused = workflows.complete(attempt.fence(), Ok(json!("x".repeat(5000))));
+    assert!(world.until(refused).await.0.is_err());
+    client.faults.heal();
+    succeed(&workflows, &attempt, json!("y".repeat(200))).await;
+    assert_eq!(run.result("a").await.unwrap(), Some(json!("y".repeat(200))));
+}
+
 async fn tasks_go_by_version_priority_and_delay(world: &World) {
     let workflows = world.client().await.service.workflows();
     let ranked = |id: &str, priority| task(id).with(|task| task.priority = priority);
@@ -219,10 +237,19 @@ async fn an_attempt_that_takes_too_long_is_dropped(world: &World) {
         Graph::new([task("a").with(|task| (task.timeout, task.retries) = (Some(40 * SECOND), 0))]);
     // Renewing does not help a worker that keeps no timer of its own.
     let (run, attempt) = (workflows.submit(&slow).await.unwrap(), claim(&workflows).await.unwrap());
-    while workflows.heartbeat(attempt.fence(), None).await.is_ok() {
+    let mut promised = Vec::new();
+    while let Ok(valid_for) = workflows.heartbeat(attempt.fence(), None).await {
+        promised.push(valid_for.as_secs());
         world.pass(10 * SECOND).await;
     }
-    assert_eq!((ending(world, &run).await, world.now()), ("failed a:failed:1".into(), 50 * SECOND));
+    assert_eq!(promised, [25, 25, 20, 10]);
+    assert_eq!(ending(world, &run).await, "failed a:failed:1");
+
+    let brief = task("a").with(|task| (task.timeout, task.retries) = (Some(2 * SECOND), 0));
+    workflows.submit(&Graph::new([brief])).await.unwrap();
+    let attempt = claim(&workflows).await.unwrap();
+    attempt.progress(1, "").await.unwrap();
+    assert_eq!((attempt.remaining(), attempt.time_left()), (2 * SECOND, Some(2 * SECOND)));
 
     let _worker = work(world, &client, |_| std::future::pending()).await;
     let (status, took) = world.until(workflows.submit(&slow).await.unwrap().wait()).await;

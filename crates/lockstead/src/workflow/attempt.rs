@@ -85,8 +85,8 @@ pub(super) struct Shared {
     pub task: Task,
     pub fence: Fence,
     pub lease: Duration,
-    /// When its claim was sent, on the lease clock.
-    pub claimed: Duration,
+    /// When the task's timeout runs out, on the lease clock.
+    pub times_out: Duration,
     pub deadline: Arc<Deadline>,
 }
 
@@ -116,6 +116,12 @@ impl Attempt {
         self.0.deadline.remaining()
     }
 
+    /// How long it is until the task's timeout, if it has one. No renewal reaches past that.
+    pub fn time_left(&self) -> Option<Duration> {
+        let now = self.0.workflows.engine().now();
+        self.0.task.timeout.map(|_| self.0.times_out.saturating_sub(now))
+    }
+
     /// How long work has to stop after the task is [lost](Self::lost), before another attempt starts.
     pub fn grace(&self) -> Duration {
         grace(self.0.lease)
@@ -139,8 +145,8 @@ impl Attempt {
     pub(super) async fn renew(&self, progress: Option<Progress>) -> Result<()> {
         let (workflows, deadline) = (&self.0.workflows, &self.0.deadline);
         let sent = workflows.engine().now();
-        match workflows.heartbeat(self.fence(), progress).await {
-            Ok(valid_for) => deadline.extend_to(sent + valid_for),
+        match workflows.renew_lease(self.fence(), progress).await {
+            Ok(valid_for) => deadline.extend_to(self.0.times_out.min(sent + valid_for)),
             Err(error) => {
                 if error.kind() == ErrorKind::LockLost {
                     deadline.cut_short();

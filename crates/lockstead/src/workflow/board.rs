@@ -145,6 +145,15 @@ impl Board {
         cell.map(|cell| cell.held.insert(token, Arc::clone(deadline))).is_some()
     }
 
+    /// When a claim's time is up, counted from its first sight here. `None` if the claim has gone.
+    pub(super) fn times_out(&self, live: u64, token: u64) -> Option<Duration> {
+        let cell = self.cells.get(&live)?;
+        let mut claims = cell.view.as_ref()?.live.claims();
+        let (_, claim) = claims.find(|(_, claim)| claim.token == token && !claim.is_void)?;
+        let limit = claim.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+        Some(cell.sightings.get(&token)?.first.saturating_add(limit))
+    }
+
     /// The ids of the runs.
     pub(super) fn ids(&self) -> Vec<String> {
         self.cells.values().filter_map(|cell| Some(cell.view.as_ref()?.live.id.clone())).collect()

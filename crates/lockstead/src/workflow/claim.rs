@@ -60,6 +60,7 @@ impl Grant {
             return Ok(None);
         };
         let (task, lease, root) = (&plan.tasks()[place], claim.lease(), plan.definition.root);
+        let times_out = task.timeout.map_or(Duration::MAX, |limit| sent.saturating_add(limit));
         let fence = Fence::new(
             engine.table.namespace.clone(),
             LockId::Task(state.id.clone(), self.live),
@@ -86,7 +87,7 @@ impl Grant {
             loop {
                 engine.table.sleep(lease / 4).await;
                 let asked = engine.now();
-                sent = workflows.heartbeat(&fence, None).await.map(|_| asked)?;
+                sent = workflows.renew_lease(&fence, None).await.map(|_| asked)?;
             }
         };
         let results = tokio::select! {
@@ -115,11 +116,11 @@ impl Grant {
         if engine.now() >= sent + lease / 2 {
             return Ok(None);
         }
-        let deadline =
-            Arc::new(Deadline::new(Arc::clone(engine.table.clock()), sent + lease - grace(lease)));
+        let until = times_out.min(sent + lease - grace(lease));
+        let deadline = Arc::new(Deadline::new(Arc::clone(engine.table.clock()), until));
         self.is_taken = engine.board().hold(self.live, self.token, &deadline);
         let (workflows, task) = (workflows.clone(), task.clone());
-        let shared = Shared { workflows, assignment, task, fence, lease, claimed: sent, deadline };
+        let shared = Shared { workflows, assignment, task, fence, lease, times_out, deadline };
         Ok(self.is_taken.then(|| Attempt(Arc::new(shared))))
     }
 }
@@ -194,7 +195,26 @@ impl Workflows {
 
     /// Renews a claim. It returns how long after this call began the claim can be relied on, and
     /// fails with [`LockLost`](ErrorKind::LockLost) if the attempt no longer has its task.
+    ///
+    /// This process counts a task's timeout from when it first saw the claim. If another made the
+    /// claim, the caller must also keep to that one's [`Attempt::time_left`].
     pub async fn heartbeat(&self, attempt: &Fence, progress: Option<Progress>) -> Result<Duration> {
+        let (engine, (_, live)) = (self.engine(), self.attempt_of(attempt)?);
+        let began = engine.now();
+        let leased = self.renew_lease(attempt, progress).await?;
+        let times_out = engine.board().times_out(live, attempt.token()).ok_or_else(deposed)?;
+        if engine.now() >= times_out {
+            return Err(deposed());
+        }
+        Ok(leased.min(times_out - began))
+    }
+
+    /// A heartbeat that leaves the task's timeout to the caller.
+    pub(super) async fn renew_lease(
+        &self,
+        attempt: &Fence,
+        progress: Option<Progress>,
+    ) -> Result<Duration> {
         let (_, live) = self.attempt_of(attempt)?;
         let [renewed] = self.engine().ask(live, [Request::Renew(attempt.token(), progress)]);
         match renewed.await? {

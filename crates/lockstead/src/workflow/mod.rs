@@ -123,11 +123,15 @@ impl Workflows {
     }
 
     /// Up to `limit` runs that are going, and as many of those that expire last, however many are kept.
+    /// One whose state cannot be read goes by its record's key.
     pub async fn recent(&self, limit: usize) -> Result<Vec<RunStatus>> {
         let (engine, mut ids, mut runs) = (self.engine(), Vec::new(), Vec::new());
         let mut live = engine.records(LIVE_KEYS, limit.max(1)).take(limit);
         while let Some(record) = live.try_next().await? {
-            ids.extend(stored::decode::<Live>(&record).map(|state| state.id));
+            match stored::decode::<Live>(&record) {
+                Ok(state) => ids.push(state.id),
+                Err(error) => runs.push(RunStatus::damaged(&record.key, &error)),
+            }
         }
         let mut ended = engine.records(ENDED_KEYS, limit.max(1)).take(limit);
         while let Some(record) = ended.try_next().await? {

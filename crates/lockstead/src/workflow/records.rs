@@ -40,7 +40,7 @@ pub(super) fn ended_key(expires: u64, live: u64) -> String {
     format!("{}{:016x}/{live:x}", ENDED_KEYS[0], u64::MAX - expires)
 }
 
-/// Followed by a slash and a token, it is the key of a result.
+/// The keys of a run's results begin with this and a slash.
 pub(super) fn results_key(root: u64) -> String {
     format!("workflow/result/{root:x}")
 }

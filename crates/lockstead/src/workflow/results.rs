@@ -28,12 +28,18 @@ struct ResultRecord {
     result: Value,
 }
 
+/// It has the size in it, so that a result that was refused for its size is not taken for a
+/// shorter one that the same attempt reports next.
+fn result_key(root: u64, token: u64, size: usize) -> String {
+    format!("{}/{token:x}-{size:x}", results_key(root))
+}
+
 impl Engine {
     /// A task's result, wherever it is kept.
     pub(super) async fn result(&self, root: u64, slot: &Slot) -> Result<Option<Value>> {
         let key = match (&slot.result, slot.settled) {
             (Some(Kept::Here(result)), _) => return Ok(Some(result.clone())),
-            (Some(Kept::Apart(_)), Some(token)) => format!("{}/{token:x}", results_key(root)),
+            (Some(Kept::Apart(size)), Some(token)) => result_key(root, token, *size),
             _ => return Ok(None),
         };
         let record = match self.read(&key, false).await? {
@@ -70,7 +76,7 @@ impl Workflows {
             Some(root) => root,
             None => engine.plan_of(id, true).await?.ok_or_else(deposed)?.definition.root,
         };
-        let (table, key) = (&engine.table, format!("{}/{:x}", results_key(root), attempt.token()));
+        let (table, key) = (&engine.table, result_key(root, attempt.token(), size));
         let record = ResultRecord { format: Format, result: result.clone() };
         // A conflict is this attempt's own earlier report, which stands.
         let write = stored::write(

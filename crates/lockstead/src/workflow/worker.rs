@@ -181,15 +181,18 @@ impl Hand {
                 pause = if is_renewed { shared.lease / 4 } else { RETRY.min(shared.lease / 8) };
             }
         };
-        let times_out = shared.task.timeout.map_or(Duration::MAX, |limit| shared.claimed + limit);
-        let ending = tokio::select! {
+        let ended = tokio::select! {
             biased;
             () = attempt.lost() => None,
-            () = table.clock().sleep_until(times_out) => Some(Err(timed_out(&shared.task).into())),
-            ended = work.join_next() => return ended.map(|ended| ended.unwrap_or_else(|panic| Err(panic.into()))),
+            ended = work.join_next() => ended,
             never = renew => never,
         };
-        shared.deadline.cut_short();
+        // A handler that has noticed its timeout first ends with an error of its own.
+        let is_late = attempt.time_left() == Some(Duration::ZERO);
+        if let Some(ended) = ended.filter(|_| !is_late) {
+            return Some(ended.unwrap_or_else(|panic| Err(panic.into())));
+        }
+        let ending = is_late.then(|| Err(timed_out(&shared.task).into()));
         if self.is_cooperative {
             table.until(table.after(attempt.grace() * 3 / 4), work.join_next()).await;
         }

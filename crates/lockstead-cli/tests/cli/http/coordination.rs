@@ -154,7 +154,7 @@ fn leaders_are_elected_and_observed(shell: &Shell) {
 
 fn http_workflows_run_through_any_instance(shell: &Shell) {
     let (one, two) = (Api::start(shell, ""), Api::start(shell, ""));
-    let graph = json!({ "tasks": [{ "id": "a", "type": "t", "backoff": "0s" }, { "id": "b", "type": "t", "after": ["a"] }] });
+    let graph = json!({ "tasks": [{ "id": "a", "type": "t", "backoff": "0s" }, { "id": "b", "type": "t", "after": ["a"], "timeout": "20s" }] });
     one.own("PUT runs/r", graph.clone()).is(200);
     two.own("PUT runs/r", graph).is(200);
     let claim =
@@ -177,6 +177,8 @@ fn http_workflows_run_through_any_instance(shell: &Shell) {
 
     let child = claim(&one);
     assert_eq!(child["task"]["results"], json!({ "a": 7 }));
+    let [valid_for, timeout] = ["valid_for_ms", "times_out_after_ms"].map(|ms| child[ms].as_u64());
+    assert!(valid_for.unwrap() <= timeout.unwrap() && attempt["times_out_after_ms"].is_null());
     let waiter = two.begin("GET runs/r?wait_ms=60000", NULL);
     one.own("POST tasks/complete", json!({ "fence": child["fence"] })).is(204);
     let run = finish(waiter).is(200);
