@@ -12,7 +12,7 @@ use lockstead_core::{
 
 use super::Selection;
 
-/// The most JSON that a sort may hold in memory.
+/// The most that a sort may hold in memory, of documents and the values that they are sorted by.
 const MAX_SORT_BYTES: usize = 2 << 30;
 
 type Batches = BoxStream<'static, Result<Vec<Document>>>;
@@ -92,8 +92,8 @@ impl Selection {
         Ok(match runs.pop_if(|_| is_in_order) {
             Some(run) => windowed(run.batches, sieve, window),
             None => {
-                let sorted =
-                    sort(&self.query, runs, &sieve, scan.wanted.unwrap_or(usize::MAX)).await?;
+                let wanted = scan.wanted.unwrap_or(usize::MAX);
+                let sorted = sort(&self.query, runs, &sieve, wanted, MAX_SORT_BYTES).await?;
                 let batches = stream::iter(sorted.into_values()).ready_chunks(256).map(Ok);
                 windowed(batches.boxed(), Sieve::default(), window)
             }
@@ -156,6 +156,7 @@ async fn sort(
     runs: Vec<Run>,
     sieve: &Sieve,
     wanted: usize,
+    room: usize,
 ) -> Result<BTreeMap<Vec<u8>, Document>> {
     let (mut best, mut bytes) = (BTreeMap::<Vec<u8>, Document>::new(), 0);
     'runs: for Run { mut batches, sorted } in runs {
@@ -174,13 +175,15 @@ async fn sort(
                     continue;
                 }
                 let body = document.body.unparsed();
-                bytes += body.as_str().len();
+                bytes += place.bytes.len() + body.as_str().len();
                 best.insert(place.bytes, Document { body, ..document });
-                if best.len() > wanted {
-                    bytes -= best.pop_last().map_or(0, |(_, dropped)| dropped.body.as_str().len());
+                if best.len() > wanted
+                    && let Some((place, dropped)) = best.pop_last()
+                {
+                    bytes -= place.len() + dropped.body.as_str().len();
                 }
-                if bytes > MAX_SORT_BYTES {
-                    let limit = MAX_SORT_BYTES >> 30;
+                if bytes > room {
+                    let limit = room >> 30;
                     return Err(Error::invalid(format!(
                         "the sort would hold over {limit} GiB; add a LIMIT, or read it a page at a time"
                     )));
@@ -238,5 +241,31 @@ impl Place {
                 &self.bytes[..self.term_ends.get(terms).copied().unwrap_or(0)]
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use lockstead_core::{Body, Key, Revision};
+
+    use super::*;
+
+    #[test]
+    fn the_values_that_a_sort_goes_by_count_towards_its_limit() {
+        let statement = format!("SELECT a FROM items ORDER BY LOWER('{}')", "x".repeat(1000));
+        let query: Query = statement.parse().unwrap();
+        let held = |wanted| {
+            let documents = (0..10).map(|key| Document {
+                key: Key::new(key.into()).unwrap(),
+                revision: Revision(1),
+                body: Body::stored("{}".into()),
+            });
+            let batches = stream::iter([Ok(documents.collect())]).boxed();
+            let runs = vec![Run { batches, sorted: Sorted::Leading(0) }];
+            sort(&query, runs, &Sieve::default(), wanted, 5000).now_or_never().unwrap()
+        };
+        assert_eq!(held(3).unwrap().len(), 3);
+        assert!(held(10).unwrap_err().to_string().contains("add a LIMIT"));
     }
 }
