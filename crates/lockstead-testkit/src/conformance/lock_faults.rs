@@ -264,10 +264,19 @@ async fn a_wait_shorter_than_the_stores_answer_never_calls_a_free_lock_busy(worl
     client.faults.heal();
     waiting.await.unwrap().release().await.unwrap();
 
-    client.faults.cut_off();
-    let (refused, waited) = world.until(client.service.lock("other").acquire_within(POLL)).await;
-    assert_fails(refused, Unavailable, "did not answer");
-    assert!(waited <= 7 * POLL, "{waited:?}");
+    // A new lock's first write queues the caller, and only its second grants.
+    for (name, mut writes_left) in [("unheard", 0), ("queued", 1)] {
+        client.faults.set(move |call| {
+            let fault = (writes_left == 0).then_some(Fault::Refuse);
+            writes_left -= usize::from(
+                fault.is_none() && call.is_write() && format!("{call:?}").contains(name),
+            );
+            fault
+        });
+        let (refused, waited) = world.until(client.service.lock(name).acquire_within(POLL)).await;
+        assert_fails(refused, Unavailable, "did not answer");
+        assert!(waited <= 7 * POLL, "{waited:?}");
+    }
 }
 
 async fn a_release_that_never_reaches_the_store_says_so(world: &World) {

@@ -37,13 +37,15 @@ impl Hold {
             let (mut is_watching, unheard_at) =
                 (false, table.after(TRY_PATIENCE).max(give_up_at.saturating_add(TRY_PATIENCE)));
             let Grant { token, deadline } = loop {
-                match table.until(give_up_at, &mut grant).await {
-                    Some(answer) => break answer.map_err(|_| LockTable::closed())??,
-                    // A takeover has moments when the place is unknown, which must not end it.
-                    None if claim.is_behind_only_the_dead().unwrap_or(is_watching) => {
-                        (is_watching, give_up_at) = (true, table.after(table.client.poll));
+                if let Some(answer) = table.until(give_up_at, &mut grant).await {
+                    break answer.map_err(|_| LockTable::closed())??;
+                }
+                // A takeover has moments when the place is unknown, which must not end it.
+                match claim.is_behind_only_the_dead().or(is_watching.then_some(true)) {
+                    Some(true) => {
+                        (is_watching, give_up_at) = (true, table.after(table.client.poll))
                     }
-                    None if claim.was_queued() => return Err(timed_out(id, request.timeout)),
+                    Some(false) => return Err(timed_out(id, request.timeout)),
                     // The lock may be free, and a short wait must do no worse than a try.
                     None if give_up_at < unheard_at => give_up_at = table.after(MIN_BACKOFF),
                     None => {

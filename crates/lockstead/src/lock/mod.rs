@@ -149,7 +149,7 @@ impl Lock {
     ///
     /// If by then all who are in the way look dead, it watches them to the end of their lease, as a
     /// try does. Otherwise callers whose timeout is shorter than the lease could never take over.
-    /// A store that has yet to answer gets five seconds more, and then the error is
+    /// A store that is not answering gets five seconds more, and then the error is
     /// [`Unavailable`](ErrorKind::Unavailable).
     pub async fn acquire_within(&self, timeout: Duration) -> Result<Guard> {
         if timeout.is_zero() {

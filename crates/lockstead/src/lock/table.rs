@@ -87,10 +87,6 @@ impl Claim {
         locked(&self.slot.contender).is_behind_only_the_dead(self.ticket)
     }
 
-    pub(super) fn was_queued(&self) -> bool {
-        locked(&self.slot.contender).was_queued(self.ticket)
-    }
-
     pub(super) fn abandon(&self) {
         self.slot.update(|contender| contender.leave(self.ticket, self.has_shown_fence(), None));
     }

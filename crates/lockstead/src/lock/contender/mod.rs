@@ -386,11 +386,6 @@ impl Contender {
             || entry.looks_fresh(wall)
     }
 
-    /// Whether the record has been seen with an entry for a ticket.
-    pub(super) fn was_queued(&self, ticket: u64) -> bool {
-        self.tickets.iter().any(|own| own.id == ticket && own.was_queued)
-    }
-
     /// Whether nobody who looks alive is in a waiting ticket's way, if its place is known.
     pub(super) fn is_behind_only_the_dead(&self, ticket: u64) -> Option<bool> {
         let (entries, wall) = (&self.view.as_ref()?.record.entries, self.client.clock.wall());
