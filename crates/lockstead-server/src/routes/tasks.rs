@@ -51,7 +51,8 @@ pub(super) struct Claimed {
     fence: String,
     /// How long the claim can be relied on, counted from when the request was sent.
     valid_for_ms: u64,
-    /// When the task's timeout runs out, if it has one, counted likewise. No heartbeat reaches past it.
+    /// When the task's timeout runs out, if it has one, counted likewise. Stop by then, whatever a
+    /// heartbeat says: another instance counts from when it first sees the claim.
     times_out_after_ms: Option<u64>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::{ffi::OsString, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use lockstead::{
     ServiceName, Value, json,
     workflow::{Attempt, Consequence, Failure, MAX_RESULT_BYTES},
@@ -70,6 +71,10 @@ impl Args {
             return Ok(ended?);
         }
         let _ = stop.send(());
+        // So that it has stopped claiming by the time that it says so.
+        if let Some(ended) = work.as_mut().now_or_never() {
+            return Ok(ended?);
+        }
         tracing::warn!("finishing the tasks in hand; a second signal kills them");
         Ok(signals.interrupt(work).await??)
     }
