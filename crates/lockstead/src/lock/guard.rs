@@ -34,8 +34,8 @@ impl Hold {
     ) -> Result<Arc<Self>> {
         loop {
             let (claim, mut grant) = table.claim(id, request.clone())?;
-            let (mut is_watching, unheard_at) =
-                (false, table.after(TRY_PATIENCE).max(give_up_at.saturating_add(TRY_PATIENCE)));
+            let unheard_at = give_up_at.max(table.clock().now()).saturating_add(TRY_PATIENCE);
+            let mut is_watching = false;
             let Grant { token, deadline } = loop {
                 if let Some(answer) = table.until(give_up_at, &mut grant).await {
                     break answer.map_err(|_| LockTable::closed())??;

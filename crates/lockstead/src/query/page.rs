@@ -21,15 +21,6 @@ pub struct Page<T> {
     pub next: Option<String>,
 }
 
-impl<T> Page<T> {
-    pub(crate) fn try_map<U>(self, convert: impl FnMut(T) -> Result<U>) -> Result<Page<U>> {
-        Ok(Page {
-            rows: self.rows.into_iter().map(convert).collect::<Result<_>>()?,
-            next: self.next,
-        })
-    }
-}
-
 impl Selection {
     /// The most rows on a page.
     pub const MAX_PAGE: usize = 100_000;
@@ -59,15 +50,8 @@ impl Selection {
         !self.query.is_count() && self.query.window() == Ok((0, None))
     }
 
-    pub(crate) async fn document_page(
-        &self,
-        size: usize,
-        cursor: Option<&str>,
-    ) -> Result<Page<Document>> {
-        self.page_of(size, cursor, Ok, |_| false).await
-    }
-
-    async fn page_of<T>(
+    /// A page of what `row_of` makes of each document, which ends early with a row that `fills` it.
+    pub(crate) async fn page_of<T>(
         &self,
         size: usize,
         cursor: Option<&str>,

@@ -100,7 +100,7 @@ impl<R: Row> Matches<R> {
 
     /// Up to `size` rows: the first ones, or those after the page that gave `cursor`.
     pub async fn page(&self, size: usize, cursor: Option<&str>) -> Result<Page<R>> {
-        self.selection.document_page(size, cursor).await?.try_map(R::from_document)
+        self.selection.page_of(size, cursor, R::from_document, |_| false).await
     }
 
     /// Streams the rows. Only a sort holds them in memory.

@@ -45,6 +45,12 @@ pub(super) fn results_key(root: u64) -> String {
     format!("workflow/result/{root:x}")
 }
 
+/// It has the size in it, so that a result that was refused for its size is not taken for a
+/// shorter one that the same attempt reports next.
+pub(super) fn result_key(root: u64, token: u64, size: usize) -> String {
+    format!("{}/{token:x}-{size:x}", results_key(root))
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Definition {
     pub format: Format,

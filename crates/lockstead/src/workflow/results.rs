@@ -8,7 +8,7 @@ use super::{
     Workflows,
     engine::Engine,
     graph::check_depth,
-    records::{Kept, Slot, results_key},
+    records::{Kept, Slot, result_key},
     transition::deposed,
 };
 use crate::{
@@ -26,12 +26,6 @@ const INLINE_BYTES: usize = 128;
 struct ResultRecord {
     format: Format,
     result: Value,
-}
-
-/// It has the size in it, so that a result that was refused for its size is not taken for a
-/// shorter one that the same attempt reports next.
-fn result_key(root: u64, token: u64, size: usize) -> String {
-    format!("{}/{token:x}-{size:x}", results_key(root))
 }
 
 impl Engine {
