@@ -266,11 +266,10 @@ async fn a_wait_shorter_than_the_stores_answer_never_calls_a_free_lock_busy(worl
 
     // A new lock's first write queues the caller, and only its second grants.
     for (name, mut writes_left) in [("unheard", 0), ("queued", 1)] {
+        let client = world.client().await;
         client.faults.set(move |call| {
             let fault = (writes_left == 0).then_some(Fault::Refuse);
-            writes_left -= usize::from(
-                fault.is_none() && call.is_write() && format!("{call:?}").contains(name),
-            );
+            writes_left -= usize::from(fault.is_none() && call.writes_lock());
             fault
         });
         let (refused, waited) = world.until(client.service.lock(name).acquire_within(POLL)).await;

@@ -243,7 +243,8 @@ async fn an_attempt_that_takes_too_long_is_dropped(world: &World) {
         world.pass(10 * SECOND).await;
     }
     assert_eq!(promised, [25, 25, 20, 10]);
-    assert_eq!(ending(world, &run).await, "failed a:failed:1");
+    let deposed_at = 40 * SECOND + attempt.grace();
+    assert_eq!((ending(world, &run).await, world.now()), ("failed a:failed:1".into(), deposed_at));
 
     let brief = task("a").with(|task| (task.timeout, task.retries) = (Some(2 * SECOND), 0));
     workflows.submit(&Graph::new([brief])).await.unwrap();
