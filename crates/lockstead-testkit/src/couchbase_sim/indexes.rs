@@ -22,6 +22,8 @@ pub(super) enum Phase {
 
 pub(super) struct Index {
     pub name: String,
+    /// The statement that created it.
+    pub statement: String,
     /// None, for a primary index. An array key is an `ANY` whose condition is the indexed value.
     pub keys: Vec<Expr>,
     pub condition: Option<Expr>,

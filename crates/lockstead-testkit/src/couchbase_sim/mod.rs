@@ -5,6 +5,7 @@
 //! enforced, a query needs an eligible index, and indexes lag until a query asks them to catch up.
 //! It is a model of the server's documented behaviour, and no evidence of its speed.
 
+mod dump;
 mod faults;
 mod indexes;
 mod kv;

@@ -4,6 +4,7 @@
 
 mod couchbase;
 mod embedded;
+mod fixtures;
 mod kubernetes;
 mod mongo;
 mod mongo_builds;
@@ -55,6 +56,7 @@ fn main() -> ExitCode {
     });
     couchbase::add(&mut suite);
     embedded::add(&mut suite);
+    fixtures::add(&mut suite);
     mongo::add(&mut suite, &mongod);
     mongo_builds::add(&mut suite);
     replication::add(&mut suite);

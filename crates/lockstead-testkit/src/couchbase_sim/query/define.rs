@@ -79,7 +79,14 @@ pub(super) fn create(
         .get_mut(name)
         .and_then(VecDeque::pop_front)
         .unwrap_or_else(|| cluster.faults.usual_build.clone());
-    indexes.push(Index { name: name.to_owned(), keys, condition, build, phase: Phase::Deferred });
+    indexes.push(Index {
+        name: name.to_owned(),
+        statement: parts[0].to_owned(),
+        keys,
+        condition,
+        build,
+        phase: Phase::Deferred,
+    });
     if part("defer").is_some() { Ok(Answer::default()) } else { start(indexes, &[name]) }
 }
 

@@ -186,6 +186,13 @@ pub(super) async fn answer(shared: &Shared, node: usize, call: &Call) -> (u16, V
     (status, reply)
 }
 
+/// Runs a statement that must succeed.
+pub(super) async fn run_as_administrator(shared: &Shared, statement: &str) {
+    let (user, _) = super::ADMINISTRATOR.split_once(':').unwrap();
+    let fields = Map::from_iter([("statement".into(), statement.into())]);
+    run(shared, &Request { user, node: 0, fields }).await.unwrap();
+}
+
 async fn run(shared: &Shared, request: &Request<'_>) -> Result<Answer, Refusal> {
     if let Some(name) = request
         .fields

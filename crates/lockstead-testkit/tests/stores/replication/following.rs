@@ -291,7 +291,8 @@ async fn verify_names_what_differs_while_the_replica_lags(folder: &Path) {
 }
 
 async fn a_file_of_format_1_opens_whole(folder: &Path) {
-    std::fs::write(folder.join("old"), include_bytes!("../fixtures/format-1.db")).unwrap();
+    std::fs::write(folder.join("old"), include_bytes!("../../../fixtures/format-1/journal.db"))
+        .unwrap();
     let (old, replica) = (open(folder, "old").await, Store::open("memory:").await.unwrap());
     follower(&replica, &old).catch_up().await.unwrap();
     for store in [&old, &replica] {

@@ -1,5 +1,7 @@
 //! A real `mongod` on loopback.
 
+mod dump;
+
 use std::{
     os::unix::fs::PermissionsExt,
     sync::{Arc, OnceLock},
