@@ -10,27 +10,50 @@ declare -A debian_packages=(
   [unshare]=util-linux [ip]=iproute2 [nft]=nftables [faketime]=faketime
 )
 
+# conda_install PREFIX PROGRAM PACKAGE: succeeds if PREFIX has PROGRAM, from conda-forge's PACKAGE
+# if need be.
+conda_install() {
+  local prefix=$1 program=$2 package=$3 installer
+  [ -x "$prefix/bin/$program" ] && return
+  for installer in micromamba mamba conda; do
+    command -v "$installer" >/dev/null || continue
+    echo "Installing $package into .tools/ with $installer" >&2
+    rm -rf "$prefix"
+    "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$package" >&2 && break
+  done
+  [ -x "$prefix/bin/$program" ]
+}
+
 # provide PROGRAM PACKAGE: puts PROGRAM on PATH, from conda-forge's PACKAGE if need be, or else
 # adds it to `missing`.
 provide() {
-  local program=$1 package=$2 installer
+  local program=$1 package=$2
   local prefix="$PWD/.tools/$package"
   command -v "$program" >/dev/null && return
 
-  if [ ! -x "$prefix/bin/$program" ]; then
-    for installer in micromamba mamba conda; do
-      command -v "$installer" >/dev/null || continue
-      echo "Installing $package into .tools/ with $installer" >&2
-      rm -rf "$prefix"
-      "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$package" >&2 && break
-    done
-  fi
-
-  if [ -x "$prefix/bin/$program" ]; then
+  if conda_install "$prefix" "$program" "$package"; then
     # Last, so that the package's own copies of common tools hide nothing.
     export PATH="$PATH:$prefix/bin"
   else
     missing+=("$program")
+  fi
+}
+
+# provide_mongodb SERIES: puts mongod-SERIES and mongos-SERIES on PATH, as in mongod-8.0, or else
+# adds the first to `missing`.
+provide_mongodb() {
+  local series=$1 program
+  local prefix="$PWD/.tools/mongodb-$series"
+  command -v "mongod-$series" >/dev/null && return
+
+  if conda_install "$prefix" mongod "mongodb=$series"; then
+    mkdir -p "$prefix/named"
+    for program in mongod mongos; do
+      ln -sf "../bin/$program" "$prefix/named/$program-$series"
+    done
+    export PATH="$PATH:$prefix/named"
+  else
+    missing+=("mongod-$series")
   fi
 }
 

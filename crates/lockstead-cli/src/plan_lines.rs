@@ -56,12 +56,21 @@ impl Line {
             }
             State::Building { progress: None } => "building or queued".to_owned(),
             State::Failed => "failed".to_owned(),
+            State::Ignored => "ignored".to_owned(),
             _ => "undeclared".to_owned(),
         };
-        self.item
-            .cause
-            .iter()
-            .fold(state, |state, cause| format!("{state}: {}", output::printable(cause)))
+        let details: Vec<_> = self.item.cause.iter().chain(&self.item.notes).cloned().collect();
+        match details.is_empty() {
+            true => state,
+            false => format!("{state}: {}", output::printable(&details.join("; "))),
+        }
+    }
+
+    /// Logs how something that is declared differs from its declaration.
+    pub fn warn(&self) {
+        for warning in self.item.warnings(self.service.as_str()) {
+            tracing::warn!("{}", output::printable(&warning));
+        }
     }
 }
 

@@ -31,6 +31,9 @@ pub enum ErrorKind {
     Denied,
     /// The stored data is damaged, not Lockstead's, or from a newer version.
     Incompatible,
+    /// The store failed in a way that Lockstead does not know, through no fault of the input. A
+    /// retry may succeed. A write may have been applied, so read before you repeat one.
+    Internal,
 }
 
 /// A failure, with a message that is fit to show and holds no secret.
@@ -61,6 +64,11 @@ impl Error {
         Self::new(ErrorKind::Incompatible, message)
     }
 
+    /// An [`ErrorKind::Internal`] error.
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Internal, message)
+    }
+
     /// An [`ErrorKind::OutcomeUnknown`] error for a write that `cause` cut short.
     pub fn outcome_unknown(cause: impl fmt::Display) -> Self {
         let advice = "the write may or may not have been applied, so read before you retry";
@@ -83,7 +91,12 @@ impl Error {
 
     /// Whether the store, rather than the request, was at fault, so that a later call may succeed.
     pub fn is_transient(&self) -> bool {
-        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::OutcomeUnknown)
+        self.kind == ErrorKind::Unavailable || self.is_in_doubt()
+    }
+
+    /// Whether a write that failed like this may have been applied all the same.
+    pub fn is_in_doubt(&self) -> bool {
+        matches!(self.kind, ErrorKind::OutcomeUnknown | ErrorKind::Internal)
     }
 
     /// The same error, with the place or the operation put in front of its message.

@@ -119,6 +119,13 @@ impl Environment {
             format!("{slug}-{:.13}", blake3::hash(self.0.as_bytes()).to_hex())
         })
     }
+
+    /// Whether a text has the form of a [tag](Self::tag).
+    pub fn is_tag(text: &str) -> bool {
+        text.split_once('-').is_some_and(|(slug, hash)| {
+            slug.len() <= 8 && hash.len() == 13 && hash.chars().all(|c| c.is_ascii_hexdigit())
+        })
+    }
 }
 
 /// Where one environment of one service keeps its documents and locks.

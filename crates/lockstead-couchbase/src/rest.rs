@@ -76,7 +76,8 @@ impl Reply {
                 // A bucket's limit on collections shares its status with a limit on calls.
                 429 if self.says("maximum number") => ErrorKind::Invalid,
                 409 | 429 | 500.. => ErrorKind::Unavailable,
-                _ => ErrorKind::Invalid,
+                400 => ErrorKind::Invalid,
+                _ => ErrorKind::Internal,
             },
             self.text.trim(),
         );

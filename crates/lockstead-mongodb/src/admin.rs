@@ -1,31 +1,39 @@
 //! Creating and dropping collections and indexes.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use bson::{Document, doc};
 use lockstead_core::{
-    CollectionName, Environment, IndexSpec, Namespace, Result, ServiceName,
+    CollectionName, Environment, Error, IndexSpec, Namespace, Result, ServiceName,
     seam::{Admin, Observed, ObservedIndex, Password, Step, Throttle, UserState},
 };
+use mongodb::{Database, error as driver};
 
 use crate::{
     MongoBackend,
     error::{self, Duplicate},
     index,
-    observe::{describe, list_raw, name_of},
-    suffix,
+    link::{Needs, Sent},
+    observe::{describe, name_of},
+    register, suffix,
 };
 
 #[async_trait::async_trait]
 impl Admin for MongoBackend {
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
-        self.throttle.admit().await;
-        let names = self
-            .client
-            .list_database_names()
-            .authorized_databases(true)
-            .await
-            .map_err(error::of_read)?;
         let suffix = suffix(environment);
+        let names = self.database_names().await?;
         Ok(names.iter().filter_map(|name| name.strip_suffix(&suffix)?.parse().ok()).collect())
+    }
+
+    async fn unnameable_databases(&self, environment: &Environment) -> Result<Vec<String>> {
+        // Other programs' databases count as `main`.
+        if environment.tag().is_some() {
+            return Ok(Vec::new());
+        }
+        let mut names = self.database_names().await?;
+        names.retain(|name| !is_the_servers(name) && !is_nameable(name));
+        Ok(names)
     }
 
     async fn observe(
@@ -36,23 +44,41 @@ impl Admin for MongoBackend {
         self.look(namespace, only).await
     }
 
+    async fn check(&self, steps: &[(Namespace, Step)]) -> Result<()> {
+        let mut additions: BTreeMap<_, BTreeSet<String>> = BTreeMap::new();
+        for (namespace, step) in steps {
+            if let Step::CreateIndex(collection, spec) = step {
+                let names = additions.entry((namespace, collection)).or_default();
+                names.insert(spec.name.to_string());
+                names.extend(index::helper_names(&spec.shape));
+            }
+        }
+        for ((namespace, collection), mut names) in additions {
+            let creation = (namespace.clone(), Step::CreateCollection(collection.clone()));
+            if !steps.contains(&creation) {
+                self.throttle.admit().await;
+                let target = self.collection(namespace, collection.as_str());
+                let existing = self.list_indexes(&target).await?.unwrap_or_default();
+                names.extend(existing.iter().filter_map(name_of).map(str::to_owned));
+            }
+            names.insert(index::OF_KEYS.to_owned());
+            index::check_room(collection, &names)?;
+        }
+        Ok(())
+    }
+
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()> {
-        let dropped = match step {
-            Step::CreateCollection(name) => return self.create(namespace, name, &[]).await,
-            Step::CreateIndex(name, spec) => return self.create(namespace, name, &[spec]).await,
+        match step {
+            Step::CreateCollection(name) => self.create(namespace, name, &[]).await,
+            Step::CreateIndex(name, spec) => self.create(namespace, name, &[spec]).await,
             // A database comes with its first collection, and the server builds unaided.
-            Step::CreateNamespace(_) | Step::BuildIndexes(..) => return Ok(()),
-            Step::DropIndex(name, index) => return self.drop_index(namespace, name, index).await,
+            Step::CreateNamespace(_) | Step::BuildIndexes(..) => Ok(()),
+            Step::DropIndex(name, index) => self.drop_index(namespace, name, index).await,
             Step::DropCollection(name) => {
-                self.throttle.admit().await;
-                self.collection(namespace, name.as_str()).drop().await
+                self.remove(&self.database(namespace), doc! { "drop": name.as_str() }).await
             }
-            Step::DropNamespace => {
-                self.throttle.admit().await;
-                self.database(namespace).drop().await
-            }
-        };
-        dropped.map_err(error::of_read)
+            Step::DropNamespace => self.drop_database(namespace).await,
+        }
     }
 
     async fn apply_together(&self, namespace: &Namespace, steps: &[Step]) -> Result<()> {
@@ -86,7 +112,75 @@ impl Admin for MongoBackend {
     }
 }
 
+pub(crate) fn is_the_servers(database: &str) -> bool {
+    ["admin", "config", "local"].contains(&database)
+}
+
+/// Whether a database can be one environment of a service.
+fn is_nameable(database: &str) -> bool {
+    let service = match database.split_once('~') {
+        Some((service, tag)) if Environment::is_tag(tag) => service,
+        _ => database,
+    };
+    service.parse::<ServiceName>().is_ok()
+}
+
+fn durable(mut command: Document) -> Document {
+    command.insert("writeConcern", doc! { "w": "majority", "j": true });
+    command
+}
+
 impl MongoBackend {
+    /// Makes one management call, within the budget. The inner result is the server's answer. Any
+    /// step can be taken again, so an unknown outcome is only a reason to retry.
+    pub(crate) async fn manage(
+        &self,
+        database: &Database,
+        command: Document,
+    ) -> Result<driver::Result<Document>> {
+        self.throttle.admit().await;
+        let database = database.clone();
+        let request = async move { database.run_command(command).await };
+        match self.link.send(Needs::Majority, request).await? {
+            Sent::Done { output: Ok(reply), .. } if reply.contains_key("writeConcernError") => {
+                Err(Error::unavailable("MongoDB: a majority did not confirm the change"))
+            }
+            Sent::Done { output, .. } => Ok(output),
+            Sent::Abandoned(cause) => Err(cause),
+        }
+    }
+
+    /// Runs a command that drops something, which may have gone already.
+    async fn remove(&self, database: &Database, command: Document) -> Result<()> {
+        let is_gone = |code| matches!(code, error::INDEX_NOT_FOUND | error::NAMESPACE_NOT_FOUND);
+        match self.manage(database, durable(command)).await? {
+            Err(e) if !error::code(&e).is_some_and(is_gone) => Err(error::of_read(e)),
+            _ => {
+                self.link.outwait_readers(None).await;
+                Ok(())
+            }
+        }
+    }
+
+    /// `readWrite` may drop each collection but not the database, which goes with the last one.
+    async fn drop_database(&self, namespace: &Namespace) -> Result<()> {
+        let database = self.database(namespace);
+        match self.remove(&database, doc! { "dropDatabase": 1 }).await {
+            Err(error) if error.kind() == lockstead_core::ErrorKind::Denied => {}
+            dropped => return dropped,
+        }
+        self.throttle.admit().await;
+        let listed = self.list_collections(&database, doc! {}).await?;
+        let mut names: Vec<_> = listed.iter().filter_map(name_of).collect();
+        names.retain(|name| !name.starts_with("system."));
+        // The records go last, so that an interrupted drop leaves an environment that is listed.
+        names.sort_by_key(|name| *name == register::COLLECTION);
+        for name in names {
+            self.remove(&database, doc! { "drop": name }).await?;
+        }
+        Ok(())
+    }
+
     /// Drops an index, and the twin and side indexes that no other index needs.
     async fn drop_index(
         &self,
@@ -95,8 +189,8 @@ impl MongoBackend {
         name: &str,
     ) -> Result<()> {
         self.throttle.admit().await;
-        let raw =
-            list_raw(&self.database(namespace), collection.as_str()).await?.unwrap_or_default();
+        let target = self.collection(namespace, collection.as_str());
+        let raw = self.list_indexes(&target).await?.unwrap_or_default();
         let build = raw
             .iter()
             .find(|listed| name_of(listed) == Some(name))
@@ -134,19 +228,8 @@ impl MongoBackend {
         if names.is_empty() {
             return Ok(());
         }
-        self.throttle.admit().await;
-        let command = doc! { "dropIndexes": collection.as_str(), "index": names, "writeConcern": { "w": "majority" } };
-        match self.database(namespace).run_command(command).await {
-            Err(e)
-                if !matches!(
-                    error::code(&e),
-                    Some(error::INDEX_NOT_FOUND | error::NAMESPACE_NOT_FOUND)
-                ) =>
-            {
-                Err(error::of_read(e))
-            }
-            _ => Ok(()),
-        }
+        let command = doc! { "dropIndexes": collection.as_str(), "index": names };
+        self.remove(&self.database(namespace), command).await
     }
 
     /// Creates a collection with some indexes, or adds them to it, in one request.
@@ -162,25 +245,30 @@ impl MongoBackend {
             indexes.extend((!indexes.contains(&definition)).then_some(definition));
         }
         // No `maxTimeMS`: when that expires, the server aborts the build.
-        let mut command = match indexes.is_empty() {
+        let command = match indexes.is_empty() {
             true => doc! { "create": collection.as_str() },
-            false => doc! { "createIndexes": collection.as_str(), "indexes": indexes },
+            // By default a build waits for every member, and so for ever while one is down.
+            false => {
+                doc! { "createIndexes": collection.as_str(), "indexes": indexes, "commitQuorum": "majority" }
+            }
         };
-        command.insert("writeConcern", doc! { "w": "majority", "j": true });
-        self.throttle.admit().await;
-        let Err(failure) = self.database(namespace).run_command(command).await else {
+        let Err(failure) = self.manage(&self.database(namespace), durable(command)).await? else {
             return Ok(());
         };
-        match (error::code(&failure), error::duplicate(&failure, collection)) {
-            (Some(error::NAMESPACE_EXISTS), _) => Ok(()),
+        match error::refusal(&failure) {
+            Some((error::NAMESPACE_EXISTS, _)) => Ok(()),
             // One clash stops them all, so it is an error that makes the caller try each alone.
-            (Some(error::INDEX_OPTIONS_CONFLICT | error::INDEX_KEY_SPECS_CONFLICT), _)
+            Some((error::INDEX_OPTIONS_CONFLICT | error::INDEX_KEY_SPECS_CONFLICT, _))
                 if specs.len() == 1 =>
             {
                 Ok(())
             }
-            (_, Some(Duplicate::Indexed(duplicate))) => Err(duplicate),
-            // A step can be taken again, so an unknown outcome is only a reason to retry.
+            Some((code, message))
+                if let Some(Duplicate::Indexed(duplicate)) =
+                    error::duplicate(code, message, collection) =>
+            {
+                Err(duplicate)
+            }
             _ => Err(error::of_read(failure)),
         }
     }

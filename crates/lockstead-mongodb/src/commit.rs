@@ -1,203 +1,171 @@
 //! Commits: one plain write where that is enough, else a transaction.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use bson::{Document, RawDocumentBuf, doc};
+use bson::{Timestamp, oid::ObjectId};
 use lockstead_core::{
-    Body, Error, KEY_FIELD, Key, Namespace, Result,
+    Error, Namespace, Result,
     seam::{Change, Commit, Expect},
-    value,
 };
 use mongodb::{
-    ClientSession, Collection,
-    action::Action,
+    ClientSession, Database,
     error::{self as driver, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT},
-    options::ReadConcern,
+    options::ServerAddress,
 };
 
 use crate::{
-    MongoBackend, convert, durable,
-    error::{self, Duplicate},
+    MongoBackend, Target, error,
+    link::{self, Link, Needs, Sent},
     register,
+    statement::{self, KeySource},
+    transaction::{self, Failure, Staged},
 };
 
+const MIN_BACKOFF: Duration = Duration::from_millis(1);
 const MAX_BACKOFF: Duration = Duration::from_millis(50);
 
-/// Why a write stopped.
-pub(crate) enum Failure {
-    Refused(Error),
-    Driver(driver::Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Refused(error)
-    }
-}
-
-impl From<driver::Error> for Failure {
-    fn from(error: driver::Error) -> Self {
-        Self::Driver(error)
-    }
-}
-
-impl Failure {
-    /// The error for a write outside a transaction.
-    pub(crate) fn of_write(self) -> Error {
-        match self {
-            Self::Refused(error) => error,
-            Self::Driver(error) => error::of_write(error),
-        }
-    }
-
-    /// Names the document or the unique index, if that is what `error` is about.
-    pub(crate) fn of_change(error: driver::Error, change: &Change) -> Self {
-        match error::duplicate(&error, &change.collection) {
-            Some(Duplicate::Key) => change.already_exists().into(),
-            Some(Duplicate::Indexed(duplicate)) => duplicate.into(),
-            None => error.into(),
-        }
-    }
-}
-
-pub(crate) fn selector(key: &Key) -> Result<Document> {
-    // `$eq`, so that a key that looks like an operator or a regex stays a value.
-    Ok(doc! { KEY_FIELD: { "$eq": value::to_bson(key.value())? } })
+/// How one transaction ended.
+enum Attempt {
+    /// A majority has confirmed its changes.
+    Changed { term: Option<ObjectId> },
+    /// It changed nothing. Its result is only as fresh as the data of `server`.
+    Unchanged { result: Result<()>, server: Option<ServerAddress> },
+    /// Nothing was written, and another may succeed.
+    Failed(Failure),
 }
 
 impl MongoBackend {
-    pub(crate) async fn apply_commit(&self, namespace: &Namespace, commit: &Commit) -> Result<()> {
-        if let ([], [change]) = (&*commit.fences, &*commit.changes)
-            && !matches!(change.expect, Expect::Revision(_))
-        {
-            let collection = self.collection(namespace, change.collection.as_str());
-            return write(&collection, change, None).await.map_err(Failure::of_write);
-        }
-
-        let _turns = self.fence_turns.take(&commit.fences).await;
-        let mut session = self.client.start_session().await.map_err(error::of_read)?;
-        let mut backoff = Duration::from_millis(1);
-        loop {
-            let failure = match self.stage(namespace, commit, &mut session).await {
-                Ok(()) => match finish(&mut session).await {
-                    Ok(()) => return Ok(()),
-                    Err(e) if e.contains_label(TRANSIENT_TRANSACTION_ERROR) => Failure::Driver(e),
-                    Err(e) => return Err(error::of_write(e)),
-                },
-                Err(failure) => {
-                    // If the abort is lost, the transaction is cleared as a stalled one.
-                    let _ = session.abort_transaction().await;
-                    failure
-                }
-            };
-            match failure {
-                Failure::Refused(error) => return Err(error),
-                Failure::Driver(e) if error::is_worth_another_transaction(&e) => {}
-                Failure::Driver(e) => return Err(error::of_read(e)),
-            }
-            tokio::time::sleep(backoff.mul_f64(rand::random())).await;
-            backoff = MAX_BACKOFF.min(backoff * 2);
-        }
-    }
-
-    async fn stage(
+    pub(crate) async fn apply_commit(
         &self,
         namespace: &Namespace,
-        commit: &Commit,
-        session: &mut ClientSession,
-    ) -> Result<(), Failure> {
-        session
-            .start_transaction()
-            .read_concern(ReadConcern::snapshot())
-            .write_concern(durable())
-            .await?;
-        let records = self.collection(namespace, register::COLLECTION);
-        for fence in &commit.fences {
-            // Reading is not enough: only a change conflicts with the delete that revokes a fence.
-            let touch =
-                records.update_one(doc! { "_id": fence }, doc! { "$inc": { "commits": 1_i64 } });
-            if touch.session(&mut *session).await?.matched_count == 0 {
-                return Err(Commit::fence_refused().into());
+        commit: Arc<Commit>,
+    ) -> Result<()> {
+        let first = commit.changes.first().map(|change| change.collection.as_str());
+        let target = self.collection(namespace, first.unwrap_or(register::COLLECTION));
+        match (&*commit.fences, &*commit.changes) {
+            ([], []) => Ok(()),
+            ([], [change]) if !matches!(change.expect, Expect::Revision(_)) => {
+                write_alone(&self.link, &target, change).await
             }
+            _ => self.transact(&target, &commit).await,
         }
-        for change in &commit.changes {
-            let collection = self.collection(namespace, change.collection.as_str());
-            if let Expect::Revision(expected) = change.expect {
-                let current =
-                    collection.find_one(selector(&change.key)?).session(&mut *session).await?;
-                let current = current.as_deref().map(convert::to_document).transpose()?;
-                change.check(current.map(|document| document.revision))?;
-                // Rewriting the same content would be skipped, and so would not hold the document
-                // still while the other changes commit.
-                if commit.changes.len() > 1
-                    && change.body.as_ref().map(convert::revision) == Some(expected)
-                {
-                    collection.delete_one(selector(&change.key)?).session(&mut *session).await?;
+    }
+
+    async fn transact(&self, target: &Target, commit: &Arc<Commit>) -> Result<()> {
+        let database = crate::database_of(target);
+        let mut freshness = self.link.freshness(target);
+        let mut retry = self.link.retry();
+        let mut backoff = MIN_BACKOFF;
+        let mut key_source = KeySource::Change;
+        loop {
+            // Given up between attempts, so that a commit that has to wait holds up no other.
+            let turns = self.fence_turns.take(&commit.fences).await;
+            let attempt = self.attempt(&database, commit, key_source, freshness.after()).await?;
+            drop(turns);
+            match attempt {
+                Attempt::Changed { term } => {
+                    self.link.outwait_readers(term).await;
+                    return Ok(());
+                }
+                Attempt::Unchanged { result, server } => {
+                    if freshness.accepts(server.as_ref()) {
+                        return result;
+                    }
+                    freshness.prove().await?;
+                }
+                Attempt::Failed(Failure::Refused(error)) => return Err(error),
+                Attempt::Failed(Failure::NeedsStoredKey) => key_source = KeySource::Stored,
+                Attempt::Failed(Failure::Failover(cause)) => retry.after(cause).await?,
+                // The caller's own deadline ends this wait.
+                Attempt::Failed(Failure::Conflict) => {
+                    tokio::time::sleep(backoff.mul_f64(rand::random())).await;
+                    backoff = MAX_BACKOFF.min(backoff * 2);
                 }
             }
-            write(&collection, change, Some(session)).await?;
         }
-        Ok(())
     }
-}
 
-/// Commits, asking again for as long as the answer is in doubt.
-async fn finish(session: &mut ClientSession) -> driver::Result<()> {
-    loop {
-        match session.commit_transaction().await {
-            Err(e) if e.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) => {
-                tokio::time::sleep(MAX_BACKOFF).await
+    async fn attempt(
+        &self,
+        database: &Database,
+        commit: &Arc<Commit>,
+        key_source: KeySource,
+        after: Option<Timestamp>,
+    ) -> Result<Attempt> {
+        let sent = link::now();
+        let request = transaction::stage(database.clone(), Arc::clone(commit), key_source, after);
+        let (staged, server) = match self.link.send(Needs::Majority, request).await? {
+            Sent::Done { output, server } => (output, server),
+            // Nobody will commit it.
+            Sent::Abandoned(cause) => return Ok(Attempt::Failed(Failure::Failover(cause))),
+        };
+        let Staged { session, holder, term, has_changed } = match staged {
+            Ok(staged) => staged,
+            Err(Failure::Refused(error)) if transaction::depends_on_data(&error) => {
+                return Ok(Attempt::Unchanged { result: Err(error), server });
             }
-            result => return result,
+            Err(failure) => return Ok(Attempt::Failed(failure)),
+        };
+        let committed = self.finish(session).await;
+        if let Some(holder) = holder {
+            let _ = self.link.send(Needs::Primary, transaction::abort(holder)).await;
+        }
+        Ok(match committed? {
+            Err(failure) => Attempt::Failed(failure),
+            Ok(_) if !has_changed => Attempt::Unchanged { result: Ok(()), server },
+            Ok(confirmer) if confirmer == server => {
+                self.link.note_confirmed(server.as_ref(), sent);
+                Attempt::Changed { term }
+            }
+            // A later primary has confirmed it, and a commit's reply does not say in which term.
+            Ok(_) => Attempt::Changed { term: None },
+        })
+    }
+
+    /// Commits, asking again for as long as the answer is in doubt. Returns the server that
+    /// confirmed it, or why it has certainly not committed.
+    async fn finish(
+        &self,
+        mut session: ClientSession,
+    ) -> Result<Result<Option<ServerAddress>, Failure>> {
+        let mut retry = self.link.retry();
+        let mut was_sent = false;
+        loop {
+            let request = async move { (session.commit_transaction().await, session) };
+            let failure: driver::Error = match self.link.send(Needs::Majority, request).await {
+                Ok(Sent::Done { output: (Ok(()), _), server }) => return Ok(Ok(server)),
+                Ok(Sent::Done { output: (Err(failure), returned), .. }) => {
+                    session = returned;
+                    failure
+                }
+                Err(unsent) if !was_sent => return Err(unsent),
+                Ok(Sent::Abandoned(cause)) | Err(cause) => return Err(error::in_doubt(&cause)),
+            };
+            if failure.contains_label(TRANSIENT_TRANSACTION_ERROR) {
+                return Ok(Err(failure.into()));
+            }
+            let is_worth_asking = failure.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT);
+            let cause = match was_sent || is_worth_asking {
+                true => Error::outcome_unknown(error::of_read(failure)),
+                false => error::of_write(failure),
+            };
+            if !is_worth_asking {
+                return Err(cause);
+            }
+            was_sent = true;
+            retry.after(cause).await?;
         }
     }
 }
 
-/// Applies one change. An expected revision has been checked already.
-pub(crate) async fn write(
-    collection: &Collection<RawDocumentBuf>,
-    change: &Change,
-    session: Option<&mut ClientSession>,
-) -> Result<(), Failure> {
-    let (selector, upsert) = (selector(&change.key)?, change.expect != Expect::Present);
-    let found = match (&change.body, change.expect) {
-        (None, _) => {
-            let delete = collection.delete_one(selector).optional(session, |d, s| d.session(s));
-            delete.await.map(|deleted| deleted.deleted_count)
-        }
-        (Some(body), Expect::Absent) => {
-            let insert = collection.insert_one(convert::to_raw(Some(&change.key), body)?);
-            insert.optional(session, |i, s| i.session(s)).await.map(|_| 0)
-        }
-        // A replacement may not have a name such as `$schema` at its top, but a literal may.
-        (Some(body), _) if has_dollar_field(body)? => {
-            let literal =
-                Document::try_from(convert::to_raw(None, body)?).map_err(convert::unreadable)?;
-            let whole = doc! { "$mergeObjects": [{ KEY_FIELD: "$_id" }, { "$literal": literal }] };
-            let update = collection.update_one(selector, vec![doc! { "$replaceWith": whole }]);
-            update
-                .upsert(upsert)
-                .optional(session, |u, s| u.session(s))
-                .await
-                .map(|u| u.matched_count)
-        }
-        (Some(body), _) => {
-            let replace = collection.replace_one(selector, convert::to_raw(None, body)?);
-            replace
-                .upsert(upsert)
-                .optional(session, |r, s| r.session(s))
-                .await
-                .map(|r| r.matched_count)
-        }
+/// Applies one change that expects no revision.
+pub(crate) async fn write_alone(link: &Link, target: &Target, change: &Change) -> Result<()> {
+    let write = async |key_source| {
+        link.write(target, &change.key, statement::command(change, key_source)?).await
     };
-    match found.map_err(|error| Failure::of_change(error, change))? {
-        0 if change.expect == Expect::Present => Ok(change.check(None)?),
-        _ => Ok(()),
+    let mut written = write(KeySource::Change).await?;
+    if statement::needs_stored_key(&written, KeySource::Change) {
+        written = write(KeySource::Stored).await?;
     }
-}
-
-pub(crate) fn has_dollar_field(body: &Body) -> Result<bool> {
-    let is_dollar = |name: &String| name.starts_with('$');
-    Ok(body.as_str().contains("\"$")
-        && body.json()?.as_object().is_some_and(|fields| fields.keys().any(is_dollar)))
+    statement::check(change, &written)
 }

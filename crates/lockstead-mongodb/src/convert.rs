@@ -1,7 +1,7 @@
 //! Between raw BSON and Lockstead's JSON, without an intermediate tree.
 
 use bson::{
-    RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, Timestamp,
+    RawArray, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, Timestamp,
     raw::{CStr, cstr},
 };
 use lockstead_core::{Body, Document, Error, KEY_FIELD, Key, Result, Revision, value};
@@ -37,6 +37,19 @@ pub(crate) fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::incompatible(format!("MongoDB returned a document that cannot be read: {cause}"))
 }
 
+/// The documents of one batch of a cursor.
+pub(crate) fn rows(batch: &RawArray) -> Result<Vec<&RawDocument>> {
+    let row = |item: bson::error::Result<_>| match item.map_err(unreadable)? {
+        RawBsonRef::Document(row) => Ok(row),
+        _ => Err(unreadable("it is no object")),
+    };
+    batch.into_iter().map(row).collect()
+}
+
+pub(crate) fn key_to_raw(key: &Key) -> Result<RawBson> {
+    Encode(None).deserialize(key.value()).map_err(unreadable)
+}
+
 /// The document to store, with `_id` first if a key is given.
 pub(crate) fn to_raw(key: Option<&Key>, body: &Body) -> Result<RawDocumentBuf> {
     // An empty document, with room for what is to come.
@@ -44,7 +57,7 @@ pub(crate) fn to_raw(key: Option<&Key>, body: &Body) -> Result<RawDocumentBuf> {
     empty.extend([5, 0, 0, 0, 0]);
     let mut start = RawDocumentBuf::from_bytes(empty).map_err(unreadable)?;
     if let Some(key) = key {
-        start.append(cstr!("_id"), Encode(None).deserialize(key.value()).map_err(unreadable)?);
+        start.append(cstr!("_id"), key_to_raw(key)?);
     }
     let encoded =
         Encode(Some(start)).deserialize(&mut serde_json::Deserializer::from_str(body.as_str()));

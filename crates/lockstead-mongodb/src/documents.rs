@@ -1,12 +1,19 @@
 //! The documents side of the seam.
 
+use std::sync::Arc;
+
 use lockstead_core::{
     Body, CollectionName, Document, Key, Namespace, Result, Revision,
     seam::{Commit, Documents, Explanation, Filter, Loaded, OnExisting, Rows, Scan},
 };
-use mongodb::options::{Collation, ReadConcern};
 
-use crate::{MongoBackend, commit, convert, error, filter, load, stalled::unblocked};
+use crate::{
+    MongoBackend, convert, error, filter,
+    link::{Level, first_batch},
+    load,
+    stalled::unblocked,
+    statement,
+};
 
 #[async_trait::async_trait]
 impl Documents for MongoBackend {
@@ -16,13 +23,16 @@ impl Documents for MongoBackend {
         collection: &CollectionName,
         key: &Key,
     ) -> Result<Option<Document>> {
-        let collection = self.collection(namespace, collection.as_str());
-        let found = collection.find_one(commit::selector(key)?).await.map_err(error::of_read)?;
-        found.as_deref().map(convert::to_document).transpose()
+        let target = self.collection(namespace, collection.as_str());
+        let find = statement::find(target.name(), key)?;
+        let reply =
+            self.link.read(&target, Level::Majority, find).await?.map_err(error::of_read)?;
+        first_batch(&reply)?.pop().map(convert::to_document).transpose()
     }
 
     async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>> {
-        unblocked(self, self.apply_commit(namespace, &commit)).await?;
+        let commit = Arc::new(commit);
+        unblocked(self, self.apply_commit(namespace, Arc::clone(&commit))).await?;
         Ok(commit
             .changes
             .iter()
@@ -39,10 +49,11 @@ impl Documents for MongoBackend {
     ) -> Result<Loaded> {
         let changes = on_existing.changes(collection, documents).collect();
         let target = self.collection(namespace, collection.as_str());
+        self.check_loadable(&target).await?;
         match on_existing {
-            OnExisting::Stop => unblocked(self, load::insert(&target, changes)).await,
+            OnExisting::Stop => unblocked(self, load::insert(&self.link, &target, changes)).await,
             OnExisting::Replace => {
-                unblocked(self, load::replace(&self.database(namespace), &target, &changes)).await
+                unblocked(self, load::replace(&self.link, &target, &changes)).await
             }
         }
     }
@@ -65,12 +76,7 @@ impl Documents for MongoBackend {
         if !filter::is_exact(filter) {
             return Ok(None);
         }
-        let collection = self.collection(namespace, collection.as_str());
-        let count = collection.count_documents(filter::any_of(filter::arms(filter)?));
-        let count = count
-            .collation(Collation::builder().locale("simple").build())
-            .read_concern(ReadConcern::snapshot());
-        count.await.map(Some).map_err(error::of_read)
+        self.run_count(&self.collection(namespace, collection.as_str()), filter).await.map(Some)
     }
 
     async fn explain(

@@ -1,12 +1,32 @@
 //! Between declared indexes and MongoDB's index definitions. Pure.
 
+use std::collections::BTreeSet;
+
 use bson::{Bson, Document, doc};
-use lockstead_core::{IndexField, IndexShape, IndexSpec, KEY_FIELD};
+use lockstead_core::{CollectionName, Error, IndexField, IndexShape, IndexSpec, KEY_FIELD, Result};
 
 use crate::side_index;
 
 /// A field that no document has. It keeps a twin's keys different from any declared index's.
 const TWIN_MARK: &str = "_lockstead";
+
+/// The name of the index that every collection has.
+pub(crate) const OF_KEYS: &str = "_id_";
+
+/// MongoDB's limit for one collection.
+const MAX_INDEXES: usize = 64;
+
+/// Refuses a collection that would have more indexes than the server allows.
+pub(crate) fn check_room(collection: &CollectionName, names: &BTreeSet<String>) -> Result<()> {
+    if names.len() <= MAX_INDEXES {
+        return Ok(());
+    }
+    let helpers = names.iter().filter(|name| name.starts_with(side_index::PREFIX)).count();
+    Err(Error::invalid(format!(
+        "`{collection}` would have {} indexes, and MongoDB allows {MAX_INDEXES}; {helpers} of them are side indexes, one for each indexed field and each unique index, so declare fewer",
+        names.len()
+    )))
+}
 
 /// The index, its twin if it is unique, and the side index of each of its fields, to be built in one pass.
 pub(crate) fn definitions(IndexSpec { name, shape }: &IndexSpec) -> Vec<Document> {
@@ -82,10 +102,37 @@ pub(crate) fn shape(spec: &Document) -> Option<IndexShape> {
 
     let is_simple =
         |collation: &Document| collation.get_str("locale").is_ok_and(|locale| locale == "simple");
+    // A hidden index of ours is in the way of a new one. Anybody else's can have one beside it.
+    let is_ours = if unique { filter.is_some() } else { key.contains_key(KEY_FIELD) };
     let is_plain = key.values().all(|order| !matches!(order, Bson::String(_)))
-        && !is_set("hidden")
+        && (is_ours || !is_set("hidden"))
         && !is_set("sparse")
         && spec.get_document("collation").ok().is_none_or(is_simple)
         && filter.is_none_or(|filter| unique && *filter == constrained(&shape));
     is_plain.then_some(shape)
+}
+
+/// What an index does that one declared with the same fields would not, in words.
+pub(crate) fn differences(spec: &Document) -> Vec<String> {
+    let is_set = |name| spec.get_bool(name).unwrap_or(false);
+    let mut differences = Vec::new();
+    if spec.contains_key("expireAfterSeconds") {
+        differences.push("lets documents expire");
+    }
+    if is_set("hidden") {
+        differences.push("is hidden, so no query uses it");
+    }
+    if is_set("unique") && !is_set("sparse") && !spec.contains_key("partialFilterExpression") {
+        differences.push("counts a missing field as null, so two documents cannot both lack it");
+    }
+    let is_descending = |order: &Bson| {
+        order.as_i32().is_some_and(i32::is_negative)
+            || order.as_i64().is_some_and(i64::is_negative)
+            || order.as_f64().is_some_and(f64::is_sign_negative)
+    };
+    let key = spec.get_document("key").into_iter().flat_map(Document::values);
+    if key.map(is_descending).collect::<BTreeSet<_>>().len() > 1 {
+        differences.push("sorts its fields in different directions");
+    }
+    differences.into_iter().map(str::to_owned).collect()
 }

@@ -11,52 +11,63 @@ mod documents;
 mod error;
 mod filter;
 mod index;
+mod link;
 mod load;
 mod observe;
 mod register;
 mod scan;
 mod side_index;
 mod stalled;
-mod update;
+mod statement;
+mod transaction;
+mod url;
 mod user;
+
+use std::sync::Mutex;
 
 use bson::RawDocumentBuf;
 use lockstead_core::{
     Environment, Namespace, Result,
     seam::{Backend, FenceTurns, SharedLooks, Throttle},
 };
-use mongodb::{Client, Collection, Database, options::WriteConcern};
+use mongodb::{Collection, Database};
+
+use crate::link::Link;
+
+/// A collection, which serves here only to name one.
+type Target = Collection<RawDocumentBuf>;
 
 /// A MongoDB replica set.
 pub struct MongoBackend {
-    client: Client,
+    link: Link,
     fence_turns: FenceTurns,
     probes: SharedLooks<String, side_index::Probe>,
     idle_transactions: SharedLooks<(), Vec<bson::Document>>,
+    /// The collection that was last found fit for a bulk load.
+    loadable: Mutex<Option<mongodb::Namespace>>,
     throttle: Throttle,
-    is_closed: tokio::sync::watch::Sender<bool>,
 }
 
 impl MongoBackend {
-    /// Connects to a `mongodb://` or `mongodb+srv://` URL, and checks within seconds that the
-    /// server is there, accepts the credentials and is a replica set.
+    /// Connects to a `mongodb://` or `mongodb+srv://` URL, and checks that the server is there,
+    /// accepts the credentials and is a replica set. That takes seconds, or the rest of an election.
     pub async fn connect(url: &str) -> Result<Self> {
-        let client = connect::connect(url).await?;
         Ok(Self {
-            client,
+            link: connect::connect(url).await?,
             fence_turns: Default::default(),
             probes: Default::default(),
             idle_transactions: Default::default(),
+            loadable: Default::default(),
             throttle: Throttle::default(),
-            is_closed: Default::default(),
         })
     }
 
     fn database(&self, namespace: &Namespace) -> Database {
-        self.client.database(&format!("{}{}", namespace.service, suffix(&namespace.environment)))
+        let name = format!("{}{}", namespace.service, suffix(&namespace.environment));
+        self.link.client().database(&name)
     }
 
-    fn collection(&self, namespace: &Namespace, name: &str) -> Collection<RawDocumentBuf> {
+    fn collection(&self, namespace: &Namespace, name: &str) -> Target {
         self.database(namespace).collection(name)
     }
 }
@@ -64,10 +75,7 @@ impl MongoBackend {
 #[async_trait::async_trait]
 impl Backend for MongoBackend {
     async fn close(&self) {
-        // The driver waits until no request is in flight, which two change streams never allow.
-        self.is_closed.send_replace(true);
-        // Without `immediate`, the driver would wait for every stream that a caller still holds.
-        self.client.clone().shutdown().immediate(true).await;
+        self.link.close().await;
     }
 }
 
@@ -76,8 +84,6 @@ fn suffix(environment: &Environment) -> String {
     environment.tag().map(|tag| format!("~{tag}")).unwrap_or_default()
 }
 
-fn durable() -> WriteConcern {
-    let mut concern = WriteConcern::majority();
-    concern.journal = Some(true);
-    concern
+fn database_of(target: &Target) -> Database {
+    target.client().database(&target.namespace().db)
 }

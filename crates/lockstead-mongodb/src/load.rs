@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use lockstead_core::{
-    Error, ErrorKind, Key, Result,
+    Error, ErrorKind, Result, locked,
     seam::{Change, Loaded},
 };
-use mongodb::{Collection, Database, error::ErrorKind as Cause};
 
 use crate::{
-    commit::{self, Failure},
-    convert, error, update,
+    MongoBackend, Target, commit, convert,
+    link::Link,
+    statement::{self, KeySource},
 };
 
 /// Each insert waits for the journal, so there are few. The first is small, and the rest are
@@ -20,75 +20,73 @@ const FIRST_ROWS: usize = 1000;
 
 const UPSERT_ROWS: usize = 2000;
 
+/// A command has at most this much, or else one document.
 const COMMAND_BYTES: usize = 8 << 20;
 
-type Target = Collection<RawDocumentBuf>;
+impl MongoBackend {
+    /// Refuses a collection that would drop or repeat documents without a word. The manager knows
+    /// of such a one only if it has looked since the collection was made.
+    pub(crate) async fn check_loadable(&self, target: &Target) -> Result<()> {
+        let namespace = Some(target.namespace());
+        if *locked(&self.loadable) != namespace {
+            if let Some(kind) = self.read_only_kind(target).await? {
+                return Err(kind.refusal(target.name()));
+            }
+            *locked(&self.loadable) = namespace;
+        }
+        Ok(())
+    }
+}
 
-pub(crate) async fn insert(target: &Target, changes: Vec<Change>) -> Result<Loaded> {
+pub(crate) async fn insert(link: &Link, target: &Target, changes: Vec<Change>) -> Result<Loaded> {
     let changes: Arc<[Change]> = changes.into();
     let encode_from = |start: usize| {
-        let (changes, rows) =
-            (Arc::clone(&changes), if start == 0 { FIRST_ROWS } else { usize::MAX });
-        tokio::task::spawn_blocking(move || encode(changes.iter().skip(start).take(rows)))
+        let changes = Arc::clone(&changes);
+        let rows = if start == 0 { FIRST_ROWS } else { usize::MAX };
+        tokio::task::spawn_blocking(move || {
+            let documents = changes.iter().skip(start).take(rows).filter_map(|change| {
+                Some(convert::to_raw(Some(&change.key), change.body.as_ref()?))
+            });
+            batch(documents)
+        })
     };
-    let (mut stored, mut encoding) = (0, encode_from(0));
-    while stored < changes.len() {
-        let encoded = match encoding.await.map_err(Error::outcome_unknown)? {
+    let mut stored = 0;
+    let mut encoding = encode_from(0);
+    while let Some(first) = changes.get(stored) {
+        let (documents, count) = match encoding.await.map_err(Error::outcome_unknown)? {
             Ok(encoded) => encoded,
             Err(error) => return stopped(stored, error),
         };
-        encoding = encode_from(stored + encoded.len());
-        if let Err(failure) = target.insert_many(&encoded).await {
-            let place = match &*failure.kind {
-                Cause::InsertMany(e) => {
-                    e.write_errors.iter().flatten().next().map(|first| stored + first.index)
-                }
-                _ => None,
-            };
-            return match place.and_then(|place| Some((place, changes.get(place)?))) {
-                Some((place, change)) => {
-                    stopped(place, Failure::of_change(failure, change).of_write())
-                }
-                None => Err(error::of_write(failure)),
-            };
+        encoding = encode_from(stored + count);
+        let command = rawdoc! { "insert": target.name(), "documents": documents };
+        if let Some(refusal) = link.write(target, &first.key, command).await?.refusal() {
+            let place = stored + refusal.index;
+            let change = changes.get(place).unwrap_or(first);
+            return stopped(place, statement::refusal_of(change, refusal.code, &refusal.message));
         }
-        stored += encoded.len();
+        stored += count;
     }
     Ok(Loaded { stored, refusal: None })
 }
 
-/// The longest run of changes, from the first on, that can be encoded, or why the first cannot.
-fn encode<'a>(changes: impl Iterator<Item = &'a Change>) -> Result<Vec<RawDocumentBuf>> {
-    let mut encoded = Vec::new();
-    for (key, body) in changes.filter_map(|change| Some((&change.key, change.body.as_ref()?))) {
-        match convert::to_raw(Some(key), body) {
-            Ok(raw) => encoded.push(raw),
-            Err(error) if encoded.is_empty() => return Err(error),
-            Err(_) => break,
-        }
-    }
-    Ok(encoded)
-}
-
-/// Upserts as many changes as one command takes. The one that it stops at is written alone, which
+/// Upserts as many changes as one command takes. One that is refused is then written alone, which
 /// either works or says why not.
-pub(crate) async fn replace(
-    database: &Database,
-    target: &Target,
-    changes: &[Change],
-) -> Result<Loaded> {
+pub(crate) async fn replace(link: &Link, target: &Target, changes: &[Change]) -> Result<Loaded> {
     let mut stored = 0;
-    while stored < changes.len() {
-        let (updates, count) = upserts(&changes[stored..])?;
-        if count > 0 {
-            stored += update::run(database, target.name(), updates, true)
-                .await?
-                .refused
-                .map_or(count, |(place, _)| place);
-        }
-        if let Some(change) = changes.get(stored) {
-            if let Err(failure) = commit::write(target, change, None).await {
-                return stopped(stored, failure.of_write());
+    while let Some(first) = changes.get(stored) {
+        let updates = changes.iter().skip(stored).take(UPSERT_ROWS).filter_map(|change| {
+            Some(statement::update(change, change.body.as_ref()?, KeySource::Change))
+        });
+        let (updates, count) = match batch(updates) {
+            Ok(encoded) => encoded,
+            Err(error) => return stopped(stored, error),
+        };
+        let command = rawdoc! { "update": target.name(), "updates": updates };
+        let written = link.write(target, &first.key, command).await?;
+        stored += written.refusal().map_or(count, |refusal| refusal.index);
+        if let Some(refused) = changes.get(stored).filter(|_| written.refusal().is_some()) {
+            if let Err(error) = commit::write_alone(link, target, refused).await {
+                return stopped(stored, error);
             }
             stored += 1;
         }
@@ -96,21 +94,22 @@ pub(crate) async fn replace(
     Ok(Loaded { stored, refusal: None })
 }
 
-fn upserts(changes: &[Change]) -> Result<(RawArrayBuf, usize)> {
-    let (mut updates, mut count, mut bytes) = (RawArrayBuf::new(), 0, 0);
-    for change in changes.iter().take(UPSERT_ROWS) {
-        let Some(body) = &change.body else { break };
-        let Ok(raw) = convert::to_raw(None, body) else { break };
-        bytes += raw.as_bytes().len() + 2 * Key::MAX_BYTES;
-        if bytes > COMMAND_BYTES || commit::has_dollar_field(body)? {
-            break;
+/// As many of the first items as fit one command, and their count, or why not even the first does.
+fn batch(items: impl Iterator<Item = Result<RawDocumentBuf>>) -> Result<(RawArrayBuf, usize)> {
+    let mut batch = RawArrayBuf::new();
+    let mut count = 0;
+    for item in items {
+        let fits = |item: &RawDocumentBuf| {
+            count == 0 || batch.as_bytes().len() + item.as_bytes().len() <= COMMAND_BYTES
+        };
+        match item {
+            Ok(item) if fits(&item) => batch.push(item),
+            Err(error) if count == 0 => return Err(error),
+            _ => break,
         }
-        let selector = RawDocumentBuf::try_from(&commit::selector(&change.key)?)
-            .map_err(convert::unreadable)?;
-        updates.push(rawdoc! { "q": selector, "u": raw, "upsert": true });
         count += 1;
     }
-    Ok((updates, count))
+    Ok((batch, count))
 }
 
 fn stopped(stored: usize, error: Error) -> Result<Loaded> {

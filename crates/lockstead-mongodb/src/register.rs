@@ -2,29 +2,27 @@
 
 use std::time::Duration;
 
-use bson::{Document, doc, rawdoc};
+use bson::{RawDocument, RawDocumentBuf, doc, rawdoc};
 use futures_util::{
-    StreamExt, TryStreamExt,
+    StreamExt,
     stream::{self, BoxStream},
 };
 use lockstead_core::{
-    Error, ErrorKind, Namespace, Result,
-    seam::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version},
+    Error, Namespace, Result,
+    seam::{Notice, Outcome, Record, RecordWrite, Register, Version},
 };
-use mongodb::{Collection, Database, options::ReadConcern};
+use mongodb::change_stream::ChangeStream;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    MongoBackend, convert, error,
+    MongoBackend, Target, convert, error,
+    link::{Level, Link, Needs, Sent, first_batch},
     stalled::unblocked,
-    update::{self, Updated},
 };
 
 pub(crate) const COLLECTION: &str = "_lockstead";
 const FORMAT: i32 = 1;
 
-/// A linearizable read on a deposed primary would otherwise wait on the server for ever.
-const READ_LIMIT: Duration = Duration::from_secs(20);
 const WATCH_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
@@ -57,52 +55,68 @@ impl Stored {
     }
 }
 
+fn decode(row: &RawDocument) -> Result<Record> {
+    bson::deserialize_from_slice::<Stored>(row.as_bytes())
+        .map_err(convert::unreadable)?
+        .into_record()
+}
+
+fn decode_first(reply: &RawDocument) -> Result<Option<Record>> {
+    first_batch(reply)?.pop().map(decode).transpose()
+}
+
+fn find(key: &str) -> RawDocumentBuf {
+    rawdoc! { "find": COLLECTION, "filter": { "_id": key }, "limit": 1, "singleBatch": true }
+}
+
 impl MongoBackend {
-    fn records(&self, namespace: &Namespace) -> Collection<Stored> {
-        self.database(namespace).collection(COLLECTION)
+    fn records(&self, namespace: &Namespace) -> Target {
+        self.collection(namespace, COLLECTION)
     }
-}
 
-fn selector(key: &str, expect: Option<Version>) -> Document {
-    match expect {
-        Some(Version(version)) => doc! { "_id": key, "version": version.cast_signed() },
-        None => doc! { "_id": key },
-    }
-}
-
-/// A linearizable read waits for a write of the server's own to reach the journal, which an idle
-/// server flushes only every 100 ms. A durable write that matches nothing makes it flush now.
-async fn hasten_journal<T>(database: &Database) -> T {
-    for pause in [1, 4, 16] {
-        tokio::time::sleep(Duration::from_millis(pause)).await;
-        let (database, nothing) = (database.clone(), rawdoc! { "q": { "_id": false }, "u": {} });
-        // On a task of its own, since the driver closes the connection of a request that is dropped.
-        let flush = async move {
-            update::run(&database, COLLECTION, [nothing].into_iter().collect(), true).await
+    async fn list(
+        &self,
+        namespace: &Namespace,
+        level: Level,
+        [after, before]: [&str; 2],
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let rows = u32::try_from(limit).unwrap_or(u32::MAX);
+        let find = rawdoc! {
+            "find": COLLECTION, "filter": { "_id": { "$gt": after, "$lt": before } },
+            "sort": { "_id": 1 }, "limit": i64::from(rows), "batchSize": i64::from(rows) + 1,
         };
-        let _ = tokio::spawn(tokio::time::timeout(READ_LIMIT, flush)).await;
+        let first = self.link.query(&self.records(namespace), level, find, rows).await?;
+        let mut next = Some(first.map_err(error::of_read)?);
+        let mut records = Vec::new();
+        while let Some((batch, rest)) = next {
+            for row in convert::rows(batch.doc_slices().map_err(error::of_read)?)? {
+                records.push(decode(row)?);
+            }
+            next = rest.next().await?;
+        }
+        Ok(records)
     }
-    std::future::pending().await
+
+    async fn read(&self, namespace: &Namespace, level: Level, key: &str) -> Result<Option<Record>> {
+        let reply = self.link.read(&self.records(namespace), level, find(key)).await?;
+        decode_first(&reply.map_err(error::of_read)?)
+    }
 }
 
 #[async_trait::async_trait]
 impl Register for MongoBackend {
     async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        let records = self.records(namespace);
-        let find = records.find_one(selector(key, None)).read_concern(ReadConcern::linearizable());
-        let database = self.database(namespace);
-        let found = tokio::select! {
-            biased;
-            found = find.max_time(READ_LIMIT).into_future() => found,
-            never = hasten_journal(&database) => never,
-        };
-        found.map_err(error::of_read)?.map(Stored::into_record).transpose()
+        let (reply, _) = self.link.read_linearizably(&self.database(namespace), find(key)).await?;
+        decode_first(&reply)
+    }
+
+    async fn read_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
+        self.read(namespace, Level::Latest, key).await
     }
 
     async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        let records = self.records(namespace);
-        let find = records.find_one(selector(key, None)).read_concern(ReadConcern::local());
-        find.await.map_err(error::of_read)?.map(Stored::into_record).transpose()
+        self.read(namespace, Level::Peek, key).await
     }
 
     async fn put_record(
@@ -124,24 +138,15 @@ impl Register for MongoBackend {
                 rawdoc! { "q": { "_id": stored.key, "format": { "$exists": false } }, "u": replacement, "upsert": true }
             }
         };
-        let (database, is_durable) = (self.database(namespace), durability == Durability::Durable);
-        let applied =
-            match update::run(&database, COLLECTION, [statement].into_iter().collect(), is_durable)
-                .await?
-            {
-                Updated { refused: Some((_, error)), .. }
-                    if error.kind() == ErrorKind::Conflict =>
-                {
-                    false
-                }
-                Updated { refused: Some((_, error)), .. } => return Err(error),
-                Updated { matched, .. } => matched == 1,
-            };
-        Ok(if applied {
-            Outcome::Applied(Version(version.cast_unsigned()))
-        } else {
-            Outcome::Conflict
-        })
+        let command = rawdoc! { "update": COLLECTION, "updates": [statement] };
+        let written = self.link.write_once(&self.records(namespace), command, durability).await?;
+        match written.refusal() {
+            None if written.count == 1 => Ok(Outcome::Applied(Version(version.cast_unsigned()))),
+            Some(refusal) if refusal.code != error::DUPLICATE_KEY => {
+                Err(error::of_code(refusal.code, &refusal.message))
+            }
+            _ => Ok(Outcome::Conflict),
+        }
     }
 
     async fn delete_record(
@@ -150,10 +155,18 @@ impl Register for MongoBackend {
         key: &str,
         expect: Option<Version>,
     ) -> Result<Outcome<()>> {
+        let selector = match expect {
+            Some(Version(version)) => rawdoc! { "_id": key, "version": version.cast_signed() },
+            None => rawdoc! { "_id": key },
+        };
+        let command = rawdoc! { "delete": COLLECTION, "deletes": [{ "q": selector, "limit": 1 }] };
         let records = self.records(namespace);
-        let delete = records.delete_one(selector(key, expect)).into_future();
-        let deleted = unblocked(self, delete).await.map_err(error::of_write)?.deleted_count;
-        Ok(if deleted == 1 || expect.is_none() { Outcome::Applied(()) } else { Outcome::Conflict })
+        let written = unblocked(self, self.link.write(&records, key, command)).await?;
+        match written.refusal() {
+            Some(refusal) => Err(error::of_code(refusal.code, &refusal.message)),
+            None if written.count == 1 || expect.is_none() => Ok(Outcome::Applied(())),
+            None => Ok(Outcome::Conflict),
+        }
     }
 
     async fn list_records(
@@ -163,32 +176,34 @@ impl Register for MongoBackend {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        let records = self.records(namespace);
-        let find =
-            records.find(doc! { "_id": { "$gt": after, "$lt": before } }).sort(doc! { "_id": 1 });
-        let cursor = find.limit(limit as i64).read_concern(ReadConcern::local()).await;
-        let stored: Vec<_> =
-            cursor.map_err(error::of_read)?.try_collect().await.map_err(error::of_read)?;
-        stored.into_iter().map(Stored::into_record).collect()
+        self.list(namespace, Level::Latest, [after, before], limit).await
+    }
+
+    async fn peek_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        self.list(namespace, Level::Peek, [after, before], limit).await
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
-        let (records, topic) = (self.records(namespace), topic.to_owned());
+        let watched = (self.link.clone(), self.records(namespace), topic.to_owned());
         let attempts = stream::iter(0_u64..).then(move |attempt| {
-            let (records, topic) = (records.clone(), topic.clone());
+            let (link, records, topic) = watched.clone();
             async move {
                 if attempt > 0 {
                     tokio::time::sleep(WATCH_RETRY).await;
                 }
-                follow(&records, topic).await.unwrap_or_else(|e| {
-                    tracing::debug!("cannot watch, so waiters poll: {}", error::of_read(e));
+                follow(link, records, topic).await.unwrap_or_else(|error| {
+                    tracing::debug!("cannot watch, so waiters poll: {error}");
                     stream::empty().boxed()
                 })
             }
         });
-        let mut is_closed = self.is_closed.subscribe();
-        let closed = async move { drop(is_closed.wait_for(|is_closed| *is_closed).await) };
-        let notices = attempts.flatten().take_until(closed).boxed();
+        let notices = attempts.flatten().take_until(self.link.closed()).boxed();
         // Unfolded, so that the change stream is dropped as it ends.
         stream::unfold(notices, async |mut notices| Some((notices.next().await?, notices)))
             .fuse()
@@ -196,22 +211,40 @@ impl Register for MongoBackend {
     }
 }
 
+#[derive(Deserialize)]
+struct Event {
+    #[serde(rename = "fullDocument")]
+    stored: Stored,
+}
+
 /// One change stream, until it fails. The server passes on only what names the topic, which spares
 /// every other client a round trip for each write.
-async fn follow(
-    records: &Collection<Stored>,
-    topic: String,
-) -> mongodb::error::Result<BoxStream<'static, Notice>> {
-    #[derive(Deserialize)]
-    struct Event {
-        #[serde(rename = "fullDocument")]
-        stored: Stored,
-    }
-    let pipeline = [doc! { "$match": { "fullDocument.notify": topic } }];
-    let events = records.watch().pipeline(pipeline).await?.with_type::<Event>();
-    let written = stream::unfold(events, async |mut events| {
-        let record = events.next().await?.ok()?.stored.into_record().ok()?;
-        Some((Notice::Written(record), events))
-    });
+async fn follow(link: Link, records: Target, topic: String) -> Result<BoxStream<'static, Notice>> {
+    let open = || {
+        let records = records.clone();
+        let pipeline = [doc! { "$match": { "fullDocument.notify": &topic } }];
+        async move { records.watch().pipeline(pipeline).await }
+    };
+    let events = link.repeat(open).await?.map_err(error::of_read)?.with_type::<Event>();
+    let written = stream::unfold(events, move |events| next_notice(link.clone(), events));
     Ok(stream::iter([Notice::Missed]).chain(written).boxed())
+}
+
+async fn next_notice(
+    link: Link,
+    mut events: ChangeStream<Event>,
+) -> Option<(Notice, ChangeStream<Event>)> {
+    while events.is_alive() {
+        // The server answers within a second, with or without an event.
+        let request = async move { (events.next_if_any().await, events) };
+        let Ok(Sent::Done { output: (event, rest), .. }) = link.send(Needs::Primary, request).await
+        else {
+            break;
+        };
+        events = rest;
+        if let Some(event) = event.ok()? {
+            return Some((Notice::Written(event.stored.into_record().ok()?), events));
+        }
+    }
+    None
 }

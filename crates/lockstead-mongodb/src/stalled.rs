@@ -6,13 +6,9 @@
 use std::time::Duration;
 
 use bson::{Document, doc};
-use futures_util::TryStreamExt;
-use mongodb::{Client, options::ReadConcern};
+use lockstead_core::{ErrorKind, Result};
 
-use crate::{
-    MongoBackend,
-    error::{self, UNAUTHORIZED},
-};
+use crate::{MongoBackend, error, link::Link, observe::current_operations};
 
 /// Starts every Lockstead client's `appName`, so that no other program's transaction is touched.
 pub(crate) const APP_NAME: &str = "lockstead";
@@ -27,7 +23,7 @@ pub(crate) async fn unblocked<T>(backend: &MongoBackend, write: impl Future<Outp
         loop {
             tokio::time::sleep(PATIENCE).await;
             earlier = end_stalled(backend, &earlier).await.unwrap_or_else(|e| {
-                tracing::debug!("cannot look for stalled transactions: {}", error::of_read(e));
+                tracing::debug!("cannot look for stalled transactions: {e}");
                 Vec::new()
             });
         }
@@ -40,36 +36,33 @@ pub(crate) async fn unblocked<T>(backend: &MongoBackend, write: impl Future<Outp
 }
 
 /// Ends the transactions that are exactly as they were `earlier`, and returns those idle now.
-async fn end_stalled(
-    backend: &MongoBackend,
-    earlier: &[Document],
-) -> mongodb::error::Result<Vec<Document>> {
-    let client = &backend.client;
-    let looker = client.clone();
+async fn end_stalled(backend: &MongoBackend, earlier: &[Document]) -> Result<Vec<Document>> {
+    let link = backend.link.clone();
     let look = async move {
         // Only an operator may see other users' sessions.
-        match idle_transactions(&looker, true).await {
-            Err(e) if error::code(&e) == Some(UNAUTHORIZED) => {
-                idle_transactions(&looker, false).await
-            }
+        match idle_transactions(&link, true).await {
+            Err(e) if e.kind() == ErrorKind::Denied => idle_transactions(&link, false).await,
             idle => idle,
         }
     };
     // A slow server has many writes waiting, and must not get a look from each.
     let idle = backend.idle_transactions.share((), look).await?;
-    for session in idle.iter().filter(|now| earlier.contains(now)).filter_map(|now| now.get("lsid"))
-    {
-        tracing::info!("aborting a stalled Lockstead transaction");
-        client.database("admin").run_command(doc! { "killSessions": [session] }).await?;
+    let stalled = idle.iter().filter(|now| earlier.contains(now));
+    let sessions: Vec<_> = stalled.filter_map(|now| now.get("lsid").cloned()).collect();
+    if !sessions.is_empty() {
+        tracing::info!("aborting {} stalled Lockstead transactions", sessions.len());
+        let kill = || {
+            let admin = backend.link.client().database("admin");
+            let command = doc! { "killSessions": &sessions };
+            async move { admin.run_command(command).await }
+        };
+        backend.link.repeat(kill).await?.map_err(error::of_read)?;
     }
     Ok(idle)
 }
 
-async fn idle_transactions(
-    client: &Client,
-    all_users: bool,
-) -> mongodb::error::Result<Vec<Document>> {
-    let pipeline = [
+async fn idle_transactions(link: &Link, all_users: bool) -> Result<Vec<Document>> {
+    let pipeline = vec![
         doc! { "$currentOp": { "idleSessions": true, "allUsers": all_users } },
         doc! { "$match": { "type": "idleSession", "appName": { "$regex": format!("^{APP_NAME}( |$)") } } },
         doc! { "$project": {
@@ -78,6 +71,5 @@ async fn idle_transactions(
             "worked": "$transaction.timeActiveMicros",
         } },
     ];
-    let admin = client.database("admin");
-    admin.aggregate(pipeline).read_concern(ReadConcern::local()).await?.try_collect().await
+    current_operations(link, pipeline).await
 }

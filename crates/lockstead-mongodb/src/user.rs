@@ -3,7 +3,7 @@
 
 use bson::{Bson, Document, doc};
 use lockstead_core::{
-    Namespace, Result,
+    Error, ErrorKind, Namespace, Result,
     seam::{Password, UserState},
 };
 
@@ -16,9 +16,9 @@ impl MongoBackend {
 
     pub(crate) async fn user_state(&self, namespace: &Namespace) -> Result<UserState> {
         let name = namespace.service.as_str();
-        self.throttle.admit().await;
-        let reply = self.client.database(name).run_command(doc! { "usersInfo": name }).await;
-        let reply = reply.map_err(error::of_read)?;
+        let home = self.link.client().database(name);
+        let reply = self.manage(&home, doc! { "usersInfo": name }).await?;
+        let reply = reply.map_err(|failure| self.refusal(namespace, failure))?;
         let user = reply.get_array("users").ok().and_then(|users| users.first()?.as_document());
         let Some(user) = user else { return Ok(UserState::Absent) };
         let role = Bson::from(self.role(namespace));
@@ -31,20 +31,31 @@ impl MongoBackend {
         namespace: &Namespace,
         password: &Password,
     ) -> Result<()> {
-        let (name, role) = (namespace.service.as_str(), self.role(namespace));
-        let (home, majority) = (self.client.database(name), doc! { "w": "majority" });
-        let create = doc! { "createUser": name, "pwd": password.expose(), "roles": [&role], "writeConcern": &majority };
-        self.throttle.admit().await;
-        let reply = match home.run_command(create).await {
+        let name = namespace.service.as_str();
+        let home = self.link.client().database(name);
+        let roles = vec![self.role(namespace)];
+        let majority = doc! { "w": "majority" };
+        let create = doc! { "createUser": name, "pwd": password.expose(), "roles": &roles, "writeConcern": &majority };
+        let reply = match self.manage(&home, create).await? {
             Err(e) if error::code(&e) == Some(error::USER_EXISTS) => {
-                self.throttle.admit().await;
-                home.run_command(
-                    doc! { "grantRolesToUser": name, "roles": [role], "writeConcern": majority },
-                )
-                .await
+                let extend =
+                    doc! { "grantRolesToUser": name, "roles": roles, "writeConcern": majority };
+                self.manage(&home, extend).await?
             }
             reply => reply,
         };
-        reply.map(drop).map_err(error::of_read)
+        reply.map(drop).map_err(|failure| self.refusal(namespace, failure))
+    }
+
+    fn refusal(&self, namespace: &Namespace, failure: mongodb::error::Error) -> Error {
+        if error::code(&failure) != Some(error::ATLAS) {
+            return error::of_read(failure);
+        }
+        let database = self.database(namespace);
+        let advice = format!("create one there with `readWrite` on `{}`", database.name());
+        Error::new(
+            ErrorKind::Denied,
+            format!("MongoDB: Atlas keeps its users itself; {advice}, and remove `password_env`"),
+        )
     }
 }

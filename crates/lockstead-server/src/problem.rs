@@ -12,7 +12,7 @@ pub(crate) const MEDIA_TYPE: &str = "application/problem+json";
 const TYPE_PREFIX: &str = "urn:lockstead:problem:";
 
 /// Each kind of error, its name and its status.
-const KINDS: [(ErrorKind, &str, StatusCode); 10] = [
+const KINDS: [(ErrorKind, &str, StatusCode); 11] = [
     (ErrorKind::Invalid, "invalid", StatusCode::BAD_REQUEST),
     (ErrorKind::Denied, "denied", StatusCode::FORBIDDEN),
     (ErrorKind::NotFound, "not-found", StatusCode::NOT_FOUND),
@@ -21,6 +21,7 @@ const KINDS: [(ErrorKind, &str, StatusCode); 10] = [
     (ErrorKind::LockLost, "lock-lost", StatusCode::GONE),
     (ErrorKind::Busy, "busy", StatusCode::LOCKED),
     (ErrorKind::Incompatible, "incompatible", StatusCode::INTERNAL_SERVER_ERROR),
+    (ErrorKind::Internal, "internal", StatusCode::INTERNAL_SERVER_ERROR),
     (ErrorKind::Unavailable, "unavailable", StatusCode::SERVICE_UNAVAILABLE),
     (ErrorKind::OutcomeUnknown, "outcome-unknown", StatusCode::GATEWAY_TIMEOUT),
 ];
@@ -38,7 +39,7 @@ pub(crate) const STATUSES: [(u16, &str); 14] = [
     (413, "The body is too large"),
     (423, "The lock is busy, or the wait for it ran out"),
     (429, "Too many requests are waiting; retry later"),
-    (500, "Stored data is damaged or from a newer version"),
+    (500, "Stored data is damaged or from a newer version, or the store failed in an unknown way"),
     (503, "The store or this server is away; it is safe to retry"),
     (504, "A write may or may not have been applied; read before you retry"),
 ];

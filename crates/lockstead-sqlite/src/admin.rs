@@ -126,7 +126,7 @@ fn describe(connection: &Connection, collection: i64, index: Index) -> Outcome<O
         )?)),
     };
     let IndexSpec { name, shape } = index.spec;
-    Ok(ObservedIndex { name: name.into(), shape: Some(shape), descends_arrays: false, state })
+    Ok(ObservedIndex::new(name.into(), Some(shape), state))
 }
 
 enum Build {

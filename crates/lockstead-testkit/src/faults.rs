@@ -234,6 +234,10 @@ impl Register for Faulty {
         pass!(self, Call::ReadRecord(key.into()), get_record(namespace, key))
     }
 
+    async fn read_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
+        pass!(self, Call::ReadRecord(key.into()), read_record(namespace, key))
+    }
+
     async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
         pass!(self, Call::ReadRecord(key.into()), peek_record(namespace, key))
     }
@@ -263,6 +267,16 @@ impl Register for Faulty {
         limit: usize,
     ) -> Result<Vec<Record>> {
         pass!(self, Call::ReadRecord(after.into()), list_records(namespace, after, before; limit))
+    }
+
+    async fn peek_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        pass!(self, Call::ReadRecord(after.into()), peek_records(namespace, after, before; limit))
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
@@ -343,6 +357,10 @@ impl Documents for Faulty {
 impl Admin for Faulty {
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
         pass!(self, Call::Observe, services(environment))
+    }
+
+    async fn unnameable_databases(&self, environment: &Environment) -> Result<Vec<String>> {
+        pass!(self, Call::Observe, unnameable_databases(environment))
     }
 
     async fn observe(

@@ -12,6 +12,7 @@ pub mod faults;
 pub mod harness;
 pub mod kube_apiserver;
 pub mod kube_faults;
+pub mod links;
 pub mod model;
 pub mod mongod;
 pub mod server;

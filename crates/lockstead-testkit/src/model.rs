@@ -343,11 +343,8 @@ impl Admin for Model {
         namespace: &Namespace,
         only: Option<&[CollectionName]>,
     ) -> Result<Observed> {
-        let describe = |IndexSpec { name, shape }: &IndexSpec| ObservedIndex {
-            name: name.to_string(),
-            shape: Some(shape.clone()),
-            descends_arrays: false,
-            state: IndexState::Ready,
+        let describe = |IndexSpec { name, shape }: &IndexSpec| {
+            ObservedIndex::new(name.to_string(), Some(shape.clone()), IndexState::Ready)
         };
         let state = self.state();
         let wanted = state.collections.iter().filter(|((at, name), _)| {

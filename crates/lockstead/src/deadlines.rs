@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream, stream::BoxStream};
 use lockstead_core::{
-    Error, ErrorKind, Namespace, Result,
+    Error, Namespace, Result,
     seam::{Backend, Notice, Rows},
 };
 use tokio::sync::OnceCell;
@@ -138,18 +138,19 @@ impl Deadlines {
         F: Future<Output = Result<T>>,
     {
         let backend = self.connected().await?;
+        let mut last_failure = None;
         let attempts = async {
             for _ in 1..READ_ATTEMPTS {
                 match call(backend).await {
-                    Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                    Err(error) if error.is_transient() => last_failure = Some(error),
                     result => return result,
                 }
             }
             call(backend).await
         };
-        tokio::time::timeout(self.limit, attempts)
-            .await
-            .unwrap_or_else(|_| Err(unanswered_read(self.limit)))
+        let answer = tokio::time::timeout(self.limit, attempts).await;
+        // An earlier attempt's failure says more than the deadline does.
+        answer.unwrap_or_else(|_| Err(last_failure.unwrap_or_else(|| unanswered_read(self.limit))))
     }
 
     pub(crate) async fn write<'a, T, F>(

@@ -151,12 +151,13 @@ impl Presence {
                     .processes
                     .retain(|id, seen| *id != self.id && seen.abs_diff(wall) < millis(PRESENT_FOR));
                 record.processes.extend(is_present.then_some((self.id, wall)));
+                // Durable, or a failover could make an environment that is in use look idle.
                 let written = stored::write(
                     &backend,
                     &self.namespace,
                     (USE_KEY, version),
                     &record,
-                    Durability::Relaxed,
+                    Durability::Durable,
                     &[],
                 )
                 .await;

@@ -162,7 +162,7 @@ impl Service {
             known
         };
         let collection = Collection::new(self.clone(), known);
-        collection.prepare().await?;
+        collection.await_storage().await?;
         Ok(collection)
     }
 

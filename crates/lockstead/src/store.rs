@@ -257,6 +257,12 @@ impl Store {
         Ok(services)
     }
 
+    /// The databases that [`services`](Self::services) leaves out, because no service can have
+    /// their names.
+    pub async fn unnameable_databases(&self) -> Result<Vec<String>> {
+        self.0.home.backend.manage(|b| b.unnameable_databases(&self.0.settings.environment)).await
+    }
+
     /// Something for a task to hold, so that a shutdown tells it and waits for it.
     pub fn dependent(&self) -> Dependent {
         self.0.home.backend.lifecycle().dependent()

@@ -54,33 +54,22 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Reads a record: linearizably if `is_certain`, and otherwise cheaply.
+/// Reads a record as of every acknowledged write.
 pub(crate) async fn fetch(
     backend: &Deadlines,
     namespace: &Namespace,
     key: &str,
-    is_certain: bool,
 ) -> Result<Option<Record>> {
-    backend
-        .read(
-            |b| {
-                if is_certain {
-                    b.get_record(namespace, key)
-                } else {
-                    b.peek_record(namespace, key)
-                }
-            },
-        )
-        .await
+    backend.read(|b| b.read_record(namespace, key)).await
 }
 
-/// A record as fresh as a peek, with its version, or the default if there is none.
+/// The same, decoded and with its version, or the default if there is none.
 pub(crate) async fn read<T: DeserializeOwned + Default>(
     backend: &Deadlines,
     namespace: &Namespace,
     key: &str,
 ) -> Result<(Option<Version>, T)> {
-    match backend.read(|b| b.peek_record(namespace, key)).await? {
+    match fetch(backend, namespace, key).await? {
         Some(record) => Ok((Some(record.version), decode(&record)?)),
         None => Ok((None, T::default())),
     }
@@ -93,9 +82,34 @@ pub(crate) fn pages<'a>(
     [after, before]: [&'a str; 2],
     size: usize,
 ) -> BoxStream<'a, Result<Vec<Record>>> {
+    paged(after, size, move |after| async move {
+        backend.read(|b| b.list_records(namespace, &after, before, size)).await
+    })
+}
+
+/// The same for a poll, which can do with stale records.
+pub(crate) fn peeked_pages<'a>(
+    backend: &'a Deadlines,
+    namespace: &'a Namespace,
+    [after, before]: [&'a str; 2],
+    size: usize,
+) -> BoxStream<'a, Result<Vec<Record>>> {
+    paged(after, size, move |after| async move {
+        backend.read(|b| b.peek_records(namespace, &after, before, size)).await
+    })
+}
+
+fn paged<'a, F>(
+    after: &str,
+    size: usize,
+    page_after: impl Fn(String) -> F + Copy + Send + 'a,
+) -> BoxStream<'a, Result<Vec<Record>>>
+where
+    F: Future<Output = Result<Vec<Record>>> + Send + 'a,
+{
     let pages = stream::try_unfold(Some(after.to_owned()), move |after| async move {
         let Some(after) = after else { return Ok(None) };
-        let page = backend.read(|b| b.list_records(namespace, &after, before, size)).await?;
+        let page = page_after(after).await?;
         let next = page.last().filter(|_| page.len() == size).map(|last| last.key.clone());
         Ok(Some((page, next)))
     });

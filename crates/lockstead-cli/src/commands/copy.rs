@@ -58,27 +58,50 @@ impl Args {
         }
     }
 
+    /// A service that cannot be copied as it is stops no other, so that one run names all there is.
     async fn copy(&self, context: &Context, services: &[Service], target: &Store) -> Outcome {
-        for service in services {
-            let (name, bar) = (service.name(), output::progress(None, "{spinner} {msg}"));
-            let report = |CopyProgress { phase, collection, documents, .. }: CopyProgress<'_>| {
-                let documents = output::counted(documents, "document");
-                bar.set_message(format!("{phase} {name}/{collection}: {documents}"));
-            };
-            let copied =
-                service.copy_to(&target.service(name.as_str())?, self.replace, report).await;
-            bar.finish_and_clear();
-            let copied = copied?;
-            for thing in &copied.left_out {
-                tracing::warn!(
-                    "{name}: left out {}, which Lockstead cannot declare",
-                    output::printable(thing)
-                );
+        let mut left_behind = Vec::new();
+        if self.services.is_empty() {
+            for name in context.store.unnameable_databases().await? {
+                let advice = "rename it, or name the services to copy";
+                left_behind.push(format!(
+                    "the database {name:?} was not copied, since Lockstead cannot use its name; {advice}"
+                ));
             }
-            let json = json!({ "service": name, "copied": copied });
-            output::either(context.is_json, json, describe(name, &copied)).await?;
         }
-        Ok(())
+        for service in services {
+            match self.copy_service(service, target).await {
+                Ok(copied) => {
+                    let json = json!({ "service": service.name(), "copied": copied });
+                    output::either(context.is_json, json, describe(service.name(), &copied))
+                        .await?;
+                }
+                Err(error) if error.kind() == ErrorKind::Invalid => {
+                    left_behind.push(error.to_string())
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if left_behind.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::invalid(left_behind.join("\n")).into())
+        }
+    }
+
+    async fn copy_service(&self, service: &Service, target: &Store) -> lockstead::Result<Copied> {
+        let name = service.name();
+        let bar = output::progress(None, "{spinner} {msg}");
+        let report = |CopyProgress { phase, collection, documents, .. }: CopyProgress<'_>| {
+            let documents = output::counted(documents, "document");
+            bar.set_message(format!("{phase} {name}/{collection}: {documents}"));
+        };
+        let copied = service.copy_to(&target.service(name.as_str())?, self.replace, report).await;
+        bar.finish_and_clear();
+        for difference in copied.iter().flat_map(|copied| &copied.left_out) {
+            tracing::warn!("{name}: {}", output::printable(difference));
+        }
+        copied
     }
 }
 

@@ -31,7 +31,10 @@ impl Args {
             let store = Store::builder().environment(options.env.clone()).open(url).await?;
             text = store.draft_manifest().await?;
             store.shutdown().await?;
-            if text.is_empty() {
+            for left_out in text.lines().filter_map(|line| line.strip_prefix("# ")) {
+                tracing::warn!("{left_out}");
+            }
+            if !text.lines().any(|line| line.starts_with('[')) {
                 return Err(Failure::new("that store has no collections; no manifest was written"));
             }
         }

@@ -20,6 +20,7 @@ impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         context.store.check().await?;
         let mut lines = Line::all(&context.store.declared_services()?, Service::plan).await?;
+        lines.iter().for_each(Line::warn);
         lines.retain(|line| {
             line.item.is_pending() || self.prune && line.item.state == State::Undeclared
         });

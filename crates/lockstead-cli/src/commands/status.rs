@@ -15,6 +15,13 @@ pub async fn run(context: &Context) -> Outcome {
         output::table(&rows)
     };
 
+    // A manifest says which services are of interest.
+    if context.store.manifest().is_none() {
+        for name in context.store.unnameable_databases().await? {
+            text += &format!("\nThe database {name:?} is ignored: Lockstead cannot use its name.");
+            json.push(json!({ "kind": "unnameable_database", "name": name, "state": "ignored" }));
+        }
+    }
     for service in services.iter().filter(|service| lines.iter().any(|line| line.is_of(service))) {
         let ((budget, scope), name) = (service.budget().await?, service.name());
         let (calls, builds) = (budget.calls_per_second, budget.builds);

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Throttle;
 use crate::{
-    CollectionName, Environment, IndexField, IndexShape, IndexSpec, Namespace, Result, ServiceName,
+    CollectionName, Environment, Error, IndexField, IndexShape, IndexSpec, Namespace, Result,
+    ServiceName,
 };
 
 /// How far an index build has come.
@@ -44,9 +45,16 @@ pub struct ObservedIndex {
     pub descends_arrays: bool,
     /// Whether it can answer queries.
     pub state: IndexState,
+    /// How it differs from an index that is declared with its shape, in words.
+    pub differences: Vec<String>,
 }
 
 impl ObservedIndex {
+    /// An index that is just as a declaration of its shape would make it.
+    pub fn new(name: String, shape: Option<IndexShape>, state: IndexState) -> Self {
+        Self { name, shape, descends_arrays: false, state, differences: Vec::new() }
+    }
+
     /// Whether this index does the job of a declared one.
     pub fn serves(&self, wanted: &IndexShape) -> bool {
         let paths = |shape: &IndexShape| -> Vec<_> {
@@ -66,8 +74,38 @@ impl ObservedIndex {
 /// The name by which [`Step::DropIndex`] removes a collection's index of keys.
 pub const KEY_INDEX: &str = "#primary";
 
+/// A kind of collection whose writes could not keep Lockstead's promises, and which it only reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReadOnlyKind {
+    /// A stored query over another collection.
+    View,
+    /// One of fixed size.
+    Capped,
+    /// One that stores measurements by their time.
+    TimeSeries,
+}
+
+impl ReadOnlyKind {
+    /// The error for a write to a collection of this kind.
+    pub fn refusal(self, collection: &str) -> Error {
+        let advice = "Lockstead only reads it, so write to an ordinary collection";
+        Error::invalid(format!("`{collection}` is {self}; {advice}"))
+    }
+}
+
+impl fmt::Display for ReadOnlyKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::View => "a view, which has no documents of its own",
+            Self::Capped => "a capped collection, which drops old documents and takes no fence",
+            Self::TimeSeries => "a time-series collection, whose keys need not be unique",
+        })
+    }
+}
+
 /// A collection that exists.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ObservedCollection {
     /// The index of its keys, which any scan can fall back on, or `None` if it has none.
     ///
@@ -76,12 +114,22 @@ pub struct ObservedCollection {
     pub key_index: Option<IndexState>,
     /// Its other indexes.
     pub indexes: Vec<ObservedIndex>,
+    /// Its kind, unless it is an ordinary collection.
+    pub read_only: Option<ReadOnlyKind>,
+    /// What else it has that no declaration can say, such as a validator, in words.
+    pub differences: Vec<String>,
 }
 
 impl ObservedCollection {
     /// A collection of a store that keeps documents in key order anyway.
     pub fn keyed(indexes: Vec<ObservedIndex>) -> Self {
-        Self { key_index: Some(IndexState::Ready), indexes }
+        Self { key_index: Some(IndexState::Ready), indexes, ..Self::default() }
+    }
+
+    /// All that sets it apart from a declared collection, each as the end of a sentence about it.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        let kind = self.read_only.map(|kind| format!("is {kind}"));
+        kind.into_iter().chain(self.differences.iter().cloned())
     }
 }
 
@@ -109,8 +157,6 @@ pub struct Observed {
     pub collections: BTreeMap<CollectionName, ObservedCollection>,
     /// Collections whose names Lockstead cannot use. Only a look at everything finds them.
     pub unnameable: Vec<String>,
-    /// What its collections have that Lockstead does not manage, such as a validator, in words.
-    pub unmanaged: Vec<String>,
 }
 
 /// How to size a new namespace, in a store that asks. One that exists is never resized.
@@ -181,6 +227,12 @@ impl fmt::Debug for Password {
 pub trait Admin: Send + Sync {
     /// The services that have anything stored in an environment.
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>>;
+
+    /// The databases that [`services`](Self::services) leaves out, because no service can have
+    /// their names.
+    async fn unnameable_databases(&self, _environment: &Environment) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// What exists now: everything, or only the collections named.
     async fn observe(

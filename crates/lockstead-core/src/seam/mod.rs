@@ -16,7 +16,7 @@ mod turns;
 
 pub use admin::{
     Admin, IndexState, KEY_INDEX, NamespaceSettings, NamespaceState, Observed, ObservedCollection,
-    ObservedIndex, Password, Progress, Step, UserState,
+    ObservedIndex, Password, Progress, ReadOnlyKind, Step, UserState,
 };
 pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
 pub use driven::driven;

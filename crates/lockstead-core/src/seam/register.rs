@@ -70,6 +70,12 @@ pub trait Register: Send + Sync {
     /// The current record, which no failover can take back.
     async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>>;
 
+    /// The record as of every write acknowledged before the call. Unlike
+    /// [`get_record`](Self::get_record), it may show a write that is not yet durable.
+    async fn read_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
+        self.get_record(namespace, key).await
+    }
+
     /// The latest record that the store has, cheaply. It may be stale or not yet durable, so use
     /// it only as the basis of a conditional write.
     async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>>;
@@ -93,7 +99,7 @@ pub trait Register: Send + Sync {
     ) -> Result<Outcome<()>>;
 
     /// Up to `limit` records whose keys lie strictly between `after` and `before`, in byte order
-    /// of their keys, each as fresh as a peek.
+    /// of their keys, each as fresh as a [read](Self::read_record).
     async fn list_records(
         &self,
         namespace: &Namespace,
@@ -101,6 +107,17 @@ pub trait Register: Send + Sync {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>>;
+
+    /// The same records, each only as fresh as a peek. It suits a poll, which comes again.
+    async fn peek_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        self.list_records(namespace, after, before, limit).await
+    }
 
     /// Reports writes that notify `topic`, until dropped. It is only a hint: it starts with
     /// [`Notice::Missed`] and rides out failures by itself.

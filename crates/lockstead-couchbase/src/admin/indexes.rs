@@ -138,7 +138,7 @@ impl CouchbaseBackend {
             Listed {
                 collection,
                 is_primary: row.is_primary,
-                index: ObservedIndex { name: row.name, shape, descends_arrays: false, state },
+                index: ObservedIndex::new(row.name, shape, state),
             }
         };
         Ok(rows.into_iter().map(listed).collect())

@@ -79,6 +79,7 @@ impl Admin for CouchbaseBackend {
                     .filter(|listed| !listed.is_primary)
                     .map(|listed| listed.index.clone())
                     .collect(),
+                ..ObservedCollection::default()
             };
             observed.collections.insert(name, collection);
         }

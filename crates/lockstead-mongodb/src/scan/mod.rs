@@ -2,73 +2,94 @@
 
 mod plan;
 
-use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc};
+use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc, rawdoc};
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
-    Error, IndexShape, Result,
+    IndexShape, Result,
     seam::{Explanation, Filter, Rows, Run, Scan, Sorted},
     value,
 };
-use mongodb::{Collection, Database, raw_batch_cursor::RawBatch};
+use mongodb::raw_batch_cursor::RawBatch;
 
 use self::plan::Find;
 use crate::{
-    MongoBackend, convert, error, filter, index, observe,
+    MongoBackend, Target, convert, database_of, error, filter, index,
+    link::{Cursor, Level, Link, first_batch},
+    observe,
     side_index::{self, Probe},
 };
 
 /// Keeps the decoding of one batch short, since it runs on the async runtime.
 const BATCH_ROWS: u32 = 1000;
 
-type Target = Collection<RawDocumentBuf>;
-
 impl MongoBackend {
     pub(crate) async fn run_scan(&self, target: &Target, scan: &Scan) -> Result<Rows> {
         let mut snapshot = self.regular_snapshot(target, scan).await?;
         let mut runs = Vec::new();
         for find in plan::finds(scan, snapshot.is_some())? {
-            let mut command = command(target, scan, &find);
             // A snapshot lasts only minutes. A walk over every key does without, since no write
             // can move a key past it.
             let walks_keys =
                 scan.filter == Filter::default() && find.sort.is_some() && !find.is_by_field;
-            command.insert(
-                "readConcern",
-                if walks_keys {
-                    doc! { "level": "majority" }
-                } else {
-                    read_at(snapshot)
-                },
-            );
-            let database = self.database_of(target);
-            let mut cursor = database
-                .run_cursor_command(command)
-                .batch_size(BATCH_ROWS)
-                .batch()
-                .await
-                .map_err(error::of_read)?;
-            let first = cursor.next().await.transpose().map_err(error::of_read)?;
-            snapshot = snapshot.or(first.as_ref().and_then(cluster_time));
-            let batches = stream::iter(first.map(Ok))
-                .chain(cursor)
-                .map(|batch| decode(&batch.map_err(error::of_read)?));
-            runs.push(Run { batches: batches.boxed(), sorted: find.sorted });
+            let level = match snapshot {
+                _ if walks_keys => Level::Majority,
+                Some(time) => Level::SnapshotAt(time),
+                None => Level::Snapshot,
+            };
+            let (first, rest) = self.query(target, level, &command(target, scan, &find)).await?;
+            snapshot = snapshot.or(cluster_time(first.as_raw_document()));
+            let batches = stream::iter([Ok(first)]).chain(stream::try_unfold(rest, Cursor::next));
+            runs.push(Run {
+                batches: batches.map(|batch| decode(&batch?)).boxed(),
+                sorted: find.sorted,
+            });
         }
         Ok(Rows { runs, exact: filter::is_exact(&scan.filter) })
+    }
+
+    pub(crate) async fn run_count(&self, target: &Target, filter: &Filter) -> Result<u64> {
+        let pipeline =
+            vec![doc! { "$match": filter::any_of(filter::arms(filter)?) }, doc! { "$count": "n" }];
+        let command = doc! {
+            "aggregate": target.name(), "pipeline": pipeline, "cursor": {},
+            "collation": { "locale": "simple" },
+        };
+        #[derive(serde::Deserialize)]
+        struct Count {
+            n: u64,
+        }
+        let (reply, _) = self.query(target, Level::Snapshot, &command).await?;
+        let Some(row) = first_batch(reply.as_raw_document())?.pop() else { return Ok(0) };
+        let Count { n } =
+            bson::deserialize_from_slice(row.as_bytes()).map_err(convert::unreadable)?;
+        Ok(n)
+    }
+
+    async fn query(
+        &self,
+        target: &Target,
+        level: Level,
+        command: &Document,
+    ) -> Result<(RawBatch, Cursor)> {
+        let command = RawDocumentBuf::try_from(command).map_err(convert::unreadable)?;
+        self.link.query(target, level, command, BATCH_ROWS).await?.map_err(error::of_read)
     }
 
     pub(crate) async fn explain_scan(&self, target: &Target, scan: &Scan) -> Result<Explanation> {
         let finds = plan::finds(scan, self.regular_snapshot(target, scan).await?.is_some())?;
         let commands: Vec<_> = finds.iter().map(|find| command(target, scan, find)).collect();
         let explain = doc! { "explain": commands.first(), "verbosity": "queryPlanner" };
-        let reply = self.database_of(target).run_command(explain).await.map_err(error::of_read)?;
+        let reply = self.link.repeat(|| {
+            let (database, explain) = (database_of(target), explain.clone());
+            async move { database.run_command(explain).await }
+        });
+        let reply = reply.await?.map_err(error::of_read)?;
         let winner =
             reply.get_document("queryPlanner").ok().and_then(|planner| planner.get("winningPlan"));
         let mut used = Vec::new();
         winner.inspect(|plan| collect_indexes(plan, &mut used));
-        let indexes = observe::list_indexes(&self.database_of(target), target.name())
-            .await?
-            .unwrap_or_default();
+        let listed = self.list_indexes(target).await?.unwrap_or_default();
+        let indexes: Vec<_> = listed.iter().filter_map(observe::describe).collect();
         let describe = |name: &&str| {
             let is_twin = |shape: &IndexShape| shape.unique && index::twin_name(shape) == *name;
             let found = indexes
@@ -95,30 +116,25 @@ impl MongoBackend {
         })
     }
 
-    fn database_of(&self, target: &Target) -> Database {
-        self.client.database(&target.namespace().db)
-    }
-
     /// A current snapshot at which the server's sort can be trusted for this scan, if there is one.
     async fn regular_snapshot(&self, target: &Target, scan: &Scan) -> Result<Probe> {
         let Some((_, term)) = plan::sort_term(scan) else { return Ok(None) };
         let index = format!("{} {}", target.namespace(), term.path);
-        let command = doc! {
+        let command = rawdoc! {
             "find": target.name(), "hint": side_index::name(&term.path), "limit": 1,
-            "singleBatch": true, "returnKey": true, "readConcern": read_at(None),
+            "singleBatch": true, "returnKey": true,
         };
-        self.probes.share(index, Self::probe(self.database_of(target), command)).await
+        self.probes.share(index, probe(self.link.clone(), target.clone(), command)).await
     }
+}
 
-    async fn probe(database: Database, command: Document) -> Result<Probe> {
-        match database.run_command(command).await {
-            Err(e) if error::code(&e) == Some(error::BAD_VALUE) => Ok(None),
-            reply => {
-                let reply = reply.map_err(error::of_read)?;
-                let cursor = reply.get_document("cursor").map_err(convert::unreadable)?;
-                let is_empty = cursor.get_array("firstBatch").is_ok_and(Vec::is_empty);
-                Ok(cursor.get_timestamp("atClusterTime").ok().filter(|_| is_empty))
-            }
+async fn probe(link: Link, target: Target, command: RawDocumentBuf) -> Result<Probe> {
+    match link.read(&target, Level::Snapshot, command).await? {
+        Err(e) if error::code(&e) == Some(error::BAD_VALUE) => Ok(None),
+        reply => {
+            let reply = reply.map_err(error::of_read)?;
+            let is_empty = first_batch(&reply)?.is_empty();
+            Ok(cluster_time(&reply).filter(|_| is_empty))
         }
     }
 }
@@ -141,24 +157,13 @@ fn command(target: &Target, scan: &Scan, find: &Find) -> Document {
     command
 }
 
-fn read_at(snapshot: Option<Timestamp>) -> Document {
-    let mut concern = doc! { "level": "snapshot" };
-    concern.extend(snapshot.map(|time| ("atClusterTime".to_owned(), Bson::from(time))));
-    concern
-}
-
-fn cluster_time(batch: &RawBatch) -> Option<Timestamp> {
-    batch.as_raw_document().get_document("cursor").ok()?.get_timestamp("atClusterTime").ok()
+fn cluster_time(reply: &bson::RawDocument) -> Option<Timestamp> {
+    reply.get_document("cursor").ok()?.get_timestamp("atClusterTime").ok()
 }
 
 fn decode(batch: &RawBatch) -> Result<Vec<lockstead_core::Document>> {
-    let decode = |item: bson::error::Result<bson::RawBsonRef<'_>>| {
-        let raw = item.map_err(convert::unreadable)?.as_document();
-        convert::to_document(
-            raw.ok_or_else(|| Error::incompatible("MongoDB returned a row that is no document"))?,
-        )
-    };
-    batch.doc_slices().map_err(error::of_read)?.into_iter().map(decode).collect()
+    let rows = convert::rows(batch.doc_slices().map_err(error::of_read)?)?;
+    rows.into_iter().map(convert::to_document).collect()
 }
 
 /// Gathers the names of the indexes that a plan reads.

@@ -22,10 +22,10 @@ pub(super) struct Candidacy {
     identity: String,
     /// Any text that is this candidacy's alone, so that the request can be repeated.
     request_id: Option<String>,
-    /// How long to wait; 0, the default, only tries. Watching a holder that looks dead can add 35 s.
+    /// How long to wait; 0, the default, only tries. Watching a holder that looks dead can add 50 s.
     #[serde(default)]
     wait_ms: u64,
-    /// How long a leader that stops renewing goes unreplaced; 30,000 by default.
+    /// How long a leader that stops renewing goes unreplaced; 45,000 by default.
     #[schema(minimum = 500, maximum = 86400000)]
     lease_ms: Option<u64>,
 }

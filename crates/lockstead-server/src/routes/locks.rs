@@ -29,10 +29,10 @@ pub(super) struct Acquire {
     /// Any text that is this request's alone. A repetition takes over its place in the queue, or gets
     /// its grant again.
     request_id: Option<String>,
-    /// How long to wait; 0, the default, only tries. Watching a holder that looks dead can add 35 s.
+    /// How long to wait; 0, the default, only tries. Watching a holder that looks dead can add 50 s.
     #[serde(default)]
     wait_ms: u64,
-    /// How long others wait once the client stops renewing; 30,000 by default.
+    /// How long others wait once the client stops renewing; 45,000 by default.
     #[schema(minimum = 500, maximum = 86400000)]
     lease_ms: Option<u64>,
     /// Refuse renewals after this long.

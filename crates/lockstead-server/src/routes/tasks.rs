@@ -39,7 +39,7 @@ pub(super) struct Claim {
     /// How long to wait for a task.
     #[serde(default)]
     wait_ms: u64,
-    /// How long the task waits for this worker once its heartbeats stop; 30,000 by default.
+    /// How long the task waits for this worker once its heartbeats stop; 45,000 by default.
     #[schema(minimum = 500, maximum = 86400000)]
     lease_ms: Option<u64>,
 }

@@ -215,7 +215,7 @@ async fn a_try_takes_over_only_from_a_holder_that_it_has_seen_dead(world: &World
     dead.faults.cut_off();
     assert_fails(trier.service.lock("l").try_acquire().await, Busy, "has it");
 
-    world.pass(LEASE * 2).await;
+    world.pass(LEASE + 5 * POLL).await;
     // A dead holder's count of permits binds nobody.
     let (taken, watched) = world.until(trier.service.lock("l").permits(2).try_acquire()).await;
     assert!(taken.unwrap().token() > guard.token());
@@ -232,7 +232,8 @@ async fn an_outage_shorter_than_a_failover_costs_nothing_and_a_long_one_ends_the
     // The worst moment: just before a renewal.
     world.pass(LEASE / 4 - POLL).await;
     clients.iter().for_each(|client| client.faults.cut_off());
-    world.pass(Duration::from_secs(15)).await;
+    // An election of 20 s, and two more to find its winner.
+    world.pass(Duration::from_secs(22)).await;
     clients.iter().for_each(|client| client.faults.heal());
     world.pass(LEASE).await;
     assert!(guard.is_held() && waiting.is_pending());

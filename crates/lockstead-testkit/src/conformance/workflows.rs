@@ -242,7 +242,7 @@ async fn an_attempt_that_takes_too_long_is_dropped(world: &World) {
         promised.push(valid_for.as_secs());
         world.pass(10 * SECOND).await;
     }
-    assert_eq!(promised, [25, 25, 20, 10]);
+    assert_eq!(promised, [37, 30, 20, 10]);
     let deposed_at = 40 * SECOND + attempt.grace();
     assert_eq!((ending(world, &run).await, world.now()), ("failed a:failed:1".into(), deposed_at));
 

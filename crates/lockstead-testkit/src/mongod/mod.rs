@@ -1,9 +1,11 @@
-//! A real `mongod` on loopback.
+//! Real MongoDB servers on loopback.
 
+mod cluster;
 mod dump;
 
 use std::{
     os::unix::fs::PermissionsExt,
+    process::Command,
     sync::{Arc, OnceLock},
 };
 
@@ -11,88 +13,98 @@ use bson::{Document, doc};
 use mongodb::Client;
 use tempfile::TempDir;
 
+pub use self::cluster::{ReplicaSet, Routers};
 use crate::{
     harness::{block_on, eventually},
     server::{Server, free_port},
 };
 
-/// A running `mongod` with data of its own.
+/// Which programs on `PATH` to run, by what follows `mongod` and `mongos` in their names.
+#[derive(Clone, Copy)]
+pub struct Release(pub &'static str);
+
+impl Release {
+    /// Plain `mongod` and `mongos`.
+    pub const USUAL: Self = Self("");
+
+    /// The name of one of its programs.
+    pub fn program(self, name: &str) -> String {
+        format!("{name}{}", self.0)
+    }
+}
+
+/// A running `mongod` with data of its own, or a `mongos`.
 pub struct Mongod {
     port: u16,
-    program: &'static str,
+    program: String,
     arguments: Vec<String>,
     server: Option<Server>,
     folder: TempDir,
-    /// For a `mongos`, the servers behind it.
-    _backing: Vec<Self>,
 }
 
-/// A replica set that the first test to need it starts, and the last to hold it stops.
+/// A deployment that the first test to need it starts, and the last to hold it stops: a one-node
+/// replica set, or with `LOCKSTEAD_TEST_SHARDED` set, two routers in front of two shards.
 #[derive(Clone, Default)]
-pub struct SharedMongod(Arc<OnceLock<Mongod>>);
+pub struct SharedMongod(Arc<OnceLock<Deployment>>);
+
+enum Deployment {
+    ReplicaSet(Mongod),
+    Sharded { routers: Routers, _shards: [Mongod; 2] },
+}
 
 impl SharedMongod {
-    /// The server, or with `LOCKSTEAD_TEST_SHARDED` set, a `mongos`. Blocks while it starts.
+    /// Whether it has routers.
+    pub fn is_sharded() -> bool {
+        std::env::var_os("LOCKSTEAD_TEST_SHARDED").is_some()
+    }
+
+    /// The server, or the first router. Blocks while it starts.
     pub fn get(&self) -> &Mongod {
-        let is_sharded = std::env::var_os("LOCKSTEAD_TEST_SHARDED").is_some();
-        self.0.get_or_init(if is_sharded { Mongod::two_shards } else { Mongod::replica_set })
+        &self.entries()[0]
+    }
+
+    /// The URL of the server, or of each router.
+    pub fn urls(&self) -> Vec<String> {
+        self.entries().iter().map(Mongod::url).collect()
+    }
+
+    fn entries(&self) -> &[Mongod] {
+        match self.0.get_or_init(Self::start) {
+            Deployment::ReplicaSet(mongod) => std::slice::from_ref(mongod),
+            Deployment::Sharded { routers, .. } => &routers.routers,
+        }
+    }
+
+    fn start() -> Deployment {
+        if !Self::is_sharded() {
+            return Deployment::ReplicaSet(Mongod::replica_set());
+        }
+        let names = ["shard0", "shard1"];
+        let shards = names.map(|name| Mongod::one_member(Release::USUAL, name, &["--shardsvr"]));
+        let addresses = [0, 1].map(|n| format!("{}/{}", names[n], shards[n].address()));
+        let routers = Routers::start(Release::USUAL, &addresses, &[free_port(), free_port()]);
+        Deployment::Sharded { routers, _shards: shards }
     }
 }
 
 impl Mongod {
     /// A server that is not part of a replica set.
     pub fn standalone() -> Self {
-        Self::start(tempfile::tempdir().unwrap(), &[])
+        Self::start(Release::USUAL, &[])
     }
 
     /// A one-node replica set.
     pub fn replica_set() -> Self {
-        Self::start(tempfile::tempdir().unwrap(), &["--replSet", "rs0"]).initiated()
-    }
-
-    /// A replica set of three, whose first member is the primary.
-    pub fn three_members() -> [Self; 3] {
-        let members =
-            [(); 3].map(|()| Self::start(tempfile::tempdir().unwrap(), &["--replSet", "rs0"]));
-        Self::initiate(&members);
-        members
-    }
-
-    /// A `mongos` in front of two shards and a configuration server, each of one node.
-    fn two_shards() -> Self {
-        let backing =
-            [("config", "--configsvr"), ("shard0", "--shardsvr"), ("shard1", "--shardsvr")].map(
-                |(name, role)| {
-                    let server =
-                        Self::start(tempfile::tempdir().unwrap(), &["--replSet", name, role]);
-                    let config =
-                        doc! { "_id": name, "members": [{ "_id": 0, "host": server.address() }] };
-                    eventually("a shard starts", || {
-                        server.command("admin", doc! { "replSetInitiate": &config }).ok()
-                    });
-                    (format!("{name}/{}", server.address()), server)
-                },
-            );
-        let mut router =
-            Self::launch("mongos", tempfile::tempdir().unwrap(), &["--configdb", &backing[0].0]);
-        for (shard, _) in &backing[1..] {
-            eventually("a shard joins", || {
-                router.command("admin", doc! { "addShard": shard }).ok()
-            });
-        }
-        router._backing = backing.into_iter().map(|(_, server)| server).collect();
-        router
+        Self::one_member(Release::USUAL, "rs0", &[])
     }
 
     /// A one-node replica set that requires a login, and has one user, `root`.
     pub fn with_root_password(password: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let key_file = folder.path().join("key");
+        let key_file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&key_file, "onlyfortests").unwrap();
         std::fs::set_permissions(&key_file, std::fs::Permissions::from_mode(0o400)).unwrap();
-        let mongod =
-            Self::start(folder, &["--replSet", "rs0", "--keyFile", key_file.to_str().unwrap()])
-                .initiated();
+        let options = ["--keyFile", key_file.path().to_str().unwrap()];
+        let mongod = Self::one_member(Release::USUAL, "rs0", &options);
         mongod
             .command("admin", doc! { "createUser": "root", "pwd": password, "roles": ["root"] })
             .unwrap();
@@ -109,65 +121,60 @@ impl Mongod {
         format!("mongodb://{}", self.address())
     }
 
-    fn start(folder: TempDir, options: &[&str]) -> Self {
-        let data = folder.path().display().to_string();
-        Self::launch(
-            "mongod",
-            folder,
-            &[&["--dbpath", &data, "--wiredTigerCacheSizeGB", "1"], options].concat(),
-        )
+    fn one_member(release: Release, set: &str, options: &[&str]) -> Self {
+        let server = Self::start(release, &[&["--replSet", set], options].concat());
+        let config = doc! { "_id": set, "members": [{ "_id": 0, "host": server.address() }] };
+        eventually("the set is initiated", || {
+            server.command("admin", doc! { "replSetInitiate": &config }).ok()
+        });
+        eventually("it has a primary", || server.is("isWritablePrimary").then_some(()));
+        server
     }
 
-    fn launch(program: &'static str, folder: TempDir, options: &[&str]) -> Self {
-        let port = free_port();
+    fn start(release: Release, options: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let data = folder.path().display().to_string();
+        let options = [&["--dbpath", &data, "--wiredTigerCacheSizeGB", "1"], options].concat();
+        Self::launch(release.program("mongod"), folder, free_port(), &options)
+    }
+
+    fn launch(program: String, folder: TempDir, port: u16, options: &[&str]) -> Self {
         let common = format!(
             "--port {port} --bind_ip 127.0.0.1 --nounixsocket --setParameter enableTestCommands=1"
         );
         let arguments =
             common.split(' ').chain(options.iter().copied()).map(String::from).collect();
-        let mut server =
-            Self { port, program, arguments, server: None, folder, _backing: Vec::new() };
+        let mut server = Self { port, program, arguments, server: None, folder };
         server.restart();
         server
     }
 
+    /// Kills the server.
+    pub fn kill(&mut self) {
+        self.server = None;
+    }
+
     /// Kills the server, and starts it again on the same data. Blocks until it listens.
     pub fn restart(&mut self) {
-        self.server = None;
+        self.kill();
         let log = self.folder.path().join("mongod.log");
-        self.server = Some(Server::start(self.program, &self.arguments, &log));
+        self.server = Some(Server::start(&self.program, &self.arguments, &log));
         eventually("mongod listens", || {
             std::net::TcpStream::connect(("127.0.0.1", self.port)).ok()
         });
     }
 
-    fn initiated(self) -> Self {
-        Self::initiate(std::slice::from_ref(&self));
-        self
+    /// Stops the server with SIGSTOP. Its connections stay open, and nothing answers.
+    pub fn freeze(&self) {
+        let status = self.command("admin", doc! { "serverStatus": 1 }).unwrap();
+        let kill = format!("kill -STOP {}", status.get_i64("pid").unwrap());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
-    /// Starts with one member, which needs no election, and adds the rest one at a time.
-    fn initiate(servers: &[Self]) {
-        let hello = |server: &Self, role| {
-            server.command("admin", doc! { "hello": 1 }).ok()?.get_bool(role).ok().filter(|is| *is)
-        };
-        let mut members = Vec::new();
-        for (id, server) in (0..).zip(servers) {
-            members.push(doc! { "_id": id, "host": server.address() });
-            let config = doc! { "_id": "rs0", "version": 10 * id + 1, "members": &members, "settings": { "heartbeatIntervalMillis": 200 } };
-            let (command, role) = if id == 0 {
-                ("replSetInitiate", "isWritablePrimary")
-            } else {
-                ("replSetReconfig", "secondary")
-            };
-            eventually(command, || servers[0].command("admin", doc! { command: &config }).ok());
-            eventually(role, || hello(server, role));
-        }
-        // A new member does not count towards a majority at first.
-        eventually("every member votes", || {
-            let status = servers[0].command("admin", doc! { "replSetGetStatus": 1 }).ok()?;
-            (status.get_i32("votingMembersCount").ok()? as usize == servers.len()).then_some(())
-        });
+    /// Whether the server answers `hello` with this flag set.
+    pub fn is(&self, role: &str) -> bool {
+        let hello = self.command("admin", doc! { "hello": 1 });
+        hello.is_ok_and(|hello| hello.get_bool(role).unwrap_or(false))
     }
 
     /// Runs a command, without logging in. Blocks.

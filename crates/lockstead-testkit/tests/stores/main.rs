@@ -7,11 +7,10 @@ mod embedded;
 mod fixtures;
 mod kubernetes;
 mod mongo;
-mod mongo_builds;
 mod replication;
 mod simulation;
 
-use std::{process::ExitCode, sync::Arc};
+use std::{cell::RefCell, process::ExitCode, sync::Arc};
 
 use futures_util::FutureExt;
 use lockstead::Backend;
@@ -41,9 +40,10 @@ fn main() -> ExitCode {
     });
     let server = mongod.clone();
     conformance::add(&mut suite, "mongodb", &["mongod"], Enforced, move || {
-        let url = server.get().url();
+        // Through routers, each client of a test has another than the one before it.
+        let urls = RefCell::new(server.urls().into_iter().cycle());
         Box::new(move || {
-            let url = url.clone();
+            let url = urls.borrow_mut().next().unwrap();
             async move { shared(MongoBackend::connect(&url).await) }.boxed_local()
         })
     });
@@ -58,7 +58,6 @@ fn main() -> ExitCode {
     embedded::add(&mut suite);
     fixtures::add(&mut suite);
     mongo::add(&mut suite, &mongod);
-    mongo_builds::add(&mut suite);
     replication::add(&mut suite);
     simulation::add(&mut suite);
     kubernetes::add(&mut suite);

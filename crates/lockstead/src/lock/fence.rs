@@ -150,7 +150,10 @@ impl Fence {
     ) -> Result<Attempt> {
         let (backend, (namespace, lock, token)) = (&table.backend, &self.0.grant);
         let lock_key = lock.key();
-        let stored = stored::fetch(backend, namespace, &lock_key, is_certain).await?;
+        let stored = match is_certain {
+            true => backend.read(|b| b.get_record(namespace, &lock_key)).await?,
+            false => backend.read(|b| b.peek_record(namespace, &lock_key)).await?,
+        };
         let mut grantor = Grantor::decode(lock, stored.as_ref())?;
         let fence = match grantor.fence_of(*token) {
             Some(fence @ None) => fence,

@@ -107,7 +107,7 @@ impl Lock {
     pub async fn status(&self) -> Result<LockStatus> {
         self.id.check()?;
         let (table, key) = (&self.table, self.id.key());
-        let record = table.backend.read(|b| b.peek_record(&table.namespace, &key)).await?;
+        let record = stored::fetch(&table.backend, &table.namespace, &key).await?;
         Ok(status(&self.id, &LockRecord::decode(record.as_ref())?, table.client.clock.wall()))
     }
 
@@ -121,7 +121,7 @@ impl Lock {
         // Fixed at the first look, so that a retry cannot hit a successor.
         let mut targets: Option<Vec<Entry>> = None;
         loop {
-            let stored = table.backend.read(|b| b.peek_record(&table.namespace, &key)).await?;
+            let stored = stored::fetch(&table.backend, &table.namespace, &key).await?;
             let mut record = LockRecord::decode(stored.as_ref())?;
             // A waiter with a fence has been relayed the lock, and the record has yet to say so.
             let is_meant = |entry: &&Entry| match token {

@@ -49,9 +49,10 @@ pub use self::{
 };
 use crate::Service;
 
-/// How long a holder that has stopped renewing keeps a lock, unless told otherwise. A MongoDB
-/// failover stops writes for about 10 s, and this rides one out.
-pub const DEFAULT_LEASE: Duration = Duration::from_secs(30);
+/// How long a holder that has stopped renewing keeps a lock, unless told otherwise. A holder
+/// rides out a store that is away for 7/12 of its lease. Here that is 26 s, and the election of a new
+/// MongoDB primary can take 20.
+pub const DEFAULT_LEASE: Duration = Duration::from_secs(45);
 
 /// The shortest lease. A shorter one leaves a renewal no time to reach the store and return.
 pub const MIN_LEASE: Duration = Duration::from_millis(500);

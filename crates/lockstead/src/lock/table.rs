@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::join_all, stream::BoxStream};
-use lockstead_core::{Error, ErrorKind, Namespace, Result, seam::Notice, time::Clock};
+use lockstead_core::{Error, Namespace, Result, seam::Notice, time::Clock};
 use tokio::{
     sync::{Notify, oneshot},
     task::AbortHandle,
@@ -203,7 +203,7 @@ impl LockTable {
                     if self.clock().now() >= give_up_at {
                         return Err(error);
                     }
-                    doubt = (error.kind() == ErrorKind::OutcomeUnknown).then_some(error);
+                    doubt = error.is_in_doubt().then_some(error);
                 }
                 result => return result,
             }

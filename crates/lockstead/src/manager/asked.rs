@@ -1,7 +1,7 @@
 //! What somebody asks for outright: to apply, and to remove. Both look at the real store, and both
 //! take their turn like everything else.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use lockstead_core::{
     Error, Namespace, Result,
@@ -48,6 +48,7 @@ impl Keeper {
         let rounds = async {
             let (mut wanted, mut created, mut is_first) =
                 (wanted.to_vec(), Vec::<Resource>::new(), true);
+            let mut warned = BTreeSet::new();
             loop {
                 let round = self.take_turn(&wanted, async |builds| {
                     if is_first {
@@ -57,13 +58,20 @@ impl Keeper {
                     self.round(&wanted, Occasion::Apply, builds).await
                 });
                 match round.await {
-                    Err(error) if error.is_transient() => trouble = Some(error),
+                    Err(error) if error.is_transient() => trouble = Some(error.to_string()),
                     outcome => {
                         let Outcome { items, created: fresh, .. } = outcome?;
                         for item in fresh {
                             if !created.contains(&item.resource) {
                                 report(ApplyEvent::Created(&item));
                                 created.push(item.resource);
+                            }
+                        }
+                        for warning in
+                            items.iter().flat_map(|item| item.warnings(self.name.as_str()))
+                        {
+                            if warned.insert(warning.clone()) {
+                                tracing::warn!("{warning}");
                             }
                         }
                         let ledger = self.read_ledger().await?.1;
@@ -73,7 +81,8 @@ impl Keeper {
                             item.is_pending()
                                 && item.resource.collection().is_none_or(|at| open.contains(&at))
                         };
-                        (unready, trouble) = (items.into_iter().filter(is_open).collect(), None);
+                        unready = items.into_iter().filter(is_open).collect();
+                        trouble = ledger.setback(&needs).map(str::to_owned);
                         if open.is_empty() && unready.is_empty() {
                             return match ledger.readiness(&needs) {
                                 Readiness::Failed(error) => Err(error),
@@ -162,7 +171,7 @@ impl Keeper {
     pub(crate) async fn republish(&self, spec: &CollectionSpec) -> Result<()> {
         let (backend, key, view) =
             (&self.cluster.backend, view_key(&spec.name), PublishedView::of(spec));
-        while let Some(record) = stored::fetch(backend, &self.namespace, &key, true).await?
+        while let Some(record) = backend.read(|b| b.get_record(&self.namespace, &key)).await?
             && record.value != stored::encode(&view)
         {
             let place = (&*key, Some(record.version));

@@ -84,6 +84,17 @@ impl Look<'_> {
         message
     }
 
+    /// Records why the latest attempt at some items failed for now, or that it did not.
+    pub(super) fn set_back(&self, ledger: &mut Ledger, items: &[Item], error: Option<&Error>) {
+        for label in items.iter().map(label) {
+            for id in self.ids(&label) {
+                if let Some(pending) = ledger.pending.get_mut(id) {
+                    pending.setback = error.map(Error::to_string);
+                }
+            }
+        }
+    }
+
     /// Brings the ledger up to date. A need with no item is one that nothing has to be done for.
     pub(super) fn record(&self, ledger: &mut Ledger, client: u64) {
         let pending: HashMap<_, _> = self
@@ -92,6 +103,14 @@ impl Look<'_> {
             .filter(|item| item.is_pending())
             .map(|item| (label(item), item))
             .collect();
+        for item in self.items {
+            if let Resource::Collection { collection } = &item.resource {
+                match item.read_only {
+                    Some(kind) => ledger.read_only.insert(collection.clone(), kind),
+                    None => ledger.read_only.remove(collection),
+                };
+            }
+        }
         for Need { id, label, source } in self.needs {
             ledger.looked.insert(source.clone(), (millis(self.wall), client));
             let Some(item) = pending.get(label) else {
@@ -111,6 +130,7 @@ impl Look<'_> {
                         done: item.done(),
                         total: item.progress().map(|so_far| so_far.total),
                         since: millis(self.wall),
+                        setback: None,
                     },
                 );
             }
@@ -251,7 +271,7 @@ impl Look<'_> {
             _ if memory.attempts.get(label).is_some_and(|attempts| *attempts >= MAX_ATTEMPTS) => {
                 Err(Error::new(
                     ErrorKind::Conflict,
-                    "the store has an index with the same keys and other options, such as a hidden one; change or drop that",
+                    "the store has an index with the same keys and other options; change or drop that",
                 ))
             }
             (_, _, Some(Action::Step(step))) => Ok(Some(step.clone())),
@@ -280,12 +300,7 @@ mod tests {
         /// The steps for a declared index `a`, given one of that shape called `name`.
         fn look(&mut self, seconds: u64, name: &str, state: IndexState) -> Vec<Step> {
             let spec = CollectionSpec::new("c".parse().unwrap()).index("a", &["a"]).unwrap();
-            let index = ObservedIndex {
-                name: name.into(),
-                shape: Some(spec.indexes[0].shape.clone()),
-                descends_arrays: false,
-                state,
-            };
+            let index = ObservedIndex::new(name.into(), Some(spec.indexes[0].shape.clone()), state);
             let mut actual = Actual::default();
             actual
                 .storage

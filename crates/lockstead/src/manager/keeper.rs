@@ -335,7 +335,7 @@ impl Keeper {
         outcome.map(Some)
     }
 
-    pub(super) async fn read_ledger(&self) -> Result<(Option<Version>, Ledger)> {
+    pub(crate) async fn read_ledger(&self) -> Result<(Option<Version>, Ledger)> {
         let (version, ledger): (_, Ledger) =
             stored::read(&self.cluster.backend, &self.namespace, LEDGER_KEY).await?;
         self.status.send_modify(|status| (status.ledger, status.trouble) = (ledger.clone(), None));
@@ -353,6 +353,17 @@ impl Keeper {
     /// Whether the ledger has this physical collection as ready.
     pub(crate) async fn knows_of(&self, source: &CollectionName) -> Result<bool> {
         Ok(self.read_ledger().await?.1.ready.contains(source.as_str()))
+    }
+
+    /// Whether the ledger, as last read, has this physical collection as one that can only be read.
+    pub(crate) fn knows_as_read_only(&self, source: &CollectionName) -> bool {
+        self.status.borrow().ledger.read_only.contains_key(source)
+    }
+
+    /// Why the latest attempt at some collections failed, if it did and will be repeated.
+    pub(crate) fn setback(&self, some: &[Wanted]) -> Option<String> {
+        let needs = self.current_needs(some).ok()?;
+        self.status.borrow().ledger.setback(&needs).map(str::to_owned)
     }
 
     pub(crate) async fn budget_scope(&self) -> Result<BudgetScope> {

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use lockstead_core::{CollectionName, Error, ErrorKind, IndexShape, Result};
+use lockstead_core::{CollectionName, Error, ErrorKind, IndexShape, Result, seam::ReadOnlyKind};
 use serde::{Deserialize, Serialize};
 
 use super::{Budget, Wanted};
@@ -81,7 +81,7 @@ pub(super) fn needs(wanted: &[Wanted], narrows: bool) -> Result<Vec<Need>> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     format: Format,
     /// The needs that were met when last looked at.
     pub(super) ready: BTreeSet<String>,
@@ -92,6 +92,12 @@ pub(super) struct Ledger {
     pub(super) heals: BTreeMap<String, u32>,
     /// When each collection was last looked at, by wall clock, and by which client.
     pub(super) looked: BTreeMap<CollectionName, (u64, u64)>,
+    /// The collections that were of a kind that can only be read.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) read_only: BTreeMap<CollectionName, ReadOnlyKind>,
+    /// Indexes of arrays that were ready before a pruning. They tell how an index was declared.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    array_indexes: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,6 +107,9 @@ pub(super) struct Pending {
     pub total: Option<u64>,
     /// When that last changed, by wall clock. Only for people to read.
     pub since: u64,
+    /// Why the latest attempt failed, if another may succeed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub setback: Option<String>,
 }
 
 impl Ledger {
@@ -120,6 +129,26 @@ impl Ledger {
         needs
             .iter()
             .filter(|need| !self.ready.contains(&need.id) && !self.failed.contains_key(&need.id))
+    }
+
+    /// Why the latest attempt at one of these needs failed, if it did.
+    pub(super) fn setback(&self, needs: &[Need]) -> Option<&str> {
+        needs.iter().find_map(|need| self.pending.get(&need.id)?.setback.as_deref())
+    }
+
+    /// The first of some shapes that an index of this collection was declared with.
+    pub(crate) fn declared_among<'a>(
+        &self,
+        collection: &CollectionName,
+        shapes: &'a [IndexShape],
+    ) -> Option<&'a IndexShape> {
+        [&self.ready, &self.array_indexes].into_iter().find_map(|ids| {
+            shapes.iter().find(|shape| {
+                // The id of one type's index goes on with its tags.
+                let start = format!("{collection} {shape}");
+                ids.range(start.clone()..).next().is_some_and(|id| id.starts_with(&start))
+            })
+        })
     }
 
     /// Who looked at a collection less than `period` ago, if anybody did.
@@ -144,7 +173,12 @@ impl Ledger {
             let mut words = id.split(' ');
             words.next() != Some(collection.as_str()) || keeps_views && words.next() == Some("view")
         };
-        self.ready.retain(is_other);
+        let forgotten = self.ready.extract_if(.., |id| !is_other(id));
+        self.array_indexes.extend(forgotten.filter(|id| id.contains("[]")));
+        if let Resource::Collection { .. } = removed {
+            self.array_indexes.retain(is_other);
+            self.read_only.remove(collection);
+        }
         self.pending.retain(|id, _| is_other(id));
         self.failed.retain(|id, _| is_other(id));
         self.heals.retain(|id, _| is_other(id));
@@ -174,6 +208,7 @@ impl Ledger {
             let stuck = still.filter(|still| *still >= budget.stuck_after / 2);
             let notes = [
                 item.cause.take(),
+                self.pending.get(id).and_then(|pending| pending.setback.clone()),
                 stuck.map(|still| format!("no progress for {}", humantime::format_duration(still))),
                 self.heals
                     .get(id)

@@ -19,10 +19,10 @@ use std::sync::{Arc, Mutex};
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::sync::Notify;
 
-use self::ledger::Ledger;
 pub(crate) use self::{
     budget::BudgetTable,
     keeper::{Keeper, Wanted},
+    ledger::Ledger,
     turn::Cluster,
 };
 pub use self::{

@@ -340,12 +340,17 @@ impl Keeper {
         (ledger, memory): (&mut Ledger, &mut Memory),
         outcome: &mut Outcome,
     ) -> Result<bool> {
+        look.set_back(ledger, &task.items, result.as_ref().err().filter(|e| e.is_transient()));
         match (result, task.items.as_slice()) {
             (Ok(()), items) => {
                 for item in items.iter().filter(|item| item.state == State::Missing) {
                     *memory.attempts.entry(label(item)).or_default() += 1;
                     outcome.created.push(item.clone());
                 }
+            }
+            // It may come from one of several indexes, which must not keep the others waiting.
+            (Err(error), items @ [_, _, ..]) if error.kind() == ErrorKind::Internal => {
+                memory.apart.extend(items.iter().map(label));
             }
             // A busy server means wait.
             (Err(error), _) if error.is_transient() => return Ok(false),

@@ -33,7 +33,7 @@ impl Keeper {
             // A look at everything lists the views below.
             let view = only.then(|| view_key(&spec.name));
             for key in view.into_iter().chain(spec.lockable.then(|| lockable_key(&spec.source))) {
-                let record = backend.read(|b| b.peek_record(namespace, &key)).await?;
+                let record = stored::fetch(backend, namespace, &key).await?;
                 actual.records.extend(record.map(|record| (key, record)));
             }
         }

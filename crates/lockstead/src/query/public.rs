@@ -17,6 +17,7 @@ use crate::{
     Collection, Service,
     schema::{CollectionSpec, PublishedView, view_key},
     service::Known,
+    stored,
 };
 
 /// A service as another one may read it.
@@ -63,8 +64,8 @@ impl PublicView {
     /// The collection as its owner published it. A reader's own declaration has no say.
     async fn collection(&self, name: &CollectionName) -> Result<Collection> {
         let (service, key) = (&self.0, view_key(name));
-        let record = service.backend().read(|b| b.peek_record(service.namespace(), &key)).await?;
-        let parse = |record: Record| crate::stored::decode::<PublishedView>(&record);
+        let record = stored::fetch(service.backend(), service.namespace(), &key).await?;
+        let parse = |record: Record| stored::decode::<PublishedView>(&record);
         let Some(view) = record.map(parse).transpose()?.filter(|view| !view.public.is_empty())
         else {
             let fault = format!(

@@ -8,6 +8,7 @@ use super::{Item, plan::lockable_key};
 use crate::{
     Collection, Service,
     manager::{Budget, BudgetScope, Readiness, StorageReport, Wanted},
+    stored,
 };
 
 /// How long a first write waits for its collection's indexes.
@@ -97,21 +98,58 @@ impl Collection {
         if let Some(is_lockable) = self.known.lockable.get() {
             return Ok(*is_lockable);
         }
-        // Each caller waits by itself, or the last would wait out the deadlines of all before it.
         let prepare = async {
-            let (wanted, service) = (self.wanted(), self.service.name());
-            let ready = self.service.keeper().ready(&wanted, false);
-            tokio::time::timeout(PREPARE_TIMEOUT, ready).await.map_err(|_| {
-                let place = format!("{service}/{}", self.name());
-                Error::unavailable(format!("{place} is not ready yet; `lockstead status` says why"))
-            })??;
+            self.await_storage().await?;
+            self.check_writable().await?;
             self.is_lockable().await
         };
         // Boxed, so that the rare path does not make every write's future large.
         Box::pin(prepare).await.inspect(|is_lockable| _ = self.known.lockable.set(*is_lockable))
     }
 
-    /// The same for a deletion, which is how the duplicates under a failed unique index go away.
+    /// Waits until the collection's storage is ready. A build gets minutes, and a store that keeps
+    /// turning the work down gets a call's deadline.
+    pub(crate) async fn await_storage(&self) -> Result<()> {
+        let keeper = self.service.keeper();
+        let wanted = self.wanted();
+        let not_ready = |why: &str| {
+            Error::unavailable(format!(
+                "{}/{} is not ready yet; {why}",
+                self.service.name(),
+                self.name()
+            ))
+        };
+        // Each caller waits by itself, or the last would wait out the deadlines of all before it.
+        let ready = async {
+            loop {
+                let limit = self.service.backend().limit();
+                if let Ok(ready) = tokio::time::timeout(limit, keeper.ready(&wanted, false)).await {
+                    return ready;
+                }
+                if let Some(setback) = keeper.setback(&wanted) {
+                    return Err(not_ready(&setback));
+                }
+            }
+        };
+        let ready = tokio::time::timeout(PREPARE_TIMEOUT, ready).await;
+        ready.map_err(|_| not_ready("`lockstead status` says why"))?
+    }
+
+    /// Refuses a kind of collection that can only be read.
+    async fn check_writable(&self) -> Result<()> {
+        let service = &self.service;
+        let source = &self.spec().source;
+        if !service.keeper().knows_as_read_only(source) {
+            return Ok(());
+        }
+        // It may have been replaced since the manager looked.
+        let only = Some(std::slice::from_ref(source));
+        let observed = service.backend().manage(|b| b.observe(service.namespace(), only)).await?;
+        let kind = observed.collections.get(source).and_then(|collection| collection.read_only);
+        kind.map_or(Ok(()), |kind| Err(kind.refusal(source.as_str())))
+    }
+
+    /// The same as [`prepare`](Self::prepare) for a deletion, which is how the duplicates under a failed unique index go away.
     pub(crate) async fn prepare_to_delete(&self) -> Result<bool> {
         match self.prepare().await {
             Err(error) if error.kind() == ErrorKind::Duplicate => self.is_lockable().await,
@@ -121,7 +159,7 @@ impl Collection {
 
     async fn is_lockable(&self) -> Result<bool> {
         let (service, key) = (&self.service, lockable_key(&self.spec().source));
-        Ok(service.backend().read(|b| b.peek_record(service.namespace(), &key)).await?.is_some())
+        Ok(stored::fetch(service.backend(), service.namespace(), &key).await?.is_some())
     }
 
     /// Fails, suggesting the nearest name, unless the collection's storage exists. It asks the

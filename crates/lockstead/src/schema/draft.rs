@@ -2,63 +2,99 @@
 
 use std::fmt::Write;
 
-use lockstead_core::{IndexName, Result, seam::ObservedIndex};
+use futures_util::TryStreamExt;
+use lockstead_core::{CollectionName, IndexSpec, Result};
 
-use crate::Store;
+use super::{PublishedView, VIEW_KEYS, inventory::StoredCollection, lockable_key};
+use crate::{Service, Store, stored};
+
+const UNNAMEABLE: &str = "is left out, since Lockstead cannot use its name";
 
 impl Store {
     /// A manifest that declares every collection and index in the store, so that applying it changes
-    /// nothing. An index of a kind that cannot be declared becomes a comment.
+    /// nothing. Whatever cannot be declared is named in a comment, which has a line of its own.
     pub async fn draft_manifest(&self) -> Result<String> {
         let mut text = String::new();
+        for database in self.unnameable_databases().await? {
+            let _ = writeln!(text, "# The database {database:?} {UNNAMEABLE}.");
+        }
         for service in self.services().await? {
-            for (collection, observed) in service
-                .backend()
-                .manage(|b| b.observe(service.namespace(), None))
-                .await?
-                .collections
-            {
-                let name = if collection.as_str().contains('.') {
-                    format!("\"{collection}\"")
-                } else {
-                    collection.to_string()
-                };
-                let _ = writeln!(text, "\n[services.{}.collections.{name}]", service.name());
-                let mut names = Vec::new();
-                let lines: Vec<_> =
-                    observed.indexes.iter().map(|index| line(index, &mut names)).collect();
-                if !lines.is_empty() {
-                    let _ = writeln!(text, "indexes = [\n  {}\n]", lines.join("\n  "));
-                }
-            }
+            service.draft(&mut text).await?;
         }
         Ok(text.trim_start().to_owned())
     }
 }
 
-fn line(index: &ObservedIndex, taken: &mut Vec<String>) -> String {
-    let Some(shape) = index.shape.as_ref().filter(|shape| shape.unique_among.is_empty()) else {
-        return format!(
-            "# {:?} cannot be declared here, and `apply --prune` would remove it.",
-            index.name
-        );
-    };
-    let name = declarable_name(&index.name, taken);
-    let fields =
-        toml::Value::Array(shape.fields.iter().map(|field| field.to_string().into()).collect());
-    format!(
-        "{{ name = \"{name}\", fields = {fields}{} }},",
-        if shape.unique { ", unique = true" } else { "" }
-    )
+impl Service {
+    async fn draft(&self, text: &mut String) -> Result<()> {
+        let service = self.name();
+        let inventory = self.inventory().await?;
+        let mut views = self.published_views().await?;
+        for name in &inventory.unnameable {
+            let _ = writeln!(text, "\n# {service}: the collection {name:?} {UNNAMEABLE}.");
+        }
+        for StoredCollection { spec, mut differences, .. } in inventory.collections {
+            let name = &spec.name;
+            let key = if name.as_str().contains('.') { quoted(name) } else { name.to_string() };
+            let _ = writeln!(text, "\n[services.{service}.collections.{key}]");
+
+            let is_whole = |(own, view): &mut (CollectionName, PublishedView)| {
+                own == name && view.source == *name && view.tag.is_none()
+            };
+            for (_, view) in views.extract_if(.., is_whole) {
+                let _ = writeln!(text, "public = {}", list(&view.public));
+            }
+            if stored::fetch(self.backend(), self.namespace(), &lockable_key(name)).await?.is_some()
+            {
+                text.push_str("lockable = true\n");
+            }
+            let (plain, typed): (Vec<_>, Vec<_>) =
+                spec.indexes.iter().partition(|index| index.shape.unique_among.is_empty());
+            if !plain.is_empty() {
+                let lines: Vec<_> = plain.into_iter().map(line).collect();
+                let _ = writeln!(text, "indexes = [\n  {}\n]", lines.join("\n  "));
+            }
+            for index in typed {
+                differences.push(format!(
+                    "the index {:?} of `{name}` covers one type",
+                    index.name.as_str()
+                ));
+            }
+            for difference in differences {
+                let _ = writeln!(text, "# {service}: {difference}. A manifest does not say that.");
+            }
+        }
+        for (name, PublishedView { source, .. }) in views {
+            let view = format!("`{name}` is a public view of one type in `{source}`");
+            let _ = writeln!(text, "\n# {service}: {view}. Declare it by hand.");
+        }
+        Ok(())
+    }
+
+    async fn published_views(&self) -> Result<Vec<(CollectionName, PublishedView)>> {
+        let records: Vec<_> =
+            stored::pages(self.backend(), self.namespace(), VIEW_KEYS, 512).try_concat().await?;
+        let mut views = Vec::new();
+        for record in records {
+            let name = record.key.strip_prefix(VIEW_KEYS[0]).unwrap_or_default().parse()?;
+            let view: PublishedView = stored::decode(&record)?;
+            if !view.public.is_empty() {
+                views.push((name, view));
+            }
+        }
+        Ok(views)
+    }
 }
 
-/// An index is adopted by its fields, so a name that a manifest does not allow can be changed.
-pub(crate) fn declarable_name(name: &str, taken: &mut Vec<String>) -> String {
-    let allowed = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
-    let mut name: String = name.chars().take(100).map(allowed).collect();
-    if name.parse::<IndexName>().is_err() || taken.contains(&name) {
-        name = format!("index{}_{name}", taken.len());
-    }
-    taken.push(name.clone());
-    name
+fn line(IndexSpec { name, shape }: &IndexSpec) -> String {
+    let unique = if shape.unique { ", unique = true" } else { "" };
+    format!("{{ name = {}, fields = {}{unique} }},", quoted(name), list(&shape.fields))
+}
+
+fn quoted(item: &impl ToString) -> String {
+    toml::Value::String(item.to_string()).to_string()
+}
+
+fn list(items: &[impl ToString]) -> String {
+    format!("[{}]", items.iter().map(quoted).collect::<Vec<_>>().join(", "))
 }

@@ -5,6 +5,7 @@
 
 mod apply;
 mod draft;
+mod inventory;
 mod manifest;
 mod plan;
 mod shared;
@@ -12,7 +13,7 @@ mod spec;
 
 pub use crate::manager::{Budget, BudgetScope, Piece, Readiness, StorageReport};
 pub use apply::ApplyEvent;
-pub(crate) use draft::declarable_name;
+pub(crate) use inventory::StoredCollection;
 pub use lockstead_core::{FieldPath, IndexField, IndexShape, IndexSpec, seam::Progress};
 pub use manifest::Manifest;
 pub(crate) use manifest::{Provision, line_at, reworded};

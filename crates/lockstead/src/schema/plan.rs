@@ -8,8 +8,8 @@ use std::{
 use lockstead_core::{
     CollectionName, FieldPath, IndexSpec, Result,
     seam::{
-        IndexState, NamespaceState, Observed, ObservedCollection, ObservedIndex, Progress, Record,
-        Step, UserState,
+        IndexState, NamespaceState, Observed, ObservedCollection, ObservedIndex, Progress,
+        ReadOnlyKind, Record, Step, UserState,
     },
 };
 use serde::{Deserialize, Serialize};
@@ -36,13 +36,15 @@ pub enum Resource {
     DocumentLocks { collection: CollectionName },
     /// The list of a collection's fields that other services may read.
     PublicView { collection: CollectionName, fields: Vec<FieldPath> },
+    /// Another program's collection, whose name Lockstead cannot use.
+    Unnameable { name: String },
 }
 
 impl Resource {
     /// The collection that it belongs to, unless it is the whole service's.
     pub fn collection(&self) -> Option<&CollectionName> {
         match self {
-            Self::Namespace | Self::User => None,
+            Self::Namespace | Self::User | Self::Unnameable { .. } => None,
             Self::Collection { collection }
             | Self::Index { collection, .. }
             | Self::DocumentLocks { collection }
@@ -57,6 +59,7 @@ impl fmt::Display for Resource {
             Self::Namespace => f.write_str("namespace"),
             Self::User => f.write_str("user"),
             Self::Collection { .. } => f.write_str("collection"),
+            Self::Unnameable { name } => write!(f, "collection {name:?}"),
             Self::Index { name, definition, .. } => write!(f, "index {name} {definition}"),
             Self::DocumentLocks { .. } => f.write_str("document locks"),
             Self::PublicView { fields, .. } => {
@@ -83,6 +86,8 @@ pub enum State {
     Failed,
     /// It exists and nothing here declares it. It is left alone.
     Undeclared,
+    /// It exists and cannot be declared. Not even pruning touches it.
+    Ignored,
 }
 
 /// One line of a plan.
@@ -97,6 +102,12 @@ pub struct Item {
     /// Why it has [failed](State::Failed), or is held up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
+    /// How it differs from what a declaration would have made, such as an index that is hidden.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// Its kind, if it is a collection that can only be read.
+    #[serde(skip)]
+    pub(crate) read_only: Option<ReadOnlyKind>,
     #[serde(skip)]
     pub(crate) action: Option<Action>,
     /// The state of its index, if it is one that exists.
@@ -109,7 +120,16 @@ pub struct Item {
 
 impl Item {
     fn new(resource: Resource, state: State, action: Option<Action>) -> Self {
-        Self { resource, state, cause: None, action, observed: None, is_own: false }
+        Self {
+            resource,
+            state,
+            cause: None,
+            notes: Vec::new(),
+            read_only: None,
+            action,
+            observed: None,
+            is_own: false,
+        }
     }
 
     /// The item for an index that exists, or for a collection by its index of keys.
@@ -139,6 +159,12 @@ impl Item {
             Some(collection) => format!("{service}/{collection} {}", self.resource),
             None => format!("{service} {}", self.resource),
         }
+    }
+
+    /// Its notes as sentences, if something declares it.
+    pub fn warnings(&self, service: &str) -> impl Iterator<Item = String> {
+        let notes = self.notes.iter().filter(|_| self.state != State::Undeclared);
+        notes.map(move |note| format!("{} {note}", self.describe(service)))
     }
 
     /// Whether `apply` has anything to do or to wait for here.
@@ -203,7 +229,7 @@ pub(crate) fn plan(
     desired: &[&CollectionSpec],
     observed: &Actual,
 ) -> Result<Vec<Item>> {
-    let Observed { namespace, narrows_indexes, collections, .. } = &observed.storage;
+    let Observed { namespace, narrows_indexes, collections, unnameable } = &observed.storage;
     let sources: BTreeSet<_> =
         desired.iter().map(|spec| &spec.source).chain(collections.keys()).collect();
     let mut items = Vec::new();
@@ -238,7 +264,7 @@ pub(crate) fn plan(
         let specs: Vec<_> = desired.iter().filter(|spec| spec.source == *source).collect();
         let (existing, first) = (collections.get(source), items.len());
         let resource = Resource::Collection { collection: source.clone() };
-        items.push(match existing.and_then(|existing| existing.key_index.as_ref()) {
+        let mut item = match existing.and_then(|existing| existing.key_index.as_ref()) {
             _ if specs.is_empty() => Item::new(resource, State::Undeclared, None),
             state @ (None | Some(IndexState::Failed(_))) => {
                 let create = Action::Step(Step::CreateCollection(source.clone()));
@@ -248,7 +274,12 @@ pub(crate) fn plan(
                 }
             }
             Some(state) => Item::built(resource, state),
-        });
+        };
+        if let Some(existing) = existing {
+            item.notes = existing.notes().collect();
+            item.read_only = existing.read_only;
+        }
+        items.push(item);
 
         let wanted = specs
             .iter()
@@ -281,6 +312,10 @@ pub(crate) fn plan(
                 items.push(published(resource, key, stored::encode(&view), observed));
             }
         }
+    }
+    for name in unnameable {
+        let item = Item::new(Resource::Unnameable { name: name.clone() }, State::Ignored, None);
+        items.push(Item { cause: Some("Lockstead cannot use its name".into()), ..item });
     }
     // Last, because a store may refuse a role on what does not exist.
     if let Some((variable, user)) = provision.password_env.as_ref().zip(observed.user) {
@@ -351,7 +386,7 @@ fn plan_indexes(
         let adopted = existing
             .iter()
             .filter(|index| index.serves(shape))
-            .min_by_key(|index| index.state != IndexState::Ready);
+            .min_by_key(|index| (index.state != IndexState::Ready, index.differences.len()));
         let beside =
             format!("{name:.100}_{:.8}", blake3::hash(shape.to_string().as_bytes()).to_hex());
         let is_own =
@@ -363,7 +398,11 @@ fn plan_indexes(
         };
         let resource = resource(&name, shape.to_string());
         items.push(match adopted {
-            Some(index) => Item { is_own, ..Item::built(resource, &index.state) },
+            Some(index) => Item {
+                is_own,
+                notes: index.differences.clone(),
+                ..Item::built(resource, &index.state)
+            },
             None => {
                 let spec = IndexSpec { name: name.parse()?, shape: shape.clone() };
                 Item::new(
@@ -381,7 +420,8 @@ fn plan_indexes(
             .shape
             .as_ref()
             .map_or_else(|| "(of another kind)".to_owned(), ToString::to_string);
-        items.push(Item::new(resource(&index.name, definition), State::Undeclared, None));
+        let item = Item::new(resource(&index.name, definition), State::Undeclared, None);
+        items.push(Item { notes: index.differences.clone(), ..item });
     }
     Ok(items)
 }
@@ -401,7 +441,7 @@ mod tests {
         let mut actual = Actual::default();
         if let Some((name, fields, state)) = existing {
             let shape = Some(beers(fields).indexes.remove(0).shape);
-            let index = ObservedIndex { name: name.into(), shape, descends_arrays: false, state };
+            let index = ObservedIndex::new(name.into(), shape, state);
             actual
                 .storage
                 .collections
@@ -453,15 +493,13 @@ mod tests {
     fn one_step_builds_every_declared_index_of_a_collection_and_no_other() {
         let spec = beers(&["style"]).index("by_abv", &["abv"]).unwrap();
         let all = spec.clone().index("theirs", &["name"]).unwrap().indexes;
-        let indexes = all.into_iter().map(|IndexSpec { name, shape }| ObservedIndex {
-            name: name.into(),
-            shape: Some(shape),
-            descends_arrays: false,
-            state: IndexState::Unbuilt(None),
+        let indexes = all.into_iter().map(|IndexSpec { name, shape }| {
+            ObservedIndex::new(name.into(), Some(shape), IndexState::Unbuilt(None))
         });
         let existing = ObservedCollection {
             key_index: Some(IndexState::Unbuilt(None)),
             indexes: indexes.collect(),
+            ..ObservedCollection::default()
         };
         let mut actual = Actual::default();
         actual.storage.collections.insert(spec.name.clone(), existing);

@@ -3,12 +3,12 @@
 //! It keeps no notes: what the target already has is compared and left, so it resumes after any
 //! interruption. The source is read twice, and must read the same both times.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use lockstead_core::{
-    Body, CollectionName, Document, Error, ErrorKind, IndexShape, IndexSpec, Key, Result,
-    seam::{Durability, Loaded, Observed, OnExisting, Outcome, RecordWrite},
+    Body, CollectionName, Document, Error, ErrorKind, Key, Result,
+    seam::{Durability, Loaded, Observed, OnExisting, Outcome, ReadOnlyKind, RecordWrite},
 };
 use serde::Serialize;
 use serde_json::json;
@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::{
     Collection, Service, grants, lock,
     manager::Wanted,
-    schema::{CollectionSpec, declarable_name},
+    schema::StoredCollection,
     stored::{self, Format},
 };
 
@@ -46,7 +46,7 @@ pub struct CopyProgress<'a> {
 pub struct Copied {
     /// Each physical collection.
     pub collections: Vec<CopiedCollection>,
-    /// What Lockstead cannot declare, such as a text index or a validator, and so left out.
+    /// What the copy lacks or does differently, such as a text index or a validator, a sentence each.
     pub left_out: Vec<String>,
     /// How many records of runs and public views there are.
     pub records: u64,
@@ -143,14 +143,16 @@ struct Copy<'a, P> {
 
 impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     async fn run(mut self) -> Result<Copied> {
-        let (observed, mut copied) = (self.source.observe_all().await?, Copied::default());
-        if let Some(name) = observed.unnameable.first() {
+        let inventory = self.source.inventory().await?;
+        if !inventory.unnameable.is_empty() {
             return Err(Error::invalid(format!(
-                "its collection {name:?} has a name that Lockstead cannot use, and would be left behind; rename it"
+                "nothing of it was copied, since Lockstead cannot use the names of its collections {:?}; rename them",
+                inventory.unnameable
             )));
         }
-        copied.left_out.clone_from(&observed.unmanaged);
-        let wanted = self.storage(&observed, &mut copied.left_out)?;
+        let names: Vec<_> = inventory.collections.iter().map(|one| one.spec.name.clone()).collect();
+        let mut copied = Copied::default();
+        let wanted = storage(inventory.collections, &mut copied.left_out);
         let mut resumed = Vec::new();
         for Wanted { spec, .. } in &wanted {
             resumed.push(self.clear_the_way(&spec.name).await?);
@@ -182,7 +184,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         }
         let (now, copy) = (tally_records(self.source).await?, tally_records(self.target).await?);
         verify("its runs and views", records, now, copy)?;
-        if !self.source.observe_all().await?.collections.keys().eq(observed.collections.keys()) {
+        if !self.source.observe_all().await?.collections.keys().eq(&names) {
             return Err(changed("its collections"));
         }
         lock::carry_floor(self.source.table(), self.target.table()).await?;
@@ -207,7 +209,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
             &[],
         )
         .await?;
-        let seen = stored::fetch(source.backend(), source.namespace(), &key, false).await;
+        let seen = stored::fetch(source.backend(), source.namespace(), &key).await;
         let _ = target.backend().write(|b| b.delete_record(target.namespace(), &key, None)).await?;
         seen?.map_or(Ok(()), |_| Err(Error::invalid("the target is the source itself")))
     }
@@ -216,34 +218,6 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     async fn permit_removal(&mut self, obstacle: &str) -> Result<()> {
         self.check_distinct().await?;
         if self.replaces { Ok(()) } else { Err(in_the_way(obstacle)) }
-    }
-
-    /// The collections and indexes that the source has.
-    fn storage(&self, observed: &Observed, skipped: &mut Vec<String>) -> Result<Vec<Wanted>> {
-        // MongoDB does not say which field of an index is an array, and a declaration does.
-        let mut declared: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for Wanted { spec, .. } in self.source.declared() {
-            declared.entry(spec.source.clone()).or_default().extend(spec.physical_indexes(false)?);
-        }
-        let mut wanted = Vec::new();
-        for (name, collection) in &observed.collections {
-            let (mut spec, mut names) = (CollectionSpec::new(name.clone()), Vec::new());
-            for index in &collection.indexes {
-                let mut shapes = declared.get(name).into_iter().flatten().map(|one| &one.shape);
-                let Some(shape) = shapes.find(|one| index.serves(one)).or(index.shape.as_ref())
-                else {
-                    skipped.push(format!("the index {} of `{name}`", index.name));
-                    continue;
-                };
-                let unique_among =
-                    if shape.unique { shape.unique_among.clone() } else { Vec::new() };
-                let shape = IndexShape { unique_among, ..shape.clone() };
-                let name = declarable_name(&index.name, &mut names).parse()?;
-                spec.indexes.push(IndexSpec { name, shape });
-            }
-            wanted.push(Wanted { spec, is_declared: false });
-        }
-        Ok(wanted)
     }
 
     /// Makes sure that the target has no document that the source lacks. Says whether it has any.
@@ -268,8 +242,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         let (source, target) = (self.source, self.target);
         let mut records = target.records();
         while let Some((key, value)) = records.try_next().await? {
-            let original =
-                source.backend().read(|b| b.peek_record(source.namespace(), &key)).await?;
+            let original = stored::fetch(source.backend(), source.namespace(), &key).await?;
             if original.and_then(|record| grants::dropped(&key, &record.value)) != Some(value) {
                 self.permit_removal(&format!("the record {key:?}")).await?;
                 let _ = target
@@ -323,6 +296,25 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         }
         Ok(tally)
     }
+}
+
+/// The collections and indexes to create for those of the source.
+fn storage(collections: Vec<StoredCollection>, left_out: &mut Vec<String>) -> Vec<Wanted> {
+    let mut wanted = Vec::new();
+    for StoredCollection { mut spec, read_only, differences } in collections {
+        if read_only == Some(ReadOnlyKind::View) {
+            left_out.push(format!("`{}` is a view, and is not copied", spec.name));
+            continue;
+        }
+        left_out
+            .extend(differences.iter().map(|one| format!("{one}; the copy does not keep that")));
+        // Only some stores narrow an ordinary index to one type.
+        for index in spec.indexes.iter_mut().filter(|index| !index.shape.unique) {
+            index.shape.unique_among.clear();
+        }
+        wanted.push(Wanted { spec, is_declared: false });
+    }
+    wanted
 }
 
 async fn tally_records(service: &Service) -> Result<Tally> {

@@ -308,7 +308,7 @@ impl Run<'_> {
         for Parsed { line, key, body } in batch {
             self.collection.write(key.clone(), Expect::Anything, body.clone()).await.map_err(
                 |error| {
-                    self.in_doubt = u64::from(error.kind() == ErrorKind::OutcomeUnknown);
+                    self.in_doubt = u64::from(error.is_in_doubt());
                     error.context(format!("line {line}"))
                 },
             )?;

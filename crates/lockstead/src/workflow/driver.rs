@@ -157,10 +157,12 @@ impl Driver {
             return Ok((remembered, sight));
         }
         let sight = sight.max(Sight::Peeked);
-        let Some(record) = self.engine.read(&live_key(self.live), sight == Sight::Certain).await?
-        else {
-            return Ok((None, sight));
+        let key = live_key(self.live);
+        let record = match sight {
+            Sight::Certain => self.engine.read(&key, true).await?,
+            _ => self.engine.peek(&key).await?,
         };
+        let Some(record) = record else { return Ok((None, sight)) };
         let view = View {
             version: record.version,
             live: Arc::new(stored::decode(&record)?),

@@ -77,9 +77,19 @@ impl Engine {
         self.table.clock().wall()
     }
 
-    /// Reads a record: linearizably if `is_certain`, and otherwise cheaply.
+    /// Reads a record as of every acknowledged write. If `is_certain`, no failover can take it back.
     pub(super) async fn read(&self, key: &str, is_certain: bool) -> Result<Option<Record>> {
-        stored::fetch(&self.table.backend, &self.table.namespace, key, is_certain).await
+        let LockTable { backend, namespace, .. } = &*self.table;
+        match is_certain {
+            true => backend.read(|b| b.get_record(namespace, key)).await,
+            false => stored::fetch(backend, namespace, key).await,
+        }
+    }
+
+    /// Reads a record that may be stale, as the basis of a conditional write.
+    pub(super) async fn peek(&self, key: &str) -> Result<Option<Record>> {
+        let LockTable { backend, namespace, .. } = &*self.table;
+        backend.read(|b| b.peek_record(namespace, key)).await
     }
 
     pub(super) async fn delete(&self, key: &str) -> Result<()> {
@@ -217,13 +227,16 @@ impl Engine {
             board.scans += 1;
             board.scans
         };
-        let mut records = self.records(LIVE_KEYS, PAGE);
-        while let Some(record) = records.try_next().await? {
-            self.take_in(&record);
-            let Some(live) = parse_live_key(&record.key) else { continue };
-            self.board().cell(live).is_dormant = false;
-            // This also moves tasks whose delay is over to their place in the order.
-            self.offer(live);
+        let LockTable { backend, namespace, .. } = &*self.table;
+        let mut pages = stored::peeked_pages(backend, namespace, LIVE_KEYS, PAGE);
+        while let Some(page) = pages.try_next().await? {
+            for record in page {
+                self.take_in(&record);
+                let Some(live) = parse_live_key(&record.key) else { continue };
+                self.board().cell(live).is_dormant = false;
+                // This also moves tasks whose delay is over to their place in the order.
+                self.offer(live);
+            }
         }
         let unseen = self.board().unseen_since(scan);
         // A list may be stale, so the driver makes sure.

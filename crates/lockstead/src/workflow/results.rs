@@ -36,7 +36,8 @@ impl Engine {
             (Some(Kept::Apart(size)), Some(token)) => result_key(root, token, *size),
             _ => return Ok(None),
         };
-        let record = match self.read(&key, false).await? {
+        // A result never changes, so any sight of it will do.
+        let record = match self.peek(&key).await? {
             None => self.read(&key, true).await?,
             found => found,
         };

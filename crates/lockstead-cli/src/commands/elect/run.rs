@@ -17,7 +17,7 @@ pub struct Args {
     #[arg(value_name = "SERVICE/NAME")]
     election: Qualified<String>,
     /// The lease: how long a leader that has died goes unreplaced
-    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    #[arg(long, default_value = "45s", value_parser = humantime::parse_duration, value_name = "DURATION")]
     ttl: Duration,
     #[command(flatten)]
     kubernetes: Kubernetes,

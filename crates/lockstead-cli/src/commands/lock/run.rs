@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(value_name = "SERVICE/NAME")]
     lock: Qualified<String>,
     /// The lease: how long others wait if this process dies. It renews itself
-    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    #[arg(long, default_value = "45s", value_parser = humantime::parse_duration, value_name = "DURATION")]
     ttl: Duration,
     /// How long to wait for the lock; 0s only tries [default: without limit]
     #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]

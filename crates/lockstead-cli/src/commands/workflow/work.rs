@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long, default_value_t = 1, value_name = "N")]
     concurrency: usize,
     /// The lease: how long a task waits for this process if it dies. It renews itself
-    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    #[arg(long, default_value = "45s", value_parser = humantime::parse_duration, value_name = "DURATION")]
     ttl: Duration,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,

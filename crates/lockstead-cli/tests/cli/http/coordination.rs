@@ -59,7 +59,7 @@ fn http_holds_survive_a_restart_and_closed_connections_leave_the_queue(shell: &S
     eventually("the place is taken over", || {
         (second.get("locks/l")["waiters"][0]["pid"] == second.job.id()).then_some(())
     });
-    assert_eq!(second.own("POST locks/l/renew", token(&held)).is(200)["valid_for_ms"], 25_000);
+    assert_eq!(second.own("POST locks/l/renew", token(&held)).is(200)["valid_for_ms"], 37_500);
     restarted.fenced(&held).is(204);
 
     restarted.own("POST locks/l/release", token(&held)).is(204);

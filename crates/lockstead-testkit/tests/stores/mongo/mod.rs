@@ -1,23 +1,23 @@
 //! What is particular to MongoDB, with the bare driver playing other programs.
 
-use std::{collections::BTreeSet, time::Duration};
+mod builds;
+mod failover;
+mod neighbours;
+mod refusals;
+
+use std::time::Duration;
 
 use bson::{Bson, Document, doc};
-use futures_util::{
-    TryStreamExt,
-    future::{LocalBoxFuture, join_all},
-};
+use futures_util::{TryStreamExt, future::LocalBoxFuture};
 use lockstead::{
-    ErrorKind::{Conflict, Incompatible, Invalid, LockLost, OutcomeUnknown},
+    ErrorKind::{Conflict, Incompatible, Invalid, LockLost},
     Service, Store, json,
-    lock::Lock,
     query::Parameters,
-    schema::State,
 };
 use lockstead_testkit::{
     conformance::{assert_fails, body, import, rows},
-    harness::{Suite, block_on, eventually},
-    mongod::{Mongod, SharedMongod},
+    harness::{Suite, block_on},
+    mongod::SharedMongod,
     named_async,
 };
 use mongodb::{Client, Database};
@@ -32,24 +32,28 @@ type Cases = &'static [(&'static str, for<'a> fn(&'a Site) -> LocalBoxFuture<'a,
 const CASES: Cases = named_async![
     a_conditional_write_notices_any_edit_by_another_program,
     an_existing_collection_works_in_place,
-    an_equivalent_index_is_adopted_and_a_clashing_one_is_explained,
     a_copy_names_what_it_cannot_carry,
     indexed_queries_read_few_documents,
     a_weak_url_does_not_weaken_any_acknowledged_write,
     a_holder_paused_inside_an_open_transaction_neither_blocks_takeover_nor_commits,
-    a_write_that_no_majority_confirms_is_reported_as_unknown,
 ];
 
 pub fn add(suite: &mut Suite, mongod: &SharedMongod) {
-    for (name, case) in CASES {
+    for (name, case) in [CASES, neighbours::CASES].concat() {
+        let name = format!("mongodb::server::{name}");
+        if SharedMongod::is_sharded() && name.ends_with("indexed_queries_read_few_documents") {
+            suite.skip(name, "mongos has no profiler");
+            continue;
+        }
         let mongod = mongod.clone();
-        suite.add(format!("mongodb::server::{name}"), &["mongod"], move || {
+        suite.add(name, &["mongod"], move || {
             let address = mongod.get().address();
             block_on(async { case(&Site::new(address).await).await });
         });
     }
-    let name = "mongodb::server::a_grant_that_a_failover_takes_back_was_never_handed_out";
-    suite.add(name.into(), &["mongod"], fail_over_with_an_unreplicated_grant);
+    builds::add(suite);
+    failover::add(suite);
+    refusals::add(suite);
 }
 
 /// A database of a test's own.
@@ -79,8 +83,8 @@ impl Site {
         self.database.run_command(command).await.unwrap()
     }
 
-    async fn admin(&self, command: Document) {
-        self.database.client().database("admin").run_command(command).await.unwrap();
+    async fn admin(&self, command: Document) -> Document {
+        self.database.client().database("admin").run_command(command).await.unwrap()
     }
 
     /// What the server's profiler saw during `work`.
@@ -164,30 +168,6 @@ async fn an_existing_collection_works_in_place(site: &Site) {
     );
 }
 
-async fn an_equivalent_index_is_adopted_and_a_clashing_one_is_explained(site: &Site) {
-    let theirs = [
-        doc! { "name": "theirs", "key": { "tags": 1 } },
-        doc! { "name": "unseen", "key": { "a": 1, "_id": 1 }, "hidden": true },
-    ];
-    site.run(doc! { "createIndexes": "c", "indexes": theirs.to_vec() }).await;
-    let service = site
-        .service(
-            "",
-            "indexes = [{ name = 'tags', fields = ['tags[]'] }, { name = 'a', fields = ['a'] }]",
-        )
-        .await;
-    let plan = service.plan().await.unwrap();
-    assert_eq!(
-        (plan[1].resource.to_string(), plan[1].state),
-        ("index theirs (tags[])".into(), State::Ready)
-    );
-    assert_fails(
-        service.apply(Duration::from_secs(60), |_| {}).await,
-        Conflict,
-        "same keys and other options",
-    );
-}
-
 async fn a_copy_names_what_it_cannot_carry(site: &Site) {
     let expiring = doc! { "name": "ttl", "key": { "at": 1 }, "expireAfterSeconds": 60 };
     for command in [
@@ -200,7 +180,8 @@ async fn a_copy_names_what_it_cannot_carry(site: &Site) {
     let target = file.service("copy").unwrap();
     let left_out = source.copy_to(&target, false, |_| {}).await.unwrap().left_out.join("; ");
     assert!(
-        left_out.contains("validator of `c`") && left_out.contains("expiry of the index ttl"),
+        left_out.contains("`c` has a validator")
+            && left_out.contains("\"ttl\" of `c` lets documents expire"),
         "{left_out}"
     );
     site.database.create_collection("order items").await.unwrap();
@@ -343,79 +324,4 @@ async fn a_holder_paused_inside_an_open_transaction_neither_blocks_takeover_nor_
     frozen.send_replace(false);
     assert_fails(late.await.unwrap(), LockLost, "refused the fence");
     assert_eq!(body(&items, "k").await, Some(json!({"by": "successor"})));
-}
-
-async fn a_write_that_no_majority_confirms_is_reported_as_unknown(site: &Site) {
-    let service = site.service("appName=doubt", "").await;
-    let items = service.collection("c").unwrap();
-    items.insert("warm", json!({})).await.unwrap();
-    service.lock("l").acquire().await.unwrap().release().await.unwrap();
-    let fail = |command| {
-        let data = doc! { "failCommands": [command], "appName": "lockstead doubt", "writeConcernError": { "code": 64, "errmsg": "timed out" } };
-        site.admin(
-            doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data },
-        )
-    };
-    fail("insert").await;
-    assert_fails(items.insert("k", json!({})).await, OutcomeUnknown, "may or may not");
-
-    fail("update").await;
-    let guard = service.lock("l").try_acquire().await.unwrap();
-    fail("commitTransaction").await;
-    items.fenced(&guard).insert("once", json!({})).await.unwrap();
-    let status = service.lock("l").status().await.unwrap();
-    assert_eq!((status.holders.len(), status.waiters.len()), (1, 0));
-}
-
-fn fail_over_with_an_unreplicated_grant() {
-    let members = Mongod::three_members();
-    let [primary, secondaries @ ..] = &members;
-    let replication = |mode: &str| {
-        for secondary in secondaries {
-            secondary
-                .command("admin", doc! { "configureFailPoint": "stopReplProducer", "mode": mode })
-                .unwrap();
-        }
-    };
-    // The servers are driven from this thread, so the clients need others.
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    let hosts = members.each_ref().map(Mongod::address).join(",");
-    let lock = || {
-        let url =
-            format!("mongodb://{hosts}/?w=1&readPreference=secondary&heartbeatFrequencyMS=500");
-        runtime.block_on(Store::open(&url)).unwrap().service("s").unwrap().lock("l")
-    };
-    let (first, second) = (lock(), lock());
-    let cycle = |lock: Lock| async move {
-        let guard = lock.acquire().await.unwrap();
-        let token = guard.token();
-        guard.release().await.map(|()| token).unwrap()
-    };
-    let mut tokens = vec![runtime.block_on(cycle(first.clone()))];
-
-    replication("alwaysOn");
-    let doomed = runtime.spawn(cycle(first.clone()));
-    eventually("the primary has the grant", || {
-        runtime.block_on(second.status()).unwrap().holders.pop()
-    });
-    assert!(!doomed.is_finished());
-    primary
-        .command(
-            "admin",
-            doc! { "replSetStepDown": 60, "force": true, "secondaryCatchUpPeriodSecs": 0 },
-        )
-        .unwrap();
-    // One that is behind both others gets no vote.
-    let successor = eventually("another member stands", || {
-        secondaries.iter().find(|one| one.command("admin", doc! { "replSetStepUp": 1 }).is_ok())
-    });
-    // Ends its catch-up, which would fetch the grant after all.
-    let _ = successor.command("admin", doc! { "replSetAbortPrimaryCatchUp": 1 });
-    replication("off");
-
-    let load =
-        [&first, &second].repeat(5).into_iter().map(|lock| runtime.spawn(cycle(lock.clone())));
-    tokens.extend(runtime.block_on(join_all(load.chain([doomed]))).into_iter().map(Result::unwrap));
-    assert_eq!(tokens.iter().min(), tokens.first());
-    assert_eq!(BTreeSet::from_iter(&tokens).len(), 12);
 }

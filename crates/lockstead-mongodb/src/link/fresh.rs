@@ -1,0 +1,185 @@
+//! Carrying out the rules of [`trust`](super::trust), and the slower way through routers.
+//!
+//! A router hides which primary answered. So there each read is preceded by a confirmation of its
+//! own, and then waits for that confirmation's cluster time, which no deposed primary reaches.
+
+use std::{sync::atomic::Ordering, time::Duration};
+
+use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
+use lockstead_core::{Error, Result, locked};
+use mongodb::{Database, options::ServerAddress};
+
+use super::{
+    Link, Needs, Sent, TIME_LIMIT, now,
+    trust::{Proof, Term},
+    with_time_limit,
+    write::durable,
+};
+use crate::{Target, convert, database_of, error, register};
+
+/// One call's evidence that its answer is not stale. A write that changes nothing needs it as much
+/// as a read does, since no majority confirms such a write.
+pub(crate) struct Freshness<'a> {
+    link: &'a Link,
+    target: &'a Target,
+    began: Duration,
+    proof: Option<Proof>,
+}
+
+impl Freshness<'_> {
+    /// Makes sure that there is a proof for the next request.
+    pub(crate) async fn prove(&mut self) -> Result<()> {
+        if self.proof.is_none() {
+            self.proof = Some(Box::pin(self.link.prove(self.target, self.began)).await?);
+        }
+        Ok(())
+    }
+
+    /// The cluster time that the next request must wait for, if any.
+    pub(crate) fn after(&self) -> Option<Timestamp> {
+        match self.proof {
+            Some(Proof::After(time)) => Some(time),
+            _ => None,
+        }
+    }
+
+    /// Whether the answer of this server is fresh. If not, the request needs a new proof.
+    pub(crate) fn accepts(&mut self, server: Option<&ServerAddress>) -> bool {
+        if let Some(Proof::Server(trusted)) = &self.proof
+            && server != Some(trusted)
+        {
+            locked(&self.link.0.trust).distrust(trusted);
+            self.proof = None;
+        }
+        self.proof.is_some()
+    }
+
+    /// Starts the next lease in the background, if this one is nearly over.
+    pub(super) fn renew_in_time(&self) {
+        let link = self.link;
+        if matches!(self.proof, Some(Proof::Server(_)))
+            && locked(&link.0.trust).is_due_for_renewal(self.began)
+            && !link.0.is_renewing_trust.swap(true, Ordering::Relaxed)
+        {
+            let link = link.clone();
+            let database = database_of(self.target);
+            tokio::spawn(async move {
+                // After a failure, the next read asks for itself and gets the error.
+                let _ = link.confirm(&database).await;
+                link.0.is_renewing_trust.store(false, Ordering::Relaxed);
+            });
+        }
+    }
+}
+
+impl Link {
+    /// Begins a call on `target`, with the proof that is at hand, if any.
+    pub(crate) fn freshness<'a>(&'a self, target: &'a Target) -> Freshness<'a> {
+        let began = now();
+        Freshness { link: self, target, began, proof: self.proof(began) }
+    }
+
+    fn is_routed(&self) -> bool {
+        self.0.topology.borrow().is_routed()
+    }
+
+    /// Callers that need a proof at the same moment share one confirmation.
+    async fn prove(&self, target: &Target, began: Duration) -> Result<Proof> {
+        if self.is_routed() {
+            let confirm = self.clone().confirm_through_router(target.clone());
+            let shared = self.0.routed_confirmations.share(target.namespace().to_string(), confirm);
+            return shared.await.map(Proof::After);
+        }
+        loop {
+            if let Some(proof) = self.proof(began) {
+                return Ok(proof);
+            }
+            let link = self.clone();
+            let database = database_of(target);
+            let confirm = async move {
+                // The confirmation that this one has waited for may be enough.
+                if link.proof(began).is_none() { link.confirm(&database).await } else { Ok(()) }
+            };
+            self.0.confirmations.share((), confirm).await?;
+        }
+    }
+
+    fn proof(&self, began: Duration) -> Option<Proof> {
+        locked(&self.0.trust).proof(began)
+    }
+
+    /// Has a majority confirm the primary, which a linearizable read does even for a user who
+    /// cannot write.
+    async fn confirm(&self, database: &Database) -> Result<()> {
+        let sent = now();
+        let nothing = rawdoc! { "find": register::COLLECTION, "filter": { "_id": false } };
+        let (_, server) = self.read_linearizably(database, nothing).await?;
+        let server =
+            server.ok_or_else(|| Error::internal("MongoDB: the driver named no server"))?;
+        locked(&self.0.trust).confirm(server, sent);
+        Ok(())
+    }
+
+    /// The same for the primaries of a collection's shards. Returns the time that they confirmed.
+    async fn confirm_through_router(self, target: Target) -> Result<Timestamp> {
+        let any = rawdoc! {
+            "find": target.name(), "projection": { "_id": 1 }, "limit": 1, "singleBatch": true,
+        };
+        let (reply, _) = self.read_linearizably(&database_of(&target), any).await?;
+        reply.get_timestamp("operationTime").map_err(convert::unreadable)
+    }
+
+    /// Runs a `find` for one document, and returns the reply and the server that gave it.
+    pub(crate) async fn read_linearizably(
+        &self,
+        database: &Database,
+        mut find: RawDocumentBuf,
+    ) -> Result<(RawDocumentBuf, Option<ServerAddress>)> {
+        find.append(cstr!("readConcern"), rawdoc! { "level": "linearizable" });
+        let find = with_time_limit(find, TIME_LIMIT);
+        let attempt = || async {
+            let request = super::read::run(database.clone(), find.clone());
+            tokio::select! {
+                biased;
+                sent = self.send(Needs::Majority, request) => sent,
+                never = self.hasten_journal(database) => never,
+            }
+        };
+        let (reply, server) = self.repeat_sending(attempt).await?;
+        Ok((reply.map_err(error::of_read)?, server))
+    }
+
+    /// A linearizable read waits for a write of the server's own to reach the journal, which an
+    /// idle server flushes only every 100 ms. A durable write that matches nothing makes it flush.
+    async fn hasten_journal<T>(&self, database: &Database) -> T {
+        for pause in [1, 4, 16] {
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+            if self.0.topology.borrow().has_primary() != Ok(true) {
+                continue;
+            }
+            let nothing = rawdoc! { "q": { "_id": false }, "u": {} };
+            let flush = durable(rawdoc! { "update": register::COLLECTION, "updates": [nothing] });
+            let flush = super::read::run(database.clone(), with_time_limit(flush, TIME_LIMIT));
+            let _: Result<Sent<_>> = self.send(Needs::Majority, flush).await;
+        }
+        std::future::pending().await
+    }
+
+    /// Takes in that a majority has confirmed a change that was sent to `server` at `sent`.
+    pub(crate) fn note_confirmed(&self, server: Option<&ServerAddress>, sent: Duration) {
+        if let Some(server) = server.filter(|_| !self.is_routed()) {
+            locked(&self.0.trust).confirm(server.clone(), sent);
+        }
+    }
+
+    /// Waits until a write may be acknowledged that a primary has just answered, in `term` if known.
+    pub(crate) async fn outwait_readers(&self, term: Option<Term>) {
+        if self.is_routed() {
+            return;
+        }
+        let safe_at = locked(&self.0.trust).acknowledge_at(term, now());
+        if let Some(wait) = safe_at.checked_sub(now()) {
+            tokio::time::sleep(wait).await;
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The statements of one transaction, up to its commit.
+
+use std::sync::Arc;
+
+use bson::{RawDocumentBuf, Timestamp, oid::ObjectId, rawdoc};
+use lockstead_core::{
+    Error, ErrorKind, Result, Revision,
+    seam::{Change, Commit, Expect},
+};
+use mongodb::{
+    ClientSession, Database,
+    error::{self as driver, TRANSIENT_TRANSACTION_ERROR},
+    options::{ReadConcern, WriteConcern},
+};
+
+use crate::{
+    convert, error,
+    link::{TIME_LIMIT, Written, first_batch, with_time_limit},
+    register,
+    statement::{self, KeySource},
+};
+
+/// Why a transaction has not committed.
+pub(crate) enum Failure {
+    /// Another would end the same way.
+    Refused(Error),
+    /// Another writer was in its way.
+    Conflict,
+    /// Its server has gone.
+    Failover(Error),
+    /// See [`statement::needs_stored_key`].
+    NeedsStoredKey,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<driver::Error> for Failure {
+    fn from(error: driver::Error) -> Self {
+        if error::is_failover(&error) || error::code(&error) == Some(error::TIME_LIMIT_EXPIRED) {
+            Self::Failover(error::of_read(error))
+        } else if error.contains_label(TRANSIENT_TRANSACTION_ERROR) {
+            Self::Conflict
+        } else {
+            Self::Refused(error::of_read(error))
+        }
+    }
+}
+
+/// Whether a refusal says something about the stored data, which a deposed primary can get wrong.
+pub(crate) fn depends_on_data(error: &Error) -> bool {
+    use ErrorKind::{Conflict, Duplicate, LockLost, NotFound};
+    matches!(error.kind(), Conflict | Duplicate | LockLost | NotFound)
+}
+
+/// A transaction that only has to be committed.
+pub(crate) struct Staged {
+    pub session: ClientSession,
+    /// See [`hold`]. It is to be aborted once the commit has ended.
+    pub holder: Option<ClientSession>,
+    /// The term of the primary that has it.
+    pub term: Option<ObjectId>,
+    pub has_changed: bool,
+}
+
+/// Checks a commit's fences and revisions, and writes its changes.
+pub(crate) async fn stage(
+    database: Database,
+    commit: Arc<Commit>,
+    key_source: KeySource,
+    after: Option<Timestamp>,
+) -> Result<Staged, Failure> {
+    let mut main = Transaction::begin(&database, after).await?;
+    let holder = async {
+        main.touch_fences(&commit.fences).await?;
+        let mut unchanged = Vec::new();
+        let mut changed = 0;
+        for change in &commit.changes {
+            if main.apply(change, key_source).await? {
+                changed += 1;
+            } else if let Some(body) = &change.body {
+                unchanged.push((change, convert::revision(body)));
+            }
+        }
+        match changed > 0 && !unchanged.is_empty() {
+            true => hold(&database, &unchanged).await.map(Some),
+            false => Ok(None),
+        }
+    };
+    match holder.await {
+        Ok(holder) => {
+            let Transaction { session, term, has_changed, .. } = main;
+            Ok(Staged { session, holder, term, has_changed })
+        }
+        Err(failure) => {
+            abort(main.session).await;
+            Err(failure)
+        }
+    }
+}
+
+/// Keeps others from changing the documents that a commit leaves as they are, until it has ended.
+///
+/// Only a write does that, and change streams would show one that was committed. So a second
+/// transaction deletes them, and is never committed. It begins after the first has made its writes:
+/// of two commits that each depend on what the other changes, at least one then meets a conflict.
+async fn hold(
+    database: &Database,
+    documents: &[(&Change, Revision)],
+) -> Result<ClientSession, Failure> {
+    let mut holder = Transaction::begin(database, None).await?;
+    let held = async {
+        for (change, revision) in documents {
+            let selector = statement::selector(&change.key)?;
+            let collection = change.collection.as_str();
+            let remove = rawdoc! { "findAndModify": collection, "query": selector, "remove": true };
+            let reply = holder.run(remove).await?;
+            let found = reply.get_document("value").ok().map(convert::to_document).transpose()?;
+            if found.is_none_or(|found| found.revision != *revision) {
+                return Err(Failure::Conflict);
+            }
+        }
+        Ok(())
+    };
+    match held.await {
+        Ok(()) => Ok(holder.session),
+        Err(failure) => {
+            abort(holder.session).await;
+            Err(failure)
+        }
+    }
+}
+
+pub(crate) async fn abort(mut session: ClientSession) {
+    // If the abort is lost, the transaction is cleared as a stalled one.
+    let _ = session.abort_transaction().await;
+}
+
+struct Transaction<'a> {
+    database: &'a Database,
+    session: ClientSession,
+    term: Option<ObjectId>,
+    has_changed: bool,
+}
+
+impl<'a> Transaction<'a> {
+    async fn begin(database: &'a Database, after: Option<Timestamp>) -> driver::Result<Self> {
+        let mut session = database.client().start_session().await?;
+        if let Some(time) = after {
+            session.advance_operation_time(time);
+        }
+        let mut durable = WriteConcern::majority();
+        durable.journal = Some(true);
+        // `local` reads one snapshot too, the primary's latest. With `snapshot` a router would
+        // choose the time, and may not have heard of a write through another router.
+        let begin = session.start_transaction().read_concern(ReadConcern::local());
+        begin.write_concern(durable).max_commit_time(TIME_LIMIT).await?;
+        Ok(Self { database, session, term: None, has_changed: false })
+    }
+
+    async fn run(&mut self, command: RawDocumentBuf) -> driver::Result<RawDocumentBuf> {
+        let request = self.database.run_raw_command(with_time_limit(command, TIME_LIMIT));
+        request.session(&mut self.session).as_raw().await
+    }
+
+    async fn write(&mut self, command: RawDocumentBuf) -> Result<Written, Failure> {
+        let written = Written::parse(&self.run(command).await?)?;
+        self.term = written.election_id;
+        self.has_changed |= written.has_changed();
+        Ok(written)
+    }
+
+    async fn touch_fences(&mut self, fences: &[String]) -> Result<(), Failure> {
+        for fence in fences {
+            // Reading is not enough: only a change conflicts with the delete that revokes a fence.
+            let touch = rawdoc! { "q": { "_id": &**fence }, "u": { "$inc": { "commits": 1_i64 } } };
+            let command = rawdoc! { "update": register::COLLECTION, "updates": [touch] };
+            let written = self.write(command).await?;
+            if let Some(refusal) = written.refusal() {
+                return Err(error::of_code(refusal.code, &refusal.message).into());
+            } else if written.count == 0 {
+                return Err(Commit::fence_refused().into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries out one change, and says whether that changed anything.
+    async fn apply(&mut self, change: &Change, key_source: KeySource) -> Result<bool, Failure> {
+        if let Expect::Revision(expected) = change.expect {
+            change.check(self.revision_of(change).await?)?;
+            if change.body.as_ref().map(convert::revision) == Some(expected) {
+                return Ok(false);
+            }
+        }
+        let written = self.write(statement::command(change, key_source)?).await?;
+        if statement::needs_stored_key(&written, key_source) {
+            return Err(Failure::NeedsStoredKey);
+        }
+        statement::check(change, &written)?;
+        Ok(written.has_changed())
+    }
+
+    async fn revision_of(&mut self, change: &Change) -> Result<Option<Revision>, Failure> {
+        let reply = self.run(statement::find(change.collection.as_str(), &change.key)?).await?;
+        let found = first_batch(&reply)?.pop().map(convert::to_document).transpose()?;
+        Ok(found.map(|document| document.revision))
+    }
+}
