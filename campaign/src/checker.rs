@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::{
     client::{ACCOUNTS, ONCE, OPENING_BALANCE},
     history::{Event, Grant, Time},
+    reads::WRITES,
     survey::Survey,
 };
 
 pub const SKEW: &str = "seconds between the furthest wall clocks";
+pub const LOST: &str = "locks lost by holders that never let go";
 
 #[derive(Default)]
 pub struct Verdict {
@@ -44,10 +46,37 @@ fn tenures(history: &[Event]) -> BTreeMap<&Grant, Tenure> {
     tenures
 }
 
+/// For each register, when each write was acknowledged and the highest value by then, in order.
+fn acknowledged(history: &[Event]) -> BTreeMap<&str, Vec<(Time, u64)>> {
+    let mut registers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let mut inserts = Vec::new();
+    for event in history {
+        match event {
+            Event::Wrote { register, value, at } => {
+                registers.entry(register.as_str()).or_default().push((*at, *value));
+            }
+            Event::Acknowledged { at, .. } => inserts.push(*at),
+            _ => {}
+        }
+    }
+    inserts.sort_unstable();
+    registers.insert(WRITES, inserts.into_iter().zip(1..).collect());
+    for writes in registers.values_mut() {
+        writes.sort_unstable();
+        let mut highest = 0;
+        for (_, value) in writes {
+            highest = highest.max(*value);
+            *value = highest;
+        }
+    }
+    registers
+}
+
 pub fn judge(history: &[Event], store: &Survey) -> Verdict {
     let (mut verdict, tenures) = (Verdict::default(), tenures(history));
     verdict.judge_grants(&tenures);
     verdict.judge_writes(history, &tenures, store);
+    verdict.judge_reads(history);
     verdict.judge_runs(history, store);
     if store.total_balance != ACCOUNTS * OPENING_BALANCE {
         verdict
@@ -117,7 +146,7 @@ impl Verdict {
                         }
                     }
                 }
-                Event::Acknowledged { id } => {
+                Event::Acknowledged { id, .. } => {
                     self.count("acknowledged writes");
                     if !store.writes.contains(id) {
                         self.violations.push(format!("an acknowledged write is lost: {id}"));
@@ -134,6 +163,7 @@ impl Verdict {
                 Event::Refused { id } if store.writes.contains(id) => {
                     self.violations.push(format!("a refused write committed: {id}"));
                 }
+                Event::Lost { .. } => self.count(LOST),
                 Event::Applied { collection } => {
                     self.count("applies");
                     if !store.indexed.contains(collection) {
@@ -141,6 +171,21 @@ impl Verdict {
                     }
                 }
                 _ => {}
+            }
+        }
+    }
+
+    fn judge_reads(&mut self, history: &[Event]) {
+        let registers = acknowledged(history);
+        for event in history {
+            let Event::Read { how, register, value, began } = event else { continue };
+            self.count("values read");
+            let writes = registers.get(register.as_str()).map_or(&[][..], Vec::as_slice);
+            let earlier = &writes[..writes.partition_point(|(at, _)| at < began)];
+            if let Some((_, least)) = earlier.last().filter(|(_, least)| value < least) {
+                self.violations.push(format!(
+                    "a read missed an acknowledged write: {how} of {register} gave {value} after {least}"
+                ));
             }
         }
     }
@@ -204,6 +249,12 @@ mod tests {
         let holds = |token, at, until| Event::Holds { grant: grant(token), at, until };
         let (id, run, task) = (String::from("w"), String::from("r"), String::from(ONCE));
         let starts = |saw| Event::Starts { run: run.clone(), task: task.clone(), saw };
+        let read = |register: &str, value, began| Event::Read {
+            how: "get".into(),
+            register: register.into(),
+            value,
+            began,
+        };
         let results = ["a", "b", "c", ONCE].map(|task| (task.to_owned(), json!(1)));
         let store = Survey {
             total_balance: ACCOUNTS * OPENING_BALANCE,
@@ -219,6 +270,12 @@ mod tests {
             Event::Sends { id: id.clone(), grant: grant(1), at: 5 },
             Event::Submitted { run: run.clone() },
             starts(json!({ "a": 1 })),
+            Event::Acknowledged { id: id.clone(), at: 6 },
+            Event::Wrote { register: "n".into(), value: 2, at: 10 },
+            Event::Wrote { register: "n".into(), value: 1, at: 11 },
+            read("n", 0, 10),
+            read("n", 2, 12),
+            read(WRITES, 0, 6),
         ];
         assert_eq!(judge(&sound, &store).violations, [""; 0]);
         assert!(
@@ -234,7 +291,9 @@ mod tests {
                 Event::Sends { id: id.clone(), grant: grant(1), at: 21 },
                 "a fenced write committed after",
             ),
-            (Event::Acknowledged { id: "other".into() }, "an acknowledged write is lost"),
+            (Event::Acknowledged { id: "other".into(), at: 99 }, "an acknowledged write is lost"),
+            (read("n", 1, 12), "a read missed an acknowledged write"),
+            (read(WRITES, 0, 7), "a read missed an acknowledged write"),
             (Event::Erased { mark: "l 1".into() }, "a fenced write landed after"),
             (Event::Refused { id }, "a refused write committed"),
             (Event::Applied { collection: "c".into() }, "applied storage is lost"),

@@ -28,7 +28,7 @@ pub const ACCOUNTS: i64 = 5;
 pub const OPENING_BALANCE: i64 = 1000;
 
 /// Short, so that a fault of a few seconds outlasts it.
-pub const LEASE: Duration = Duration::from_millis(1500);
+pub const SHORT_LEASE: Duration = Duration::from_millis(1500);
 
 /// The task that must never be started twice.
 pub const ONCE: &str = "once";
@@ -37,7 +37,12 @@ pub struct Client {
     pub name: String,
     pub epoch: u64,
     pub log: Log,
+    pub lease: Duration,
     pub service: Service,
+    /// The same service through another instance, which only reads.
+    pub reader: Service,
+    /// What reads in its place under [`Sabotage::Reads`].
+    pub bare_driver: Option<mongodb::Client>,
     pub serial: AtomicU64,
 }
 
@@ -51,6 +56,7 @@ pub async fn connect(url: &str, sabotage: Option<Sabotage>) -> Result<Store> {
     match sabotage {
         Sabotage::Fences => faulty.ignore_fences(),
         Sabotage::Writes => faulty.swallow_next_commit(),
+        Sabotage::Reads => {}
     }
     Ok(Store::builder().on(faulty))
 }
@@ -80,7 +86,11 @@ impl Client {
             repeat(0, || self.work()).boxed_local(),
             repeat(15_000, || self.apply()).boxed_local(),
             repeat(2000, || self.note_clock()).boxed_local(),
+            repeat(0, || self.hold_for_good()).boxed_local(),
+            repeat(50, || self.raise_tally()).boxed_local(),
         ];
+        // Several, so that one that waits does not keep the others from the moments that matter.
+        loops.extend((0..2).map(|_| repeat(200, || self.read_tallies()).boxed_local()));
         loops.extend((0..3).map(|_| repeat(20, || self.hold_unfenced()).boxed_local()));
         join_all(loops).await;
     }
@@ -121,8 +131,8 @@ impl Client {
         Holding(&self.log, grant.clone())
     }
 
-    /// Commits under a fence, without a look at whether the lock is still held.
-    async fn commit(&self, batch: Batch, grant: &Grant, fence: &Fence) -> Result<()> {
+    /// Commits under a fence, without a look at whether the lock is still held. Says whether it was.
+    async fn commit(&self, batch: Batch, grant: &Grant, fence: &Fence) -> Result<bool> {
         let id = self.fresh_id();
         let mut batch =
             batch.insert(&self.service.collection("writes")?, &id, json!({})).fenced(fence);
@@ -130,10 +140,7 @@ impl Client {
         let (marks, latest) =
             (self.service.collection("marks")?, self.service.collection("latest")?);
         let mark = |token| format!("{} {token}", grant.lock);
-        let earlier = latest
-            .get(&grant.lock)
-            .await?
-            .and_then(|found| found.body.json().ok()?["token"].as_u64());
+        let earlier = self.read_rising("latest", &grant.lock, "token").await?["token"].as_u64();
         let erased = earlier.filter(|token| *token < grant.token).map(mark);
         batch = batch.upsert(&marks, mark(grant.token), json!({ "is_set": true }));
         batch = batch.upsert(&latest, &grant.lock, json!({ "token": grant.token }));
@@ -143,40 +150,59 @@ impl Client {
         self.log.record(&Event::Sends { id: id.clone(), grant: grant.clone(), at: now() });
         match batch.commit().await {
             Ok(_) => {
-                self.log.record(&Event::Acknowledged { id });
+                self.log.record(&Event::Acknowledged { id, at: now() });
+                self.note_written(format!("latest/{}", grant.lock), grant.token);
                 erased.into_iter().for_each(|mark| self.log.record(&Event::Erased { mark }));
+                Ok(true)
             }
             Err(error) if error.kind() == ErrorKind::LockLost => {
-                self.log.record(&Event::Refused { id })
+                self.log.record(&Event::Refused { id });
+                Ok(false)
             }
-            Err(error) => return Err(error),
+            Err(error) => Err(error),
         }
-        Ok(())
     }
 
     /// The writes are unconditional, so nothing but the lock and its fence keeps the sum.
     async fn transfer(&self) -> Result<()> {
         let accounts = self.service.collection("accounts")?;
-        let guard = self.service.lock("accounts").lease(LEASE).label(&self.name).acquire().await?;
+        let guard =
+            self.service.lock("accounts").lease(self.lease).label(&self.name).acquire().await?;
         let grant = self.grant("accounts", guard.token());
         let _holding = self.holding(&grant, || guard.remaining());
         // A fence's first use asks the lock, and only later ones leave it all to the store.
         self.commit(self.service.batch(), &grant, guard.fence()).await?;
         let (from, amount) = (rand::random_range(0..ACCOUNTS), rand::random_range(1..100));
         let mut batch = self.service.batch();
-        for (account, change) in
-            [(from, -amount), ((from + rand::random_range(1..ACCOUNTS)) % ACCOUNTS, amount)]
-        {
-            let balance = crate::survey::balance(&accounts, account).await?;
-            batch = batch.upsert(&accounts, account, json!({ "balance": balance + change }));
+        let to = (from + rand::random_range(1..ACCOUNTS)) % ACCOUNTS;
+        for (account, change) in [(from, -amount), (to, amount)] {
+            let key = account.to_string();
+            let balance = self.read_rising("accounts", &key, "token").await?["balance"].as_i64();
+            let balance = balance.unwrap_or_default() + change;
+            batch =
+                batch.upsert(&accounts, key, json!({ "balance": balance, "token": grant.token }));
         }
         pause(200).await;
         self.note(&grant, || guard.remaining());
-        self.commit(batch, &grant, guard.fence()).await
+        if self.commit(batch, &grant, guard.fence()).await? {
+            for account in [from, to] {
+                self.note_written(format!("accounts/{account}"), grant.token);
+            }
+        }
+        Ok(())
+    }
+
+    /// Holds a lock of its own, which only a fault can take away.
+    async fn hold_for_good(&self) -> Result<()> {
+        let name = format!("own-{}", self.name);
+        let guard = self.service.lock(&name).lease(self.lease).acquire().await?;
+        guard.lost().await;
+        self.log.record(&Event::Lost { grant: self.grant(&name, guard.token()) });
+        Ok(())
     }
 
     async fn lead(&self) -> Result<()> {
-        let leadership = self.service.election("leader").lease(LEASE).campaign().await?;
+        let leadership = self.service.election("leader").lease(self.lease).campaign().await?;
         let grant = self.grant("leader", leadership.leader().term);
         let _holding = self.holding(&grant, || leadership.remaining());
         for fence in leadership.fence().into_iter().cycle().take(8) {
@@ -189,7 +215,7 @@ impl Client {
 
     /// Several tasks that never ask for the fence, and so relay the lock among themselves.
     async fn hold_unfenced(&self) -> Result<()> {
-        let guard = self.service.lock("mixed").lease(LEASE).acquire().await?;
+        let guard = self.service.lock("mixed").lease(self.lease).acquire().await?;
         let grant = self.grant("mixed", guard.token());
         let _holding = self.holding(&grant, || guard.remaining());
         pause(40).await;
@@ -198,7 +224,7 @@ impl Client {
 
     /// As a client of the HTTP API does, on the same lock.
     async fn hold_detached(&self) -> Result<()> {
-        let (lock, sent) = (self.service.lock("mixed").lease(LEASE), SystemClock.now());
+        let (lock, sent) = (self.service.lock("mixed").lease(self.lease), SystemClock.now());
         let held = lock.acquire_detached(&self.fresh_id(), Duration::MAX).await?;
         let grant = self.grant("mixed", held.fence.token());
         let holding =
@@ -224,14 +250,14 @@ impl Client {
         let started = self.service.workflows().submit_as(&run, &graph).await?;
         self.log.record(&Event::Submitted { run });
         // Otherwise a slow machine builds a backlog that outlasts the campaign.
-        let _ = tokio::time::timeout(10 * LEASE, started.wait()).await;
+        let _ = tokio::time::timeout(10 * SHORT_LEASE, started.wait()).await;
         Ok(())
     }
 
     async fn work(&self) -> Result<()> {
         let (workflows, claimant) = (
             self.service.workflows(),
-            Claimant { kind: "t".into(), name: self.name.clone(), lease: LEASE },
+            Claimant { kind: "t".into(), name: self.name.clone(), lease: self.lease },
         );
         let Some(attempt) = workflows.claim(&claimant, Duration::MAX).await? else { return Ok(()) };
         let (run, task, result) = (attempt.run.clone(), attempt.id.clone(), json!(self.fresh_id()));
@@ -242,7 +268,13 @@ impl Client {
         });
         pause(50).await;
         workflows.complete(attempt.fence(), Ok(result.clone())).await?;
-        self.log.record(&Event::Completed { run, task, result });
+        self.log.record(&Event::Completed { run: run.clone(), task: task.clone(), result });
+
+        let register = format!("run {run} {task}");
+        self.note_written(register.clone(), 1);
+        let began = now();
+        let seen = self.reader.workflows().run(run).result(&task).await?;
+        self.note_read("run state", register, seen.is_some().into(), began);
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstead::{
-    Store,
+    Service, Store,
     replica::{FileTransport, Follower},
 };
 use nix::{
@@ -33,6 +33,7 @@ pub enum Role {
         name: String,
         url: String,
         epoch: u64,
+        lease: Duration,
         log: PathBuf,
         sabotage: Option<Sabotage>,
         only_works: bool,
@@ -45,17 +46,20 @@ pub enum Role {
 
 pub async fn play(role: Role) -> Result<()> {
     match role {
-        Role::Client { name, url, epoch, log, sabotage, only_works } => {
-            let store = loop {
-                match client::connect(&url, sabotage).await {
-                    Err(error) if error.is_transient() => {
-                        tokio::time::sleep(Duration::from_millis(200)).await
-                    }
-                    store => break store?,
-                }
+        Role::Client { name, url, epoch, lease, log, sabotage, only_works } => {
+            let client = Client {
+                name,
+                epoch,
+                lease,
+                log: Log::create(&log)?,
+                service: connect(&url, sabotage).await?,
+                reader: connect(&url, None).await?,
+                bare_driver: match sabotage {
+                    Some(Sabotage::Reads) => Some(mongodb::Client::with_uri_str(&url).await?),
+                    _ => None,
+                },
+                serial: 0.into(),
             };
-            let service = store.service(client::SERVICE)?;
-            let client = Client { name, epoch, log: Log::create(&log)?, service, serial: 0.into() };
             if only_works { client.finish_runs().await } else { client.run().await }
         }
         Role::Follower { replica, source } => {
@@ -65,6 +69,17 @@ pub async fn play(role: Role) -> Result<()> {
         }
     }
     Ok(())
+}
+
+async fn connect(url: &str, sabotage: Option<Sabotage>) -> lockstead::Result<Service> {
+    loop {
+        match client::connect(url, sabotage).await {
+            Err(error) if error.is_transient() => {
+                tokio::time::sleep(Duration::from_millis(200)).await
+            }
+            store => return store?.service(client::SERVICE),
+        }
+    }
 }
 
 /// A process that is killed when this is dropped.
@@ -99,13 +114,14 @@ impl Drop for Process {
 pub struct Fleet {
     folder: PathBuf,
     faketime: String,
+    lease: Duration,
     sabotage: Option<Sabotage>,
     started: usize,
     pub clients: [Option<Process>; CLIENTS],
 }
 
 impl Fleet {
-    pub fn new(folder: &Path, sabotage: Option<Sabotage>) -> Result<Self> {
+    pub fn new(folder: &Path, lease: Duration, sabotage: Option<Sabotage>) -> Result<Self> {
         fs::create_dir(folder.join("history"))?;
         // The wrapper knows where its library is.
         let preload =
@@ -116,6 +132,7 @@ impl Fleet {
         let fleet = Self {
             folder: folder.to_owned(),
             faketime,
+            lease,
             sabotage,
             started: 0,
             clients: Default::default(),
@@ -149,6 +166,7 @@ impl Fleet {
                 name,
                 url: url.into(),
                 epoch,
+                lease: self.lease,
                 log,
                 sabotage: self.sabotage,
                 only_works,

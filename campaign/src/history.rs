@@ -47,6 +47,24 @@ pub enum Event {
     },
     Acknowledged {
         id: String,
+        at: Time,
+    },
+    /// A write was acknowledged that raised a value, which never falls.
+    Wrote {
+        register: String,
+        value: u64,
+        at: Time,
+    },
+    /// A read that began at `began` returned such a value.
+    Read {
+        how: String,
+        register: String,
+        value: u64,
+        began: Time,
+    },
+    /// A holder that never lets go has lost its lock.
+    Lost {
+        grant: Grant,
     },
     /// A commit under a later token has overwritten this grant's mark, which its own commits set.
     Erased {

@@ -6,6 +6,7 @@ mod embedded;
 mod fleet;
 mod history;
 mod network;
+mod reads;
 mod replica_set;
 mod schedule;
 mod survey;
@@ -32,6 +33,8 @@ enum Sabotage {
     Fences,
     /// Each client has one commit acknowledged that is never sent
     Writes,
+    /// Reads go to MongoDB's primary with no proof that it is still one
+    Reads,
 }
 
 /// Runs real clients through faults drawn from a seed, and judges what they saw.
@@ -47,6 +50,9 @@ struct Options {
     /// How many faults, on each store
     #[arg(long, default_value_t = 100)]
     faults: usize,
+    /// Default leases and MongoDB's default elections, which no lock may be lost to
+    #[arg(long)]
+    default_leases: bool,
     #[arg(long)]
     sabotage: Option<Sabotage>,
     /// Leave each store's data, logs and history in a new folder under this one

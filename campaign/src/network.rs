@@ -1,15 +1,23 @@
 //! Six hosts on one bridge, inside the campaign's own network namespace, and partitions between them.
 
-use std::process::Command;
+use std::{net::SocketAddr, process::Command};
 
 use anyhow::{Context, Result, ensure};
+use lockstead_testkit::links::Links;
 
 /// The first three are for servers, and the rest for clients.
 pub const HOSTS: usize = 6;
 pub const SERVERS: usize = 3;
 
-/// Made only by building it.
-pub struct Network(());
+/// The campaign's own address.
+const HUB: &str = "10.77.0.100";
+
+const SERVER_PORT: u16 = 27017;
+
+pub struct Network {
+    /// All traffic between two servers passes through these, since not every kernel can delay packets.
+    pub links: Links,
+}
 
 pub fn address(host: usize) -> String {
     format!("10.77.0.{}", host + 1)
@@ -41,7 +49,7 @@ impl Network {
         [
             "link set lo up",
             "link add hub type bridge",
-            "address add 10.77.0.100/24 dev hub",
+            &format!("address add {HUB}/24 dev hub"),
             "link set hub up",
         ]
         .into_iter()
@@ -61,7 +69,27 @@ impl Network {
                 "add table ip cut; add chain ip cut input { type filter hook input priority 0; }";
             run(on_host(host, "nft").arg(filter))?;
         }
-        Ok(Self(()))
+        let network = Self { links: Links::default() };
+        (0..SERVERS).try_for_each(|server| network.relay_to(server))?;
+        Ok(network)
+    }
+
+    /// Sends the other servers' connections to this one through a relay.
+    fn relay_to(&self, server: usize) -> Result<()> {
+        let relay = format!("{HUB}:{}", usize::from(SERVER_PORT) + 1 + server);
+        let target = SocketAddr::new(address(server).parse()?, SERVER_PORT);
+        let site_of = |origin: SocketAddr, _: &[u8]| {
+            (0..SERVERS).find(|host| address(*host) == origin.ip().to_string())
+        };
+        self.links.relay(relay.parse()?, target, server, site_of)?;
+        let rules = format!(
+            "add table ip via; add chain ip via output {{ type nat hook output priority 0; }}; \
+             add rule ip via output ip daddr {} tcp dport {SERVER_PORT} dnat to {relay}",
+            address(server)
+        );
+        (0..SERVERS)
+            .filter(|other| *other != server)
+            .try_for_each(|other| run(on_host(other, "nft").arg(&rules)))
     }
 
     /// Drops every packet between two groups of hosts, without a word to either.
@@ -75,7 +103,16 @@ impl Network {
         Ok(())
     }
 
+    /// Cuts one server, and some clients with it, off from all other hosts.
+    pub fn isolate(&self, server: usize, clients: &[usize]) -> Result<()> {
+        let side = [&[server], clients].concat();
+        self.cut(&side, &Vec::from_iter((0..HOSTS).filter(|host| !side.contains(host))))?;
+        self.links.isolate(server);
+        Ok(())
+    }
+
     pub fn heal(&self) -> Result<()> {
+        self.links.heal();
         (0..HOSTS).try_for_each(|host| run(on_host(host, "nft").arg("flush chain ip cut input")))
     }
 }

@@ -8,18 +8,32 @@ use std::{
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 use mongodb::Client;
+use nix::sys::signal::Signal;
 
 use crate::{
     fleet::Process,
-    network::{HOSTS, Network, SERVERS, address, on_host},
+    network::{Network, SERVERS, address, on_host},
 };
 
-pub const FAULTS: [&str; 5] = [
-    "kill the primary",
-    "step the primary down",
-    "cut the primary from its peers",
-    "cut off the primary with one client",
-    "cut off a secondary",
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    Kill,
+    Freeze,
+    StepDown,
+    CutFromPeers,
+    CutOffWithClient,
+    CutOffAndReplace,
+    CutOffSecondary,
+}
+
+pub const FAULTS: [(Fault, &str); 7] = [
+    (Fault::Kill, "kill the primary, and lose what it had in flight"),
+    (Fault::Freeze, "freeze the primary"),
+    (Fault::StepDown, "step the primary down"),
+    (Fault::CutFromPeers, "cut the primary from its peers"),
+    (Fault::CutOffWithClient, "cut off the primary with one client"),
+    (Fault::CutOffAndReplace, "cut off the primary with one client, and force a step-up"),
+    (Fault::CutOffSecondary, "cut off a secondary"),
 ];
 
 pub struct ReplicaSet {
@@ -30,7 +44,7 @@ pub struct ReplicaSet {
 }
 
 impl ReplicaSet {
-    pub async fn start(folder: &Path) -> Result<Self> {
+    pub async fn start(folder: &Path, has_default_timing: bool) -> Result<Self> {
         let mut set =
             Self { folder: folder.to_owned(), nodes: Default::default(), admins: Vec::new() };
         set.heal()?;
@@ -45,7 +59,12 @@ impl ReplicaSet {
         let members: Vec<_> =
             (0..SERVERS).map(|node| doc! { "_id": node as i32, "host": address(node) }).collect();
         // Elections within a few seconds, so that a short fault is a whole failover.
-        let settings = doc! { "electionTimeoutMillis": 1500, "heartbeatIntervalMillis": 300, "catchUpTimeoutMillis": 1000 };
+        let quick = doc! { "electionTimeoutMillis": 1500, "heartbeatIntervalMillis": 300, "catchUpTimeoutMillis": 1000 };
+        let settings = if has_default_timing {
+            doc! {}
+        } else {
+            quick
+        };
         set.command(
             0,
             doc! { "replSetInitiate": { "_id": "rs0", "members": members, "settings": settings } },
@@ -57,7 +76,7 @@ impl ReplicaSet {
 
     pub fn url(&self) -> String {
         let hosts: Vec<_> = (0..SERVERS).map(address).collect();
-        format!("mongodb://{}/?replicaSet=rs0&heartbeatFrequencyMS=500", hosts.join(","))
+        format!("mongodb://{}/?replicaSet=rs0", hosts.join(","))
     }
 
     async fn command(&self, node: usize, command: Document) -> Result<Document> {
@@ -88,41 +107,57 @@ impl ReplicaSet {
             .context("no node became the primary")
     }
 
-    /// Causes one of [`FAULTS`].
     pub async fn harm(
         &mut self,
-        fault: usize,
+        fault: Fault,
         client_host: usize,
         network: &Network,
     ) -> Result<()> {
         let primary = self.primary().await?;
-        let all_but = |some: &[usize], hosts| {
-            (0..hosts).filter(|host| !some.contains(host)).collect::<Vec<_>>()
-        };
-        let (side, hosts) = match fault {
-            0 => {
+        let secondaries = [1, 2].map(|next| (primary + next) % SERVERS);
+        match fault {
+            Fault::Kill => {
+                network.links.lose(primary);
                 self.nodes[primary] = None;
-                return Ok(());
             }
-            1 => {
+            Fault::Freeze => {
+                self.nodes[primary].iter().try_for_each(|node| node.signal(Signal::SIGSTOP))?
+            }
+            Fault::StepDown => {
                 // It may just have stepped down by itself.
                 let step_down =
                     doc! { "replSetStepDown": 2, "secondaryCatchUpPeriodSecs": 0, "force": true };
                 let _ = self.command(primary, step_down).await;
-                return Ok(());
             }
-            2 => (vec![primary], SERVERS),
-            3 => (vec![primary, client_host], HOSTS),
-            _ => (vec![(primary + 1) % SERVERS], HOSTS),
-        };
-        network.cut(&side, &all_but(&side, hosts))
+            Fault::CutFromPeers => network.links.isolate(primary),
+            Fault::CutOffWithClient => network.isolate(primary, &[client_host])?,
+            Fault::CutOffAndReplace => {
+                network.isolate(primary, &[client_host])?;
+                self.step_up_one_of(secondaries).await;
+            }
+            Fault::CutOffSecondary => network.isolate(secondaries[0], &[])?,
+        }
+        Ok(())
     }
 
-    /// Starts each node that is not running.
+    /// Elects a primary before the old one can have noticed anything. One that is behind loses.
+    async fn step_up_one_of(&self, nodes: [usize; 2]) {
+        for node in nodes {
+            let election = self.command(node, doc! { "replSetStepUp": 1 });
+            if let Ok(Ok(_)) = tokio::time::timeout(Duration::from_secs(1), election).await {
+                // It would wait to hear from the old primary.
+                let _ = self.command(node, doc! { "replSetAbortPrimaryCatchUp": 1 }).await;
+                return;
+            }
+        }
+    }
+
+    /// Resumes each node, or starts it if it is not running.
     pub fn heal(&mut self) -> Result<()> {
         for (node, process) in self.nodes.iter_mut().enumerate() {
             if let Some(process) = process {
                 process.check_alive()?;
+                process.signal(Signal::SIGCONT)?;
                 continue;
             }
             let data = self.folder.join(format!("node-{node}"));

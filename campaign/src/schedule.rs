@@ -3,25 +3,33 @@
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
-use lockstead::{Service, Store};
+use lockstead::{Service, Store, lock::DEFAULT_LEASE};
 use nix::sys::signal::Signal;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Kind, Options, Sabotage, checker,
-    client::{LEASE, SERVICE},
+    client::{SERVICE, SHORT_LEASE},
     embedded::{self, Pair},
     fleet::{CLIENTS, Fleet},
     history,
     network::{Network, SERVERS},
-    replica_set::{self, ReplicaSet},
+    replica_set::{self, Fault, ReplicaSet},
     survey,
 };
 
 /// The last needs a network.
 const CLIENT_FAULTS: [&str; 4] =
     ["freeze a client", "kill a client", "step a client's wall clock", "cut off a client"];
+
+const CLOCK_STEP: usize = 2;
+
+/// Each round draws the one-way delay between servers from these, in milliseconds.
+const DELAYS: [u64; 5] = [1, 2, 5, 20, 40];
+
+/// How long a fault lasts beside default leases, in seconds: up to the longest election.
+const LONG_FAULT: std::ops::Range<f64> = 12.0..20.0;
 
 /// After a round, the clients get this many commits through before the next.
 const RECOVERY_WRITES: u64 = 8;
@@ -65,16 +73,21 @@ struct Campaign<'a> {
 /// Prints what happened, and says whether every promise held.
 pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path) -> Result<bool> {
     let (site, began) = match kind {
-        Kind::Mongodb => (Site::Cluster(ReplicaSet::start(folder).await?), Instant::now()),
+        Kind::Mongodb => (
+            Site::Cluster(ReplicaSet::start(folder, options.default_leases).await?),
+            Instant::now(),
+        ),
         Kind::Embedded => (Site::File(Pair::new(folder)), Instant::now()),
     };
     let service = Store::open(&site.url()).await?.service(SERVICE)?;
     survey::prepare(&service).await?;
-    let (fleet, rng) = (Fleet::new(folder, options.sabotage)?, StdRng::seed_from_u64(options.seed));
+    let lease = if options.default_leases { DEFAULT_LEASE } else { SHORT_LEASE };
+    let fleet = Fleet::new(folder, lease, options.sabotage)?;
+    let rng = StdRng::seed_from_u64(options.seed);
     let mut campaign = Campaign { site, fleet, network, service, rng, faults: BTreeMap::new() };
     campaign.recover().await?;
     for _ in 0..options.faults.div_ceil(2) {
-        campaign.round(options.sabotage).await?;
+        campaign.round(options).await?;
         campaign.recover().await?;
     }
 
@@ -82,10 +95,13 @@ pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path
     // New clients finish the runs, once a commit that a killed one had sent has landed.
     fleet.clients = Default::default();
     fleet.fill(&site.url(), site.epoch(), true)?;
-    sleep(LEASE).await;
+    sleep(SHORT_LEASE).await;
     let store = survey::take(&service).await?;
     drop(fleet);
     let mut verdict = checker::judge(&history::read(&folder.join("history"))?, &store);
+    if let Some(lost) = verdict.counts.get(checker::LOST).filter(|_| options.default_leases) {
+        verdict.violations.push(format!("a default lease did not ride out a fault, {lost} times"));
+    }
     let (name, takeovers) = match &site {
         Site::Cluster(set) => ("mongodb", format!("{} elections", set.term().await?)),
         Site::File(pair) => {
@@ -100,8 +116,11 @@ pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path
     verdict.violations.iter().take(50).for_each(|violation| println!("VIOLATION: {violation}"));
     println!("{name}: {} violations", verdict.violations.len());
     // A short campaign may never catch a holder asleep.
-    let late = (total >= 100).then_some("fenced writes sent after a successor's grant");
-    for needed in ["grants", "acknowledged writes", "results"].into_iter().chain(late) {
+    let late = (total >= 100 && !options.default_leases)
+        .then_some("fenced writes sent after a successor's grant");
+    for needed in
+        ["grants", "acknowledged writes", "values read", "results"].into_iter().chain(late)
+    {
         ensure!(verdict.counts.contains_key(needed), "there were no {needed} to judge");
     }
     let is_skewed = verdict.counts.get(checker::SKEW).is_some_and(|seconds| *seconds > 10);
@@ -110,23 +129,45 @@ pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path
 }
 
 impl Campaign<'_> {
-    async fn round(&mut self, sabotage: Option<Sabotage>) -> Result<()> {
-        let store_faults = if let Site::Cluster(_) = self.site {
-            &replica_set::FAULTS[..]
-        } else {
-            &embedded::FAULTS
+    async fn round(&mut self, options: &Options) -> Result<()> {
+        let sabotage = options.sabotage;
+        let is_cluster = matches!(self.site, Site::Cluster(_));
+        let store_faults = match is_cluster {
+            true => replica_set::FAULTS.map(|(_, name)| name).to_vec(),
+            false => embedded::FAULTS.to_vec(),
         };
-        let client_faults = CLIENT_FAULTS.len() - usize::from(matches!(self.site, Site::File(_)));
-        let (mut of_store, mut of_client) =
-            (self.rng.random_range(0..store_faults.len()), self.rng.random_range(0..client_faults));
-        let (mut client, skew) =
-            (self.rng.random_range(0..CLIENTS), self.rng.random_range(-600..=600));
-        let (mut length, wants_holder) =
-            (LEASE.mul_f64(self.rng.random_range(0.5..3.0)), self.rng.random_bool(0.7));
-        // A missing fence shows only when a holder outsleeps its lease while the store works.
-        if sabotage == Some(Sabotage::Fences) {
-            (of_store, of_client, length) =
-                (if let Site::Cluster(_) = self.site { 4 } else { 0 }, 0, 3 * LEASE);
+        let client_faults = CLIENT_FAULTS.len() - usize::from(!is_cluster);
+        let mut of_store = self.rng.random_range(0..store_faults.len());
+        let mut of_client = self.rng.random_range(0..client_faults);
+        let mut client = self.rng.random_range(0..CLIENTS);
+        let skew = self.rng.random_range(-600..=600);
+        let mut length = SHORT_LEASE.mul_f64(self.rng.random_range(0.5..3.0));
+        let wants_holder = self.rng.random_bool(0.7);
+        let place_of = |fault| replica_set::FAULTS.iter().position(|(own, _)| *own == fault);
+        if options.default_leases {
+            // No client is harmed, so that only the store can cost it a lock.
+            of_client = CLOCK_STEP;
+            length = Duration::from_secs_f64(self.rng.random_range(LONG_FAULT));
+        }
+        match sabotage {
+            // A missing fence shows only when a holder outsleeps its lease while the store works.
+            Some(Sabotage::Fences) => {
+                of_store = place_of(Fault::CutOffSecondary).filter(|_| is_cluster).unwrap_or(0);
+                of_client = 0;
+                length = 3 * SHORT_LEASE;
+            }
+            // A stale read shows surely only while two servers pass for the primary.
+            Some(Sabotage::Reads) if is_cluster => {
+                of_store = place_of(Fault::CutOffAndReplace).unwrap_or(0);
+                of_client = CLOCK_STEP;
+            }
+            _ => {}
+        }
+        if is_cluster {
+            let delay = DELAYS[self.rng.random_range(0..DELAYS.len())];
+            self.network.links.set_delay(Duration::from_millis(delay));
+            // So that the fault meets writes that are on their way at this delay.
+            sleep(SHORT_LEASE / 4).await;
         }
 
         // A client that is frozen in a write of the file would hold up a promotion, so this is first.
@@ -139,11 +180,12 @@ impl Campaign<'_> {
         match (of_client, &self.fleet.clients[client]) {
             (0, Some(process)) => process.signal(Signal::SIGSTOP)?,
             (1, _) => self.fleet.clients[client] = None,
-            (2, _) => self.fleet.skew(client, skew)?,
+            (CLOCK_STEP, _) => self.fleet.skew(client, skew)?,
             _ => self.network.cut(&[SERVERS + client], &Vec::from_iter(0..SERVERS))?,
         }
         if let Site::Cluster(set) = &mut self.site {
-            set.harm(of_store, SERVERS + self.rng.random_range(0..CLIENTS), self.network).await?;
+            let stranded = SERVERS + self.rng.random_range(0..CLIENTS);
+            set.harm(replica_set::FAULTS[of_store].0, stranded, self.network).await?;
         }
         for fault in [store_faults[of_store], CLIENT_FAULTS[of_client]] {
             *self.faults.entry(fault).or_default() += 1;

@@ -14,10 +14,14 @@ use lockstead::{
     workflow::RunState,
 };
 
-use crate::client::{ACCOUNTS, OPENING_BALANCE};
+use crate::{
+    client::{ACCOUNTS, OPENING_BALANCE},
+    fleet::CLIENTS,
+    reads::TALLIES,
+};
 
 /// How long all runs together get to end, on a healthy store.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(150);
 
 #[derive(Default)]
 pub struct Survey {
@@ -38,15 +42,23 @@ pub async fn prepare(service: &Service) -> Result<()> {
     for account in 0..ACCOUNTS {
         service
             .collection("accounts")?
-            .insert(account, json!({ "balance": OPENING_BALANCE }))
+            .insert(account.to_string(), json!({ "balance": OPENING_BALANCE }))
             .await?;
+    }
+    let mut tallies = CollectionSpec::new(TALLIES.parse()?).index("by_n", &["n"])?;
+    tallies.public = vec!["host".parse()?, "n".parse()?];
+    let tallies = service.declare(tallies).await?;
+    for host in (0..CLIENTS).map(|host| host.to_string()) {
+        tallies.insert(&host, json!({ "host": host, "n": 0 })).await?;
     }
     Ok(())
 }
 
-pub async fn balance(accounts: &Collection, account: i64) -> lockstead::Result<i64> {
-    let found =
-        accounts.get(account).await?.and_then(|found| found.body.json().ok()?["balance"].as_i64());
+async fn balance(accounts: &Collection, account: i64) -> lockstead::Result<i64> {
+    let found = accounts
+        .get(account.to_string())
+        .await?
+        .and_then(|found| found.body.json().ok()?["balance"].as_i64());
     found.ok_or_else(|| Error::incompatible(format!("account {account} is gone")))
 }
 

@@ -1,4 +1,4 @@
-//! A short campaign on each store, and two that the checker must fail.
+//! A short campaign on each store, and some that the checker must fail.
 
 #![allow(clippy::unwrap_used)]
 
@@ -10,6 +10,18 @@ fn main() -> ExitCode {
     let mut suite = Suite::default();
     for (name, arguments, is_sound, phrase) in [
         ("mongodb_keeps_its_promises", "mongodb --faults 12", true, "mongodb: 0 violations"),
+        (
+            "default_leases_ride_out_an_election",
+            "mongodb --faults 2 --seed 2 --default-leases",
+            true,
+            "mongodb: 0 violations",
+        ),
+        (
+            "without_fresh_reads_it_fails",
+            "mongodb --faults 12 --sabotage reads",
+            false,
+            "a read missed an acknowledged write",
+        ),
         ("the_file_keeps_its_promises", "embedded --faults 12", true, "embedded: 0 violations"),
         (
             "without_fences_it_fails",
