@@ -36,7 +36,15 @@ pub const FAULTS: [(Fault, &str); 7] = [
     (Fault::CutOffSecondary, "cut off a secondary"),
 ];
 
+/// Elections within a few seconds, so that a short fault is a whole failover.
+const QUICK_ELECTION_MILLIS: i32 = 1500;
+const DEFAULT_ELECTION_MILLIS: i32 = 10_000;
+
+/// How long a primary that has been replaced goes on beside its successor, at the least.
+const TWO_PRIMARIES: Duration = Duration::from_millis(1500);
+
 pub struct ReplicaSet {
+    has_default_timing: bool,
     folder: PathBuf,
     nodes: [Option<Process>; SERVERS],
     /// The campaign's own connections, which no partition cuts.
@@ -45,8 +53,12 @@ pub struct ReplicaSet {
 
 impl ReplicaSet {
     pub async fn start(folder: &Path, has_default_timing: bool) -> Result<Self> {
-        let mut set =
-            Self { folder: folder.to_owned(), nodes: Default::default(), admins: Vec::new() };
+        let mut set = Self {
+            has_default_timing,
+            folder: folder.to_owned(),
+            nodes: Default::default(),
+            admins: Vec::new(),
+        };
         set.heal()?;
         for node in 0..SERVERS {
             let url = format!(
@@ -58,8 +70,7 @@ impl ReplicaSet {
         }
         let members: Vec<_> =
             (0..SERVERS).map(|node| doc! { "_id": node as i32, "host": address(node) }).collect();
-        // Elections within a few seconds, so that a short fault is a whole failover.
-        let quick = doc! { "electionTimeoutMillis": 1500, "heartbeatIntervalMillis": 300, "catchUpTimeoutMillis": 1000 };
+        let quick = doc! { "electionTimeoutMillis": QUICK_ELECTION_MILLIS, "heartbeatIntervalMillis": 300, "catchUpTimeoutMillis": 1000 };
         let settings = if has_default_timing {
             doc! {}
         } else {
@@ -114,6 +125,11 @@ impl ReplicaSet {
         network: &Network,
     ) -> Result<()> {
         let primary = self.primary().await?;
+        // The same timeout makes a primary that is cut off step down, and this one should stay.
+        let is_patient = self.has_default_timing || fault == Fault::CutOffAndReplace;
+        let millis = if is_patient { DEFAULT_ELECTION_MILLIS } else { QUICK_ELECTION_MILLIS };
+        // It fails if an election is under way, and the fault then has the other timing.
+        let _ = self.set_election_timeout(primary, millis).await;
         let secondaries = [1, 2].map(|next| (primary + next) % SERVERS);
         match fault {
             Fault::Kill => {
@@ -133,9 +149,25 @@ impl ReplicaSet {
             Fault::CutOffWithClient => network.isolate(primary, &[client_host])?,
             Fault::CutOffAndReplace => {
                 network.isolate(primary, &[client_host])?;
+                // Or the other secondary would wait for it for longer than it stays the primary.
+                network.links.lose(primary);
                 self.step_up_one_of(secondaries).await;
+                tokio::time::sleep(TWO_PRIMARIES).await;
             }
             Fault::CutOffSecondary => network.isolate(secondaries[0], &[])?,
+        }
+        Ok(())
+    }
+
+    async fn set_election_timeout(&self, primary: usize, millis: i32) -> Result<()> {
+        let mut reply = self.command(primary, doc! { "replSetGetConfig": 1 }).await?;
+        let config = reply.get_document_mut("config")?;
+        let earlier = config.get_document_mut("settings")?.insert("electionTimeoutMillis", millis);
+        if earlier != Some(millis.into()) {
+            config.insert("version", config.get_i32("version")? + 1);
+            config.remove("term");
+            self.command(primary, doc! { "replSetReconfig": config.clone(), "maxTimeMS": 3000 })
+                .await?;
         }
         Ok(())
     }

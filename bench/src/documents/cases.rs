@@ -42,7 +42,8 @@ pub struct Baseline<Many, One> {
 pub struct Cases<'a> {
     pub options: &'a Options,
     pub store_name: &'static str,
-    pub target: fn(Operation) -> f64,
+    /// By the operation and the number of callers.
+    pub target: fn(Operation, usize) -> Option<f64>,
 }
 
 impl Cases<'_> {
@@ -98,7 +99,7 @@ impl Cases<'_> {
                 Operation::Put => "writes/s",
                 Operation::Query => "queries/s",
             };
-            let target = (callers > 1).then(|| (self.target)(operation));
+            let target = (self.target)(operation, callers);
             report.add(Row::new(case, unit, target, &rates.await?))?;
         }
         Ok(store.shutdown().await?)

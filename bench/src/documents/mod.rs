@@ -26,17 +26,19 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     let embedded = Cases {
         options,
         store_name: "embedded",
-        target: |operation| match operation {
-            Operation::Get | Operation::Query => 0.7,
-            Operation::Put => 1.5,
+        target: |operation, callers| match (operation, callers) {
+            (_, 1) => None,
+            (Operation::Get | Operation::Query, _) => Some(0.7),
+            (Operation::Put, _) => Some(1.5),
         },
     };
     let mongodb = Cases {
         options,
         store_name: "mongodb",
-        target: |operation| match operation {
-            Operation::Get | Operation::Put => 0.9,
-            Operation::Query => 0.7,
+        target: |operation, callers| match (operation, callers) {
+            (Operation::Put, 1) => None,
+            (Operation::Get, 1) | (Operation::Query, _) => Some(0.7),
+            (Operation::Get | Operation::Put, _) => Some(0.9),
         },
     };
     if !(embedded.wants_any() || mongodb.wants_any() || options.wants(import::CASE)) {

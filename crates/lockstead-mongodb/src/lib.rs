@@ -41,7 +41,7 @@ type Target = Collection<RawDocumentBuf>;
 pub struct MongoBackend {
     link: Link,
     fence_turns: FenceTurns,
-    probes: SharedLooks<String, side_index::Probe>,
+    probes: scan::Probes,
     idle_transactions: SharedLooks<(), Vec<bson::Document>>,
     /// The collection that was last found fit for a bulk load.
     loadable: Mutex<Option<mongodb::Namespace>>,

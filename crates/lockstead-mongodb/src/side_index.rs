@@ -4,7 +4,7 @@
 //! An ordinary index cannot find arrays, so without this `field > 5` would read all of it. And
 //! while it is empty, MongoDB's own sort on the field is right.
 
-use bson::{Document, Timestamp, doc};
+use bson::{Document, doc};
 use lockstead_core::{FieldPath, value::Kind};
 
 use crate::filter::{self, Class};
@@ -26,6 +26,3 @@ pub(crate) fn definition(path: &FieldPath) -> Document {
     let arms: Vec<_> = arrays.chain([doc! { path.to_string(): { "$type": types } }]).collect();
     doc! { "name": name(path), "key": { path.to_string(): 1 }, "partialFilterExpression": { "$or": arms } }
 }
-
-/// A snapshot at which the side index is empty, or `None` if it is not or does not exist.
-pub(crate) type Probe = Option<Timestamp>;

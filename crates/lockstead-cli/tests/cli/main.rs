@@ -7,6 +7,7 @@ mod couchbase;
 mod http;
 mod main_job;
 mod managing;
+mod mongodb;
 mod real_data;
 mod replication;
 mod shell;
@@ -70,7 +71,7 @@ fn main() -> ExitCode {
     suite.add("embedded::a_full_disk_loses_nothing".into(), &["unshare"], || {
         replication::a_full_disk_loses_nothing(&Shell::embedded());
     });
-    for (name, case) in bad_input::MONGODB_CASES {
+    for (name, case) in [bad_input::MONGODB_CASES, mongodb::CASES].concat() {
         suite.add(format!("mongodb::{name}"), &["mongod"], case);
     }
     for (name, case) in couchbase::CASES {

@@ -1,8 +1,9 @@
 //! Running and explaining scans.
 
 mod plan;
+mod probe;
 
-use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc, rawdoc};
+use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc};
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
     IndexShape, Result,
@@ -11,12 +12,15 @@ use lockstead_core::{
 };
 use mongodb::raw_batch_cursor::RawBatch;
 
-use self::plan::Find;
+pub(crate) use self::probe::Probes;
+use self::{
+    plan::Find,
+    probe::{Empty, Probe, snapshot_of},
+};
 use crate::{
     MongoBackend, Target, convert, database_of, error, filter, index,
-    link::{Cursor, Level, Link, first_batch},
+    link::{Cursor, Level, first_batch},
     observe,
-    side_index::{self, Probe},
 };
 
 /// Keeps the decoding of one batch short, since it runs on the async runtime.
@@ -24,9 +28,58 @@ const BATCH_ROWS: u32 = 1000;
 
 impl MongoBackend {
     pub(crate) async fn run_scan(&self, target: &Target, scan: &Scan) -> Result<Rows> {
-        let mut snapshot = self.regular_snapshot(target, scan).await?;
+        let runs = match self.probe_for(target, scan) {
+            Some(probe) => self.read_sorted(scan, &probe).await?,
+            None => self.read_runs(target, scan, false, None).await?.0,
+        };
+        Ok(Rows { runs, exact: filter::is_exact(&scan.filter) })
+    }
+
+    /// Reads a scan that the server can sort alone if no document has an odd value.
+    async fn read_sorted(&self, scan: &Scan, probe: &Probe) -> Result<Vec<Run>> {
+        let mut last = self.probes.last(probe);
+        if let Some(last) = &mut last
+            && let Some(empty) = last.take()
+            && let Some((runs, at)) = self.read_hopefully(scan, probe, empty).await?
+        {
+            **last = Some(Empty { at, is_quiet: at == empty.at });
+            return Ok(runs);
+        }
+        let snapshot = self.probes.current(probe).await?;
+        if let Some(mut last) = last {
+            *last = snapshot.map(|at| Empty { at, is_quiet: false });
+        }
+        Ok(self.read_runs(&probe.target, scan, snapshot.is_some(), snapshot).await?.0)
+    }
+
+    /// Reads as if the side index were still empty, and then makes sure that it was at the snapshot
+    /// that was read. That mostly takes one round trip in place of two.
+    async fn read_hopefully(
+        &self,
+        scan: &Scan,
+        probe: &Probe,
+        last: Empty,
+    ) -> Result<Option<(Vec<Run>, Timestamp)>> {
+        let known = async {
+            if last.is_quiet { Ok(Some(last.at)) } else { probe.empty_at(Level::Snapshot).await }
+        };
+        let ((runs, snapshot), known) =
+            tokio::try_join!(self.read_runs(&probe.target, scan, true, None), known)?;
+        let Some(at) = snapshot else { return Ok(None) };
+        let is_empty = known == snapshot || probe.empty_at(Level::SnapshotAt(at)).await?.is_some();
+        Ok(is_empty.then_some((runs, at)))
+    }
+
+    /// Starts a scan's runs at one snapshot, the given one or the current, and returns that too.
+    async fn read_runs(
+        &self,
+        target: &Target,
+        scan: &Scan,
+        all_regular: bool,
+        mut snapshot: Option<Timestamp>,
+    ) -> Result<(Vec<Run>, Option<Timestamp>)> {
         let mut runs = Vec::new();
-        for find in plan::finds(scan, snapshot.is_some())? {
+        for find in plan::finds(scan, all_regular)? {
             // A snapshot lasts only minutes. A walk over every key does without, since no write
             // can move a key past it.
             let walks_keys =
@@ -37,14 +90,12 @@ impl MongoBackend {
                 None => Level::Snapshot,
             };
             let (first, rest) = self.query(target, level, &command(target, scan, &find)).await?;
-            snapshot = snapshot.or(cluster_time(first.as_raw_document()));
+            snapshot = snapshot.or(snapshot_of(first.as_raw_document()));
             let batches = stream::iter([Ok(first)]).chain(stream::try_unfold(rest, Cursor::next));
-            runs.push(Run {
-                batches: batches.map(|batch| decode(&batch?)).boxed(),
-                sorted: find.sorted,
-            });
+            let batches = batches.map(|batch| decode(&batch?)).boxed();
+            runs.push(Run { batches, sorted: find.sorted });
         }
-        Ok(Rows { runs, exact: filter::is_exact(&scan.filter) })
+        Ok((runs, snapshot))
     }
 
     pub(crate) async fn run_count(&self, target: &Target, filter: &Filter) -> Result<u64> {
@@ -76,7 +127,11 @@ impl MongoBackend {
     }
 
     pub(crate) async fn explain_scan(&self, target: &Target, scan: &Scan) -> Result<Explanation> {
-        let finds = plan::finds(scan, self.regular_snapshot(target, scan).await?.is_some())?;
+        let all_regular = match self.probe_for(target, scan) {
+            Some(probe) => self.probes.current(&probe).await?.is_some(),
+            None => false,
+        };
+        let finds = plan::finds(scan, all_regular)?;
         let commands: Vec<_> = finds.iter().map(|find| command(target, scan, find)).collect();
         let explain = doc! { "explain": commands.first(), "verbosity": "queryPlanner" };
         let reply = self.link.repeat(|| {
@@ -116,26 +171,10 @@ impl MongoBackend {
         })
     }
 
-    /// A current snapshot at which the server's sort can be trusted for this scan, if there is one.
-    async fn regular_snapshot(&self, target: &Target, scan: &Scan) -> Result<Probe> {
-        let Some((_, term)) = plan::sort_term(scan) else { return Ok(None) };
-        let index = format!("{} {}", target.namespace(), term.path);
-        let command = rawdoc! {
-            "find": target.name(), "hint": side_index::name(&term.path), "limit": 1,
-            "singleBatch": true, "returnKey": true,
-        };
-        self.probes.share(index, probe(self.link.clone(), target.clone(), command)).await
-    }
-}
-
-async fn probe(link: Link, target: Target, command: RawDocumentBuf) -> Result<Probe> {
-    match link.read(&target, Level::Snapshot, command).await? {
-        Err(e) if error::code(&e) == Some(error::BAD_VALUE) => Ok(None),
-        reply => {
-            let reply = reply.map_err(error::of_read)?;
-            let is_empty = first_batch(&reply)?.is_empty();
-            Ok(cluster_time(&reply).filter(|_| is_empty))
-        }
+    /// The side index of the field that the server could sort this scan by.
+    fn probe_for(&self, target: &Target, scan: &Scan) -> Option<Probe> {
+        let (_, term) = plan::sort_term(scan)?;
+        Some(Probe { link: self.link.clone(), target: target.clone(), path: term.path.clone() })
     }
 }
 
@@ -155,10 +194,6 @@ fn command(target: &Target, scan: &Scan, find: &Find) -> Document {
         wanted.map_or(BATCH_ROWS.into(), |rows| rows.saturating_add(1).min(BATCH_ROWS.into())),
     );
     command
-}
-
-fn cluster_time(reply: &bson::RawDocument) -> Option<Timestamp> {
-    reply.get_document("cursor").ok()?.get_timestamp("atClusterTime").ok()
 }
 
 fn decode(batch: &RawBatch) -> Result<Vec<lockstead_core::Document>> {

@@ -5,6 +5,7 @@ mod dump;
 
 use std::{
     os::unix::fs::PermissionsExt,
+    path::Path,
     process::Command,
     sync::{Arc, OnceLock},
 };
@@ -91,6 +92,17 @@ impl Mongod {
     /// A server that is not part of a replica set.
     pub fn standalone() -> Self {
         Self::start(Release::USUAL, &[])
+    }
+
+    /// The same, which takes only TLS. `identity` holds its certificate and its key.
+    pub fn with_tls(identity: &Path, authority: &Path) -> Self {
+        let options = [
+            "--tlsMode=requireTLS",
+            "--tlsAllowConnectionsWithoutCertificates",
+            &format!("--tlsCertificateKeyFile={}", identity.display()),
+            &format!("--tlsCAFile={}", authority.display()),
+        ];
+        Self::start(Release::USUAL, &options)
     }
 
     /// A one-node replica set.

@@ -33,7 +33,7 @@ impl Service {
         for name in &inventory.unnameable {
             let _ = writeln!(text, "\n# {service}: the collection {name:?} {UNNAMEABLE}.");
         }
-        for StoredCollection { spec, mut differences, .. } in inventory.collections {
+        for StoredCollection { spec, differences, mut undeclarable, .. } in inventory.collections {
             let name = &spec.name;
             let key = if name.as_str().contains('.') { quoted(name) } else { name.to_string() };
             let _ = writeln!(text, "\n[services.{service}.collections.{key}]");
@@ -54,11 +54,10 @@ impl Service {
                 let lines: Vec<_> = plain.into_iter().map(line).collect();
                 let _ = writeln!(text, "indexes = [\n  {}\n]", lines.join("\n  "));
             }
-            for index in typed {
-                differences.push(format!(
-                    "the index {:?} of `{name}` covers one type",
-                    index.name.as_str()
-                ));
+            undeclarable.extend(typed.iter().map(|index| index.name.to_string()));
+            for index in undeclarable {
+                let fate = "cannot be declared here, and `apply --prune` would remove it";
+                let _ = writeln!(text, "# {service}: the index {index:?} of `{name}` {fate}.");
             }
             for difference in differences {
                 let _ = writeln!(text, "# {service}: {difference}. A manifest does not say that.");

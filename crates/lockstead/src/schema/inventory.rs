@@ -22,6 +22,8 @@ pub(crate) struct StoredCollection {
     pub read_only: Option<ReadOnlyKind>,
     /// What a collection made from `spec` would lack or do differently, a sentence each.
     pub differences: Vec<String>,
+    /// The indexes of kinds that cannot be declared.
+    pub undeclarable: Vec<String>,
 }
 
 impl Service {
@@ -52,18 +54,19 @@ fn describe(
     let mut spec = CollectionSpec::new(name.clone());
     let mut differences: Vec<_> =
         collection.notes().map(|note| format!("`{name}` {note}")).collect();
+    let mut undeclarable = Vec::new();
     for index in &collection.indexes {
-        let place = format!("the index {:?} of `{name}`", index.name);
         let declaration = declared.iter().find(|shape| index.serves(shape)).cloned();
         let Some(shape) = declaration.or_else(|| shape_as_declared(name, index, ledger)) else {
-            differences.push(format!("{place} is of a kind that Lockstead does not have"));
+            undeclarable.push(index.name.clone());
             continue;
         };
+        let place = format!("the index {:?} of `{name}`", index.name);
         differences.extend(index.differences.iter().map(|note| format!("{place} {note}")));
         let name = declarable_name(&index.name, &spec.indexes)?;
         spec.indexes.push(IndexSpec { name, shape });
     }
-    Ok(StoredCollection { spec, read_only: collection.read_only, differences })
+    Ok(StoredCollection { spec, read_only: collection.read_only, differences, undeclarable })
 }
 
 /// MongoDB does not say which field of an index is an array, but the ledger has each declaration.

@@ -301,13 +301,17 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
 /// The collections and indexes to create for those of the source.
 fn storage(collections: Vec<StoredCollection>, left_out: &mut Vec<String>) -> Vec<Wanted> {
     let mut wanted = Vec::new();
-    for StoredCollection { mut spec, read_only, differences } in collections {
+    for StoredCollection { mut spec, read_only, differences, undeclarable } in collections {
         if read_only == Some(ReadOnlyKind::View) {
             left_out.push(format!("`{}` is a view, and is not copied", spec.name));
             continue;
         }
         left_out
             .extend(differences.iter().map(|one| format!("{one}; the copy does not keep that")));
+        for index in undeclarable {
+            let fate = "is of a kind that Lockstead cannot declare, and is not copied";
+            left_out.push(format!("the index {index:?} of `{}` {fate}", spec.name));
+        }
         // Only some stores narrow an ordinary index to one type.
         for index in spec.indexes.iter_mut().filter(|index| !index.shape.unique) {
             index.shape.unique_among.clear();

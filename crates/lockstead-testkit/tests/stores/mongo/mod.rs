@@ -34,6 +34,7 @@ const CASES: Cases = named_async![
     an_existing_collection_works_in_place,
     a_copy_names_what_it_cannot_carry,
     indexed_queries_read_few_documents,
+    a_repeated_sort_notices_each_odd_value_that_arrives,
     a_weak_url_does_not_weaken_any_acknowledged_write,
     a_holder_paused_inside_an_open_transaction_neither_blocks_takeover_nor_commits,
 ];
@@ -231,6 +232,22 @@ async fn indexed_queries_read_few_documents(site: &Site) {
                 "{clauses} read {examined} documents beside {odd}"
             );
         }
+    }
+}
+
+async fn a_repeated_sort_notices_each_odd_value_that_arrives(site: &Site) {
+    let service = site.service("", "indexes = [{ name = 'v', fields = ['v'] }]").await;
+    import(&service.collection("c").unwrap(), r#"{"v": 1} {"v": 2}"#).await.unwrap();
+    let theirs = site.database.collection::<Document>("c");
+    let lowest = "SELECT v FROM c ORDER BY v LIMIT 1";
+    for repeats in 1..5 {
+        for _ in 0..repeats {
+            assert_eq!(rows(&service, lowest).await, json!([{ "v": 1 }]));
+        }
+        // MongoDB sorts it after the numbers.
+        theirs.insert_one(doc! { "v": true }).await.unwrap();
+        assert_eq!(rows(&service, lowest).await, json!([{ "v": true }]));
+        theirs.delete_one(doc! { "v": true }).await.unwrap();
     }
 }
 
