@@ -119,17 +119,22 @@ impl Link {
     }
 
     async fn carry(&self, caller: TcpStream, member: SocketAddr) -> io::Result<()> {
-        self.until(|state| !self.touches(state.isolated)).await;
-        let member = TcpStream::connect(member).await?;
-        caller.set_nodelay(true)?;
-        member.set_nodelay(true)?;
-        let (from_caller, to_caller) = caller.into_split();
-        let (from_member, to_member) = member.into_split();
+        let both_ways = async {
+            self.until(|state| !self.touches(state.isolated)).await;
+            let member = TcpStream::connect(member).await?;
+            caller.set_nodelay(true)?;
+            member.set_nodelay(true)?;
+            let (from_caller, to_caller) = caller.into_split();
+            let (from_member, to_member) = member.into_split();
+            tokio::select! {
+                ended = self.pass(from_caller, to_member) => ended,
+                ended = self.pass(from_member, to_caller) => ended,
+            }
+        };
         tokio::select! {
             biased;
             () = self.until(|state| self.touches(state.lost)) => Ok(()),
-            ended = self.pass(from_caller, to_member) => ended,
-            ended = self.pass(from_member, to_caller) => ended,
+            ended = both_ways => ended,
         }
     }
 
