@@ -3,12 +3,7 @@
 //! Each member has a *site*, numbered from 0. Traffic within one site, or from a caller that has no
 //! site, passes untouched.
 
-use std::{
-    io,
-    net::SocketAddr,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -34,20 +29,23 @@ struct State {
 /// Relays, which stop when this is dropped.
 pub struct Links {
     state: watch::Sender<State>,
-    runtime: Mutex<Option<Runtime>>,
+    runtime: Option<Runtime>,
 }
 
 impl Default for Links {
     fn default() -> Self {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-        Self { state: Default::default(), runtime: Mutex::new(Some(runtime.unwrap())) }
+        Self { state: Default::default(), runtime: Some(runtime.unwrap()) }
     }
 }
 
 impl Drop for Links {
     fn drop(&mut self) {
-        self.runtime.lock().unwrap().take().map(Runtime::shutdown_background);
+        // A plain drop would block, which is not allowed inside another runtime.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
@@ -65,7 +63,7 @@ impl Links {
         listener.set_nonblocking(true)?;
         let state = self.state.subscribe();
         let site_of = Arc::new(site_of);
-        self.runtime.lock().unwrap().as_ref().unwrap().spawn(async move {
+        self.runtime.as_ref().unwrap().spawn(async move {
             let listener = TcpListener::from_std(listener).unwrap();
             while let Ok((caller, origin)) = listener.accept().await {
                 let state = state.clone();

@@ -11,7 +11,7 @@ use std::{
 
 use bson::{RawDocumentBuf, Timestamp, oid::ObjectId, raw::cstr, rawdoc};
 use lockstead_core::{Error, Result, locked, seam::Durability};
-use mongodb::{ClientSession, Database, error as driver, options::ServerAddress};
+use mongodb::{ClientSession, Database, action::Action, error as driver, options::ServerAddress};
 use serde::Deserialize;
 
 use super::{Link, Needs, Sent, TIME_LIMIT, now};
@@ -83,6 +83,7 @@ pub(super) struct WriteSession(ClientSession, i64);
 /// Puts its session back when it is dropped. The driver must not get one back, since its own
 /// numbers would be too low for it.
 struct Borrowed {
+    /// Taken only by the drop.
     session: Option<WriteSession>,
     pool: Arc<Mutex<Vec<WriteSession>>>,
 }
@@ -104,10 +105,7 @@ impl Borrowed {
             session
         });
         let request = database.run_raw_command(command);
-        let reply = match session {
-            Some(session) => request.session(session).as_raw().await,
-            None => request.as_raw().await,
-        };
+        let reply = request.optional(session, |request, own| request.session(own)).as_raw().await;
         (reply, self)
     }
 }

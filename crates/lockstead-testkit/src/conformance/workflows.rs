@@ -243,7 +243,8 @@ async fn an_attempt_that_takes_too_long_is_dropped(world: &World) {
         world.pass(10 * SECOND).await;
     }
     assert_eq!(promised, [37, 30, 20, 10]);
-    let deposed_at = 40 * SECOND + attempt.grace();
+    // At the first poll after its grace.
+    let deposed_at = SECOND * (40 * SECOND + attempt.grace()).as_secs_f64().ceil() as u32;
     assert_eq!((ending(world, &run).await, world.now()), ("failed a:failed:1".into(), deposed_at));
 
     let brief = task("a").with(|task| (task.timeout, task.retries) = (Some(2 * SECOND), 0));

@@ -48,6 +48,7 @@ pub struct Mongod {
 #[derive(Clone, Default)]
 pub struct SharedMongod(Arc<OnceLock<Deployment>>);
 
+#[allow(clippy::large_enum_variant, reason = "there is only one")]
 enum Deployment {
     ReplicaSet(Mongod),
     Sharded { routers: Routers, _shards: [Mongod; 2] },

@@ -258,14 +258,14 @@ impl Look<'_> {
         match (ailment, cure, &item.action) {
             (Some(ailment), Some(cure), _) => {
                 if heals >= MAX_HEALS {
-                    return Err(Error::invalid(format!(
+                    return Err(Error::unavailable(format!(
                         "{ailment}, and it has been started again {heals} times"
                     )));
                 }
                 ledger.heals.extend(self.ids(label).map(|id| (id.clone(), heals + 1)));
                 Ok(Some(cure))
             }
-            (Some(ailment), ..) if item.state == State::Failed => Err(Error::invalid(format!(
+            (Some(ailment), ..) if item.state == State::Failed => Err(Error::unavailable(format!(
                 "{ailment}; Lockstead did not name it, so drop it yourself"
             ))),
             _ if memory.attempts.get(label).is_some_and(|attempts| *attempts >= MAX_ATTEMPTS) => {

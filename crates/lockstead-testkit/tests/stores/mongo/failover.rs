@@ -23,7 +23,9 @@ use lockstead_testkit::{
 };
 use tokio::runtime::Runtime;
 
-const CASES: &[(&str, fn(&Clients))] = named![
+type Cases = &'static [(&'static str, fn(&Clients))];
+
+const CASES: Cases = named![
     every_read_sees_what_a_primary_acknowledged_just_before_it_died,
     a_deposed_primary_gives_no_old_answer,
     a_router_that_is_cut_off_with_the_primary_gives_no_old_answer,

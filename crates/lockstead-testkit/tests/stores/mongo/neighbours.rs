@@ -42,8 +42,9 @@ async fn a_write_that_waits_for_another_programs_transaction_holds_up_nothing(si
     edit.session(&mut theirs).await.unwrap();
 
     let writes_at_work = async || {
-        let ours = doc! { "appName": "lockstead blocked", "command.update": "c", "active": true };
-        let pipeline = [doc! { "$currentOp": { "localOps": true } }, doc! { "$match": ours }];
+        let collection = collection.namespace().to_string();
+        let ours = doc! { "appName": "lockstead blocked", "op": "update", "ns": collection };
+        let pipeline = [doc! { "$currentOp": {} }, doc! { "$match": ours }];
         let admin = site.database.client().database("admin");
         admin.aggregate(pipeline).await.unwrap().try_collect::<Vec<_>>().await.unwrap().len()
     };
