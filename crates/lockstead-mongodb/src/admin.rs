@@ -15,8 +15,12 @@ use crate::{
     index,
     link::{Needs, Sent},
     observe::{describe, name_of},
-    register, suffix,
+    register, side_index, suffix,
 };
+
+/// How long a collection's writers may be kept waiting while its open transactions end. It is less
+/// than the time after which a step counts as a build in flight.
+const TRANSACTION_PATIENCE_MS: i32 = 400;
 
 #[async_trait::async_trait]
 impl Admin for MongoBackend {
@@ -70,7 +74,7 @@ impl Admin for MongoBackend {
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()> {
         match step {
             Step::CreateCollection(name) => self.create(namespace, name, &[]).await,
-            Step::CreateIndex(name, spec) => self.create(namespace, name, &[spec]).await,
+            Step::CreateIndex(name, spec) => self.add_indexes(namespace, name, &[spec]).await,
             // A database comes with its first collection, and the server builds unaided.
             Step::CreateNamespace(_) | Step::BuildIndexes(..) => Ok(()),
             Step::DropIndex(name, index) => self.drop_index(namespace, name, index).await,
@@ -82,20 +86,21 @@ impl Admin for MongoBackend {
     }
 
     async fn apply_together(&self, namespace: &Namespace, steps: &[Step]) -> Result<()> {
-        let (mut created, mut specs) = (None, Vec::new());
+        let (mut created, mut indexed, mut specs) = (None, None, Vec::new());
         for step in steps {
             match step {
                 Step::CreateCollection(name) => created = Some(name),
                 Step::CreateIndex(name, spec) => {
-                    created = Some(name);
+                    indexed = Some(name);
                     specs.push(spec);
                 }
                 other => self.apply(namespace, other).await?,
             }
         }
-        match created {
-            Some(collection) => self.create(namespace, collection, &specs).await,
-            None => Ok(()),
+        match (created, indexed) {
+            (Some(collection), _) => self.create(namespace, collection, &specs).await,
+            (None, Some(collection)) => self.add_indexes(namespace, collection, &specs).await,
+            (None, None) => Ok(()),
         }
     }
 
@@ -228,8 +233,42 @@ impl MongoBackend {
         if names.is_empty() {
             return Ok(());
         }
+        self.check_no_long_transaction(namespace, collection).await?;
         let command = doc! { "dropIndexes": collection.as_str(), "index": names };
         self.remove(&self.database(namespace), command).await
+    }
+
+    async fn add_indexes(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        specs: &[&IndexSpec],
+    ) -> Result<()> {
+        self.check_no_long_transaction(namespace, collection).await?;
+        self.create(namespace, collection, specs).await
+    }
+
+    /// A change to a collection's indexes waits for its open transactions, and every write then
+    /// waits behind that change. A build can have no time limit, so this tries the same wait with
+    /// one: it drops an index that cannot exist.
+    async fn check_no_long_transaction(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+    ) -> Result<()> {
+        let command = doc! {
+            "dropIndexes": collection.as_str(),
+            "index": side_index::PREFIX,
+            "maxTimeMS": TRANSACTION_PATIENCE_MS,
+        };
+        match self.manage(&self.database(namespace), command).await? {
+            Err(e) if error::code(&e) == Some(error::TIME_LIMIT_EXPIRED) => {
+                Err(Error::unavailable(format!(
+                    "MongoDB: the indexes of {collection} can change once its open transactions have ended"
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Creates a collection with some indexes, or adds them to it, in one request.

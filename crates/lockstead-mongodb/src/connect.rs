@@ -20,6 +20,9 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Each watch keeps a connection busy, and the driver's default of 10 would soon be used up.
 const MAX_CONNECTIONS: u32 = 500;
 
+/// The server refuses a connection whose name is longer.
+const MAX_APP_NAME_BYTES: usize = 128;
+
 /// MongoDB 6.0, the first to allow `$or` in a partial index.
 const MIN_WIRE_VERSION: i32 = 17;
 
@@ -65,9 +68,11 @@ fn with_our_settings(mut options: ClientOptions) -> ClientOptions {
     options.heartbeat_freq = Some(options.heartbeat_freq.unwrap_or(HEARTBEAT).min(HEARTBEAT));
     options.connect_timeout.get_or_insert(CONNECT_TIMEOUT);
     options.max_pool_size.get_or_insert(MAX_CONNECTIONS);
-    options.app_name = Some(match options.app_name {
+    let mut name = match options.app_name {
         Some(own) => format!("{APP_NAME} {own}"),
         None => APP_NAME.to_owned(),
-    });
+    };
+    name.truncate(name.floor_char_boundary(MAX_APP_NAME_BYTES));
+    options.app_name = Some(name);
     options
 }

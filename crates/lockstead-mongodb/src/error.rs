@@ -174,7 +174,7 @@ pub(crate) fn of_read(error: driver::Error) -> Error {
     let (kind, message) = match &*error.kind {
         Cause::Authentication { .. } => (
             ErrorKind::Denied,
-            "the login was refused; check the user name, the password and `authSource`".to_owned(),
+            "the login was refused; check the user name, the password and `authSource`, and write a space as %20, not as +".to_owned(),
         ),
         Cause::ServerSelection { .. } => {
             (ErrorKind::Unavailable, "no primary is reachable".to_owned())

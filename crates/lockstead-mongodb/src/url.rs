@@ -132,6 +132,9 @@ impl Url {
                 let known = |name: &&str| COMPRESSORS.contains(name);
                 names.replace("%2C", ",").split(',').filter(known).collect::<Vec<_>>().join(",")
             }
+            // As Python prints a boolean and a number.
+            ("directconnection" | "ssl" | "tls", _) => value.to_ascii_lowercase(),
+            (key, _) if key.ends_with("ms") => value.trim_end_matches(".0").to_owned(),
             _ => value.to_owned(),
         };
         // Studio 3T keeps its own settings in the URL.
@@ -209,6 +212,7 @@ mod tests {
             ("appName=a;appname=b;replicaSet=rs", "appname=b&replicaSet=rs"),
             ("compressors=lz4,zlib,zstd", "compressors=zlib,zstd"),
             ("compressors=disabled", ""),
+            ("ssl=True&connectTimeoutMS=5000.0", "ssl=true&connectTimeoutMS=5000"),
             ("tlsAllowInvalidHostnames=true", "tls=true"),
             ("ssl=true&tlsDisableOCSPEndpointCheck=true", "ssl=true"),
         ] {

@@ -9,6 +9,7 @@ pub const CASES: &[(&str, fn())] = named![
     init_status_and_copy_name_all_that_they_leave_out,
     init_gives_back_our_own_declarations,
     an_environment_is_dropped_with_read_write_alone,
+    a_user_who_may_read_one_collection_reads_it,
     urls_of_other_tools_connect,
     a_certificates_name_is_checked_and_the_option_is_named,
 ];
@@ -95,6 +96,21 @@ fn an_environment_is_dropped_with_read_write_alone() {
     assert_eq!(shell.run("lockstead --env x status"), "Nothing is declared or stored.\n");
 }
 
+fn a_user_who_may_read_one_collection_reads_it() {
+    let mongod = Mongod::with_root_password("root");
+    let privilege = doc! { "resource": { "db": "s", "collection": "c" }, "actions": ["find"] };
+    for command in [
+        doc! { "insert": "c", "documents": [{ "_id": "k", "n": 7 }] },
+        doc! { "createRole": "one", "privileges": [privilege], "roles": [] },
+        doc! { "createUser": "u", "pwd": "p", "roles": ["one"] },
+    ] {
+        mongod.command_as("root:root@", "s", command).unwrap();
+    }
+    let shell = Shell::on(&format!("mongodb://u:p@{}/s", mongod.address()));
+    assert!(shell.run("lockstead --env main get s/c k").contains('7'));
+    shell.fails("lockstead --env main get s/other k", 1, "not authorized");
+}
+
 fn urls_of_other_tools_connect() {
     let mongod = Mongod::with_root_password("root");
     let shell =
@@ -104,6 +120,7 @@ fn urls_of_other_tools_connect() {
         "appName=@acct@&3t.uriVersion=3&compressors=zlib",
         "compressors=zstd&retryWrites=false&w=0",
         "compressors=snappy",
+        &format!("appName=a{}", "%C3%A9".repeat(62)),
     ] {
         shell(options).run("lockstead put s/c k {}; lockstead get s/c k");
     }

@@ -6,7 +6,7 @@
 use std::{sync::atomic::Ordering, time::Duration};
 
 use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
-use lockstead_core::{Error, Result, locked};
+use lockstead_core::{Error, ErrorKind, Result, locked};
 use mongodb::{Database, options::ServerAddress};
 
 use super::{
@@ -61,11 +61,10 @@ impl Freshness<'_> {
             && locked(&link.0.trust).is_due_for_renewal(self.began)
             && !link.0.is_renewing_trust.swap(true, Ordering::Relaxed)
         {
-            let link = link.clone();
-            let database = database_of(self.target);
+            let (link, target) = (link.clone(), self.target.clone());
             tokio::spawn(async move {
                 // After a failure, the next read asks for itself and gets the error.
-                let _ = link.confirm(&database).await;
+                let _ = link.confirm(&target).await;
                 link.0.is_renewing_trust.store(false, Ordering::Relaxed);
             });
         }
@@ -83,24 +82,25 @@ impl Link {
         self.0.topology.borrow().is_routed()
     }
 
-    /// Callers that need a proof at the same moment share one confirmation.
+    /// Callers that need a proof at the same moment share one confirmation. They share its error
+    /// too, such as a denial, so they must be after the same collection.
     async fn prove(&self, target: &Target, began: Duration) -> Result<Proof> {
+        let key = || target.namespace().to_string();
         if self.is_routed() {
             let confirm = self.clone().confirm_through_router(target.clone());
-            let shared = self.0.routed_confirmations.share(target.namespace().to_string(), confirm);
+            let shared = self.0.routed_confirmations.share(key(), confirm);
             return shared.await.map(Proof::After);
         }
         loop {
             if let Some(proof) = self.proof(began) {
                 return Ok(proof);
             }
-            let link = self.clone();
-            let database = database_of(target);
+            let (link, target) = (self.clone(), target.clone());
             let confirm = async move {
                 // The confirmation that this one has waited for may be enough.
-                if link.proof(began).is_none() { link.confirm(&database).await } else { Ok(()) }
+                if link.proof(began).is_none() { link.confirm(&target).await } else { Ok(()) }
             };
-            self.0.confirmations.share((), confirm).await?;
+            self.0.confirmations.share(key(), confirm).await?;
         }
     }
 
@@ -110,10 +110,17 @@ impl Link {
 
     /// Has a majority confirm the primary, which a linearizable read does even for a user who
     /// cannot write.
-    async fn confirm(&self, database: &Database) -> Result<()> {
-        let sent = now();
-        let nothing = rawdoc! { "find": register::COLLECTION, "filter": { "_id": false } };
-        let (_, server) = self.read_linearizably(database, nothing).await?;
+    async fn confirm(&self, target: &Target) -> Result<()> {
+        let (sent, database) = (now(), database_of(target));
+        let read_nothing = |collection: &str| {
+            let find = rawdoc! { "find": collection, "filter": { "_id": false } };
+            self.read_linearizably(&database, find)
+        };
+        // The target may be a costly view, so it serves only a user who may read nothing else.
+        let (_, server) = match read_nothing(register::COLLECTION).await {
+            Err(error) if error.kind() == ErrorKind::Denied => read_nothing(target.name()).await?,
+            reply => reply?,
+        };
         let server =
             server.ok_or_else(|| Error::internal("MongoDB: the driver named no server"))?;
         locked(&self.0.trust).confirm(server, sent);

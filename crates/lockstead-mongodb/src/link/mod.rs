@@ -46,8 +46,8 @@ struct Shared {
     /// How long a call waits for a primary.
     election_timeout: Duration,
     trust: Arc<Mutex<Trust>>,
-    confirmations: SharedLooks<(), ()>,
-    /// Behind routers, each collection has its own, since its shards may be others.
+    /// Those in progress, by collection.
+    confirmations: SharedLooks<String, ()>,
     routed_confirmations: SharedLooks<String, bson::Timestamp>,
     is_renewing_trust: AtomicBool,
     write_sessions: Arc<Mutex<Vec<WriteSession>>>,

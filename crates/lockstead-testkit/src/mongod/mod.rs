@@ -82,7 +82,10 @@ impl SharedMongod {
             return Deployment::ReplicaSet(Mongod::replica_set());
         }
         let names = ["shard0", "shard1"];
-        let shards = names.map(|name| Mongod::one_member(Release::USUAL, name, &["--shardsvr"]));
+        // A router holds a notification until every shard has written, which an idle one does every
+        // 10 s. Waiters would poll meanwhile, but a test's time stands still.
+        let options = ["--shardsvr", "--setParameter", "periodicNoopIntervalSecs=1"];
+        let shards = names.map(|name| Mongod::one_member(Release::USUAL, name, &options));
         let addresses = [0, 1].map(|n| format!("{}/{}", names[n], shards[n].address()));
         let routers = Routers::start(Release::USUAL, &addresses, &[free_port(), free_port()]);
         Deployment::Sharded { routers, _shards: shards }
@@ -192,9 +195,19 @@ impl Mongod {
 
     /// Runs a command, without logging in. Blocks.
     pub fn command(&self, database: &str, command: Document) -> mongodb::error::Result<Document> {
+        self.command_as("", database, command)
+    }
+
+    /// The same with a login, which is written `user:password@`.
+    pub fn command_as(
+        &self,
+        login: &str,
+        database: &str,
+        command: Document,
+    ) -> mongodb::error::Result<Document> {
+        let url = format!("mongodb://{login}{}/?directConnection=true", self.address());
         block_on(async {
-            let client =
-                Client::with_uri_str(format!("{}/?directConnection=true", self.url())).await?;
+            let client = Client::with_uri_str(url).await?;
             let reply = client.database(database).run_command(command).await;
             client.shutdown().await;
             reply

@@ -33,6 +33,9 @@ impl Keeper {
         let control = self.cluster.control(&self.namespace).await?;
         if control.is_unprepared {
             self.prepare_control(&control, wanted, Occasion::Apply).await?;
+        } else {
+            // A wait for the turn would keep quiet about why the store is unavailable.
+            self.cluster.recent_calls(&control).await?;
         }
         let guard = self.cluster.turn_lock(&control).acquire().await?;
         self.cluster.in_turn(&control, guard, work).await
@@ -91,6 +94,11 @@ impl Keeper {
                         }
                         report(ApplyEvent::Waiting(&unready));
                     }
+                }
+                if let Some(trouble) = &trouble
+                    && warned.insert(trouble.clone())
+                {
+                    tracing::warn!("still trying: {trouble}");
                 }
                 tokio::time::sleep(POLL).await;
             }

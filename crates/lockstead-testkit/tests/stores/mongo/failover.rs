@@ -298,7 +298,8 @@ fn an_arbiter_without_a_majority_of_data_nodes_is_named(clients: &Clients) {
     let lock = service.lock("l");
     let errors = clients.run(async {
         let write = items.insert("b", json!({ "n": 2 })).await.err();
-        [write, items.get("a").await.err(), lock.try_acquire().await.err()]
+        let apply = service.apply(Duration::from_secs(2), |_| {}).await.err();
+        [write, items.get("a").await.err(), lock.try_acquire().await.err(), apply]
     });
     for error in errors.map(Option::unwrap) {
         assert!(error.to_string().contains("no majority of data nodes"), "{error}");

@@ -18,6 +18,7 @@ use super::{Cases, Site, proxy};
 
 pub const CASES: Cases = named_async![
     a_write_that_waits_for_another_programs_transaction_holds_up_nothing,
+    a_new_index_that_waits_for_another_programs_transaction_holds_up_nothing,
     a_change_stream_shows_no_document_that_is_unchanged,
     an_unchanged_document_cannot_change_until_its_commit_has_ended,
     a_replacement_keeps_the_stored_spelling_of_its_key,
@@ -74,6 +75,28 @@ async fn a_write_that_waits_for_another_programs_transaction_holds_up_nothing(si
     };
     tokio::join!(patient, commit).0.unwrap();
     assert_eq!(body(&items, "x").await, Some(json!({ "by": "patient" })));
+}
+
+async fn a_new_index_that_waits_for_another_programs_transaction_holds_up_nothing(site: &Site) {
+    let items = site.service("", "").await.collection("c").unwrap();
+    items.insert("x", json!({})).await.unwrap();
+    let mut theirs = site.database.client().start_session().await.unwrap();
+    theirs.start_transaction().await.unwrap();
+    let collection = site.database.collection::<Document>("c");
+    let edit = collection.update_one(doc! { "_id": "x" }, doc! { "$set": { "by": "them" } });
+    edit.session(&mut theirs).await.unwrap();
+
+    let service = site.service("", "indexes = [{ name = 'a', fields = ['a'] }]").await;
+    let (waits, mut is_waiting) = tokio::sync::watch::channel(0);
+    let apply = service.apply(Duration::from_secs(120), |_| waits.send_modify(|count| *count += 1));
+    let meanwhile = async {
+        is_waiting.wait_for(|count| *count >= 2).await.unwrap();
+        items.insert("y", json!({})).await.unwrap();
+        // Had the write waited for the server to abort the transaction, this would fail.
+        theirs.commit_transaction().await.unwrap();
+    };
+    tokio::join!(apply, meanwhile).0.unwrap();
+    assert!(service.plan().await.unwrap().iter().all(|item| item.state == State::Ready));
 }
 
 async fn a_change_stream_shows_no_document_that_is_unchanged(site: &Site) {
