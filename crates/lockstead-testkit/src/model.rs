@@ -123,7 +123,7 @@ impl Register for Model {
         let record = Record { key, version: Version(state.writes), value };
         let earlier = state.records.insert(place.clone(), record.clone());
         match durability {
-            Durability::Durable => state.undo.clear(),
+            Durability::Durable | Durability::Ordered => state.undo.clear(),
             Durability::Relaxed => state.undo.push((place, earlier)),
         }
         for topic in notify {

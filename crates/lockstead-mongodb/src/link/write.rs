@@ -165,7 +165,7 @@ impl Link {
         durability: Durability,
     ) -> Result<Written> {
         let needs = match durability {
-            Durability::Durable => {
+            Durability::Durable | Durability::Ordered => {
                 command = durable(command);
                 Needs::Majority
             }

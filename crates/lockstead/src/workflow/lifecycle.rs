@@ -59,6 +59,7 @@ fn damaged(id: &str, cause: &Error) -> Error {
 }
 
 impl Engine {
+    /// Writes a definition, which `commits`, or a record that the next definition relies on.
     async fn put(
         &self,
         place: (&str, Option<Version>),
@@ -68,7 +69,7 @@ impl Engine {
         let (durability, topics) = if commits {
             (Durability::Durable, &[TOPIC][..])
         } else {
-            (Durability::Relaxed, &[][..])
+            (Durability::Ordered, &[][..])
         };
         stored::write(&self.table.backend, &self.table.namespace, place, value, durability, topics)
             .await

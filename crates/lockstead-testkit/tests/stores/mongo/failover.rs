@@ -2,7 +2,7 @@
 //!
 //! The servers are driven from a test's own thread, and the clients run on others.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use bson::doc;
 use futures_util::{TryStreamExt, future::join_all};
@@ -15,8 +15,10 @@ use lockstead::{
     schema::CollectionSpec,
     workflow::{Graph, RunState, Task},
 };
+use lockstead_mongodb::MongoBackend;
 use lockstead_testkit::{
     conformance::{assert_fails, body, import},
+    faults::{Activity, Call, Fault, Faulty},
     harness::{Suite, eventually},
     mongod::{Release, ReplicaSet},
     named,
@@ -31,6 +33,7 @@ const CASES: Cases = named![
     a_router_that_is_cut_off_with_the_primary_gives_no_old_answer,
     a_direct_connection_reads_only_from_the_primary,
     a_grant_that_a_failover_takes_back_was_never_handed_out,
+    a_run_that_is_submitted_across_a_failover_is_whole,
     calls_and_renewals_leave_a_frozen_primary_for_its_successor,
     indexes_are_built_while_a_secondary_is_down,
     an_arbiter_without_a_majority_of_data_nodes_is_named,
@@ -250,6 +253,32 @@ fn a_grant_that_a_failover_takes_back_was_never_handed_out(clients: &Clients) {
     tokens.extend(clients.run(join_all(load.chain([doomed]))).into_iter().map(Result::unwrap));
     assert_eq!(tokens.iter().min(), tokens.first());
     assert_eq!(BTreeSet::from_iter(&tokens).len(), 12);
+}
+
+fn a_run_that_is_submitted_across_a_failover_is_whole(clients: &Clients) {
+    let set = ReplicaSet::start(clients.release);
+    let backend = clients.run(MongoBackend::connect(&set.url())).unwrap();
+    let faulty = Faulty::new(Arc::new(backend), Activity::default());
+    let service = clients.run(async { Store::builder().on(faulty.clone()).service("s").unwrap() });
+    clients.run(fill(&service));
+    set.await_replication();
+
+    // The run's state goes to a primary that is cut off, and its definition to the next one.
+    set.links.lose(0);
+    faulty.once(|call| *call == Call::WriteRecord("workflow/run/late".into()), Fault::Hang);
+    let workflows = service.workflows();
+    let graph = Graph::new([Task::new("t", "t")]);
+    let submission =
+        clients.runtime.spawn(async move { workflows.submit_as("late", &graph).await });
+    let state = doc! { "find": "_lockstead", "filter": { "value": { "$regex": "\"late\"" } } };
+    eventually("the primary has the state", || set.members[0].rows("s", state.clone()).pop());
+    set.step_up(1);
+    set.links.heal();
+    eventually("it has stepped down", || (!set.members[0].is("isWritablePrimary")).then_some(()));
+    faulty.heal();
+
+    let run = clients.run(submission).unwrap().unwrap();
+    assert_eq!(clients.run(run.status()).unwrap().state, RunState::Running);
 }
 
 fn calls_and_renewals_leave_a_frozen_primary_for_its_successor(clients: &Clients) {
