@@ -55,7 +55,7 @@ pub async fn connect(url: &str, sabotage: Option<Sabotage>) -> Result<Store> {
     let faulty = Faulty::new(backend, Activity::default());
     match sabotage {
         Sabotage::Fences => faulty.ignore_fences(),
-        Sabotage::Writes => faulty.swallow_next_commit(),
+        Sabotage::Writes => faulty.swallow_next_fenced_commit(),
         Sabotage::Reads => {}
     }
     Ok(Store::builder().on(faulty))

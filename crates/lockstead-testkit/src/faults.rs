@@ -163,8 +163,8 @@ impl Faulty {
         self.ignores_fences.store(true, Ordering::Relaxed);
     }
 
-    /// Acknowledges the next commit without sending it, to show that a checker notices.
-    pub fn swallow_next_commit(&self) {
+    /// Acknowledges the next fenced commit without sending it, to show that a checker notices.
+    pub fn swallow_next_fenced_commit(&self) {
         self.swallows_commit.store(true, Ordering::Relaxed);
     }
 
@@ -308,7 +308,7 @@ impl Documents for Faulty {
         namespace: &Namespace,
         mut commit: Commit,
     ) -> Result<Vec<Option<Revision>>> {
-        if self.swallows_commit.swap(false, Ordering::Relaxed) {
+        if !commit.fences.is_empty() && self.swallows_commit.swap(false, Ordering::Relaxed) {
             return Ok(vec![Some(Revision(0)); commit.changes.len()]);
         }
         commit.fences.retain(|_| !self.ignores_fences.load(Ordering::Relaxed));
