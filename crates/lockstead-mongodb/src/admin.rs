@@ -161,7 +161,7 @@ impl MongoBackend {
         match self.manage(database, durable(command)).await? {
             Err(e) if !error::code(&e).is_some_and(is_gone) => Err(error::of_read(e)),
             _ => {
-                self.link.outwait_readers(None).await;
+                self.link.await_old_read_leases(None).await;
                 Ok(())
             }
         }

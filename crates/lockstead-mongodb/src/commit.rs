@@ -64,7 +64,7 @@ impl MongoBackend {
             drop(turns);
             match attempt {
                 Attempt::Changed { term } => {
-                    self.link.outwait_readers(term).await;
+                    self.link.await_old_read_leases(term).await;
                     return Ok(());
                 }
                 Attempt::Unchanged { result, server } => {

@@ -6,7 +6,7 @@ use bson::doc;
 use lockstead_core::{Error, Result};
 use mongodb::options::{ClientOptions, ReadPreference};
 
-use crate::{error, link::Link, stalled::APP_NAME, url::Url};
+use crate::{link::Link, stalled::APP_NAME, url::Url};
 
 /// How long a call waits for a primary. It outlasts an election of 20 s, and is shorter than a
 /// call's default deadline, so that a write that was never sent is reported as such.
@@ -45,11 +45,7 @@ pub(crate) async fn connect(text: &str) -> Result<Link> {
         )));
     }
     let admin = link.client().database("admin");
-    let hello = link.repeat(|| {
-        let admin = admin.clone();
-        async move { admin.run_command(doc! { "hello": 1 }).await }
-    });
-    let hello = hello.await?.map_err(error::of_read)?;
+    let hello = link.command(&admin, doc! { "hello": 1 }).await?;
     if !hello.contains_key("setName") && hello.get_str("msg").ok() != Some("isdbgrid") {
         return Err(Error::invalid(
             "this mongod is not part of a replica set, which transactions and change streams need; start it with `--replSet rs0` and run `rs.initiate()` once (one node is enough)",

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bson::{Document, doc};
 use lockstead_core::{ErrorKind, Result};
 
-use crate::{MongoBackend, error, link::Link, observe::current_operations};
+use crate::{MongoBackend, link::Link, observe::current_operations};
 
 /// Starts every Lockstead client's `appName`, so that no other program's transaction is touched.
 pub(crate) const APP_NAME: &str = "lockstead";
@@ -51,12 +51,8 @@ async fn end_stalled(backend: &MongoBackend, earlier: &[Document]) -> Result<Vec
     let sessions: Vec<_> = stalled.filter_map(|now| now.get("lsid").cloned()).collect();
     if !sessions.is_empty() {
         tracing::info!("aborting {} stalled Lockstead transactions", sessions.len());
-        let kill = || {
-            let admin = backend.link.client().database("admin");
-            let command = doc! { "killSessions": &sessions };
-            async move { admin.run_command(command).await }
-        };
-        backend.link.repeat(kill).await?.map_err(error::of_read)?;
+        let admin = backend.link.client().database("admin");
+        backend.link.command(&admin, doc! { "killSessions": sessions }).await?;
     }
     Ok(idle)
 }

@@ -149,7 +149,7 @@ impl Link {
             tokio::select! {
                 biased;
                 sent = self.send(Needs::Majority, request) => sent,
-                never = self.hasten_journal(database) => never,
+                never = self.prompt_journal_flush(database) => never,
             }
         };
         let (reply, server) = self.repeat_sending(attempt).await?;
@@ -158,7 +158,7 @@ impl Link {
 
     /// A linearizable read waits for a write of the server's own to reach the journal, which an
     /// idle server flushes only every 100 ms. A durable write that matches nothing makes it flush.
-    async fn hasten_journal<T>(&self, database: &Database) -> T {
+    async fn prompt_journal_flush<T>(&self, database: &Database) -> T {
         for pause in [1, 4, 16] {
             tokio::time::sleep(Duration::from_millis(pause)).await;
             if self.0.topology.borrow().has_primary() != Ok(true) {
@@ -180,7 +180,7 @@ impl Link {
     }
 
     /// Waits until a write may be acknowledged that a primary has just answered, in `term` if known.
-    pub(crate) async fn outwait_readers(&self, term: Option<Term>) {
+    pub(crate) async fn await_old_read_leases(&self, term: Option<Term>) {
         if self.is_routed() {
             return;
         }

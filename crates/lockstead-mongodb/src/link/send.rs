@@ -12,7 +12,7 @@ use std::{
 
 use bson::{Document, doc};
 use lockstead_core::{Error, Result, locked};
-use mongodb::{Client, error as driver, event::cmap::CmapEvent, options::ServerAddress};
+use mongodb::{Client, Database, error as driver, event::cmap::CmapEvent, options::ServerAddress};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::Link;
@@ -90,7 +90,7 @@ impl Link {
                 Ok(output) => Sent::Done { output, server: locked(&route).connected.take() },
                 Err(_) => Sent::Abandoned(Error::internal("MongoDB: the driver's task has ended")),
             }),
-            cause = self.hopeless(needs, &route) => Ok(Sent::Abandoned(cause)),
+            cause = self.reason_to_give_up(needs, &route) => Ok(Sent::Abandoned(cause)),
         }
     }
 
@@ -144,7 +144,7 @@ impl Link {
     }
 
     /// Resolves once there is no point in waiting for an answer.
-    async fn hopeless(&self, needs: Needs, route: &Mutex<Route>) -> Error {
+    async fn reason_to_give_up(&self, needs: Needs, route: &Mutex<Route>) -> Error {
         // A primary that has stepped down answers at once, so it gets until the second look.
         let mut was_replaced = false;
         loop {
@@ -172,7 +172,17 @@ impl Link {
         Ok(answered.0)
     }
 
-    /// The same for a request that the caller sends. Also returns the server that answered.
+    /// Runs a command that is harmless to repeat, and whose answer need not be fresh.
+    pub(crate) async fn command(&self, database: &Database, command: Document) -> Result<Document> {
+        let request = || {
+            let (database, command) = (database.clone(), command.clone());
+            async move { database.run_command(command).await }
+        };
+        self.repeat(request).await?.map_err(error::of_read)
+    }
+
+    /// Like [`repeat`](Self::repeat), for a request that the caller sends. Also returns the server
+    /// that answered.
     pub(super) async fn repeat_sending<T, F>(
         &self,
         send: impl Fn() -> F,

@@ -185,7 +185,7 @@ impl Link {
             if needs == Needs::Majority {
                 self.note_confirmed(server.as_ref(), sent);
             }
-            self.outwait_readers(written.election_id).await;
+            self.await_old_read_leases(written.election_id).await;
         }
         Ok(written)
     }
@@ -203,7 +203,7 @@ impl Link {
             let (written, server) =
                 self.write_retrying(target, &subject, &command, freshness.after()).await?;
             if written.has_changed() || freshness.accepts(server.as_ref()) {
-                self.outwait_readers(written.election_id).await;
+                self.await_old_read_leases(written.election_id).await;
                 return Ok(written);
             }
             // It changed nothing, perhaps only because that server's data is old.

@@ -40,7 +40,7 @@ impl MongoBackend {
         let mut last = self.probes.last(probe);
         if let Some(last) = &mut last
             && let Some(empty) = last.take()
-            && let Some((runs, at)) = self.read_hopefully(scan, probe, empty).await?
+            && let Some((runs, at)) = self.read_optimistically(scan, probe, empty).await?
         {
             **last = Some(Empty { at, is_quiet: at == empty.at });
             return Ok(runs);
@@ -54,7 +54,7 @@ impl MongoBackend {
 
     /// Reads as if the side index were still empty, and then makes sure that it was at the snapshot
     /// that was read. That mostly takes one round trip in place of two.
-    async fn read_hopefully(
+    async fn read_optimistically(
         &self,
         scan: &Scan,
         probe: &Probe,
@@ -134,11 +134,7 @@ impl MongoBackend {
         let finds = plan::finds(scan, all_regular)?;
         let commands: Vec<_> = finds.iter().map(|find| command(target, scan, find)).collect();
         let explain = doc! { "explain": commands.first(), "verbosity": "queryPlanner" };
-        let reply = self.link.repeat(|| {
-            let (database, explain) = (database_of(target), explain.clone());
-            async move { database.run_command(explain).await }
-        });
-        let reply = reply.await?.map_err(error::of_read)?;
+        let reply = self.link.command(&database_of(target), explain).await?;
         let winner =
             reply.get_document("queryPlanner").ok().and_then(|planner| planner.get("winningPlan"));
         let mut used = Vec::new();
