@@ -25,8 +25,8 @@ pub struct Record {
 pub enum Durability {
     /// Once it survives a crash or a failover.
     Durable,
-    /// Once no later write can survive without it, which that write then relies on. One file's log
-    /// gives that for free. A cluster must make it durable, as the next may go to another primary.
+    /// Once a later write can rely on it: if that one survives, so does this. A file's log keeps
+    /// that order for free. A cluster makes it durable, as the next may go to another primary.
     Ordered,
     /// Once others can see it. A crash or a failover may undo it, unless a durable write to the
     /// same record has built on it.

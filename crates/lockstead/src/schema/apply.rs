@@ -149,7 +149,8 @@ impl Collection {
         kind.map_or(Ok(()), |kind| Err(kind.refusal(source.as_str())))
     }
 
-    /// The same as [`prepare`](Self::prepare) for a deletion, which is how the duplicates under a failed unique index go away.
+    /// The same as [`prepare`](Self::prepare) for a deletion, which is how the duplicates under a
+    /// failed unique index go away.
     pub(crate) async fn prepare_to_delete(&self) -> Result<bool> {
         match self.prepare().await {
             Err(error) if error.kind() == ErrorKind::Duplicate => self.is_lockable().await,
