@@ -7,7 +7,7 @@ missing=()
 # shellcheck disable=SC2034 # For the scripts that source this.
 declare -A debian_packages=(
   [java]=default-jdk-headless [chromium]=chromium [chromedriver]=chromium-driver
-  [unshare]=util-linux [ip]=iproute2 [nft]=nftables [faketime]=faketime
+  [unshare]=util-linux [ip]=iproute2 [nft]=nftables [faketime]=faketime [curl]=curl
 )
 
 # conda_install PREFIX PROGRAM PACKAGE: succeeds if PREFIX has PROGRAM, from conda-forge's PACKAGE

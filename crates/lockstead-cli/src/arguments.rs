@@ -90,6 +90,29 @@ impl DocumentPath {
     }
 }
 
+/// For a command that makes a copy which somebody will rely on.
+#[derive(clap::Args)]
+pub struct SourceHealth {
+    /// Go ahead even if the store is an unhealthy replica or a demoted primary
+    #[arg(long)]
+    allow_unhealthy: bool,
+}
+
+impl SourceHealth {
+    pub async fn check(&self, store: &Store) -> Result<()> {
+        match store.check_current().await {
+            Err(error) if error.kind() != lockstead::ErrorKind::Conflict => Err(error),
+            Err(error) if self.allow_unhealthy => {
+                tracing::warn!("{error}");
+                Ok(())
+            }
+            current => current.map_err(|error| {
+                error.context("nothing was written, and --allow-unhealthy would take it as it is")
+            }),
+        }
+    }
+}
+
 /// Whether a URL with a password stands where a file or a name belongs, which errors would quote.
 pub fn has_misplaced_url(arguments: impl Iterator<Item = OsString>) -> bool {
     let own = arguments

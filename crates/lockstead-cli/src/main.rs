@@ -4,13 +4,15 @@ mod arguments;
 mod commands;
 mod context;
 mod failure;
+mod global_options;
+mod open_files;
 mod output;
 mod plan_lines;
 mod supervise;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
@@ -44,7 +46,11 @@ fn main() -> ExitCode {
         let message = "a URL with a password is out of place; a store's URL goes after --store";
         return Failure::new(message).with_code(2).report(false);
     }
-    let Cli { options, command } = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let Cli { options, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|e| e.exit());
+    if let Err(failure) = global_options::refuse_ignored(&command, &options, &matches) {
+        return failure.with_code(2).report(options.json);
+    }
     start_logging(&command);
 
     let is_json = options.json;

@@ -34,6 +34,13 @@ pub enum ErrorKind {
     /// The store failed in a way that Lockstead does not know, through no fault of the input. A
     /// retry may succeed. A write may have been applied, so read before you repeat one.
     Internal,
+    /// The store has been shut down, or its file is no longer the one at its path. Nothing was
+    /// written, and nothing will be until the store is opened again.
+    Closed,
+    /// Other requests are using the memory that this one needs. Nothing was written: retry later.
+    Overloaded,
+    /// The request needs more memory than any one may have. Nothing was written.
+    TooLarge,
 }
 
 /// A failure, with a message that is fit to show and holds no secret.
@@ -69,6 +76,11 @@ impl Error {
         Self::new(ErrorKind::Internal, message)
     }
 
+    /// The [`ErrorKind::Closed`] error of a store that has been shut down.
+    pub fn shut_down() -> Self {
+        Self::new(ErrorKind::Closed, "the store has been shut down")
+    }
+
     /// An [`ErrorKind::OutcomeUnknown`] error for a write that `cause` cut short.
     pub fn outcome_unknown(cause: impl fmt::Display) -> Self {
         let advice = "the write may or may not have been applied, so read before you retry";
@@ -91,12 +103,17 @@ impl Error {
 
     /// Whether the store, rather than the request, was at fault, so that a later call may succeed.
     pub fn is_transient(&self) -> bool {
-        self.kind == ErrorKind::Unavailable || self.is_in_doubt()
+        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::Overloaded) || self.is_in_doubt()
     }
 
     /// Whether a write that failed like this may have been applied all the same.
     pub fn is_in_doubt(&self) -> bool {
         matches!(self.kind, ErrorKind::OutcomeUnknown | ErrorKind::Internal)
+    }
+
+    /// Whether the store will take no renewal ever again, so that every hold on it has ended.
+    pub fn ends_holds(&self) -> bool {
+        matches!(self.kind, ErrorKind::Denied | ErrorKind::Closed)
     }
 
     /// The same error, with the place or the operation put in front of its message.

@@ -29,6 +29,32 @@ impl IndexField {
         }
     }
 
+    /// Reads a field as somebody declares it. One that seems to have a direction is refused, unless
+    /// it is in backticks.
+    pub fn from_declaration(text: &str) -> Result<Self> {
+        if let Some(quoted) = text.strip_prefix('`').and_then(|rest| rest.strip_suffix('`')) {
+            return quoted.parse();
+        }
+        let fault = match without_direction(text) {
+            _ if text.contains(',') => "list each field by itself".to_owned(),
+            Some(field) => format!("an index serves both directions, so write {field:?}"),
+            None => return text.parse(),
+        };
+        Err(Error::invalid(format!(
+            "{text:?} would index a field of that very name: {fault}, or else put the name in backticks"
+        )))
+    }
+
+    /// What [`from_declaration`](Self::from_declaration) reads as this field.
+    pub fn to_declaration(&self) -> String {
+        let plain = self.to_string();
+        if Self::from_declaration(&plain).as_ref() == Ok(self) {
+            plain
+        } else {
+            format!("`{plain}`")
+        }
+    }
+
     /// The path without its `[]`.
     pub fn dotted(&self) -> String {
         self.to_string().replace("[]", "")
@@ -37,6 +63,19 @@ impl IndexField {
     /// Whether a document can have several values in this column.
     pub fn is_array(&self) -> bool {
         matches!(self, Self::Elements(..))
+    }
+}
+
+/// The field in `total DESC`, `total: -1`, `-total` and their like.
+fn without_direction(text: &str) -> Option<&str> {
+    let is_direction = |word: &str| {
+        ["asc", "desc", "ascending", "descending", "-1"]
+            .iter()
+            .any(|own| word.eq_ignore_ascii_case(own))
+    };
+    match text.rsplit_once([' ', '\t', ':']) {
+        Some((field, word)) if is_direction(word) => Some(field.trim_end_matches([' ', ':'])),
+        _ => text.strip_suffix(":1").or(text.strip_suffix(": 1")).or(text.strip_prefix(['-', '+'])),
     }
 }
 
@@ -154,5 +193,24 @@ pub struct IndexSpec {
 impl fmt::Display for IndexSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.name, self.shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_direction_is_refused_unless_it_is_quoted_as_part_of_the_name() {
+        for text in ["total DESC", "total asc", "total: -1", "total:1", "-total"] {
+            let message = IndexField::from_declaration(text).unwrap_err().to_string();
+            assert!(message.contains(r#"both directions, so write "total""#), "{message}");
+            let stored: IndexField = text.parse().unwrap();
+            assert_eq!(IndexField::from_declaration(&stored.to_declaration()), Ok(stored));
+        }
+        assert!(IndexField::from_declaration("team, total").is_err());
+        for text in ["desc", "item.desc", "line 1", "unit price", "tags[]"] {
+            assert_eq!(IndexField::from_declaration(text).unwrap().to_declaration(), text);
+        }
     }
 }

@@ -7,6 +7,7 @@
 mod document;
 mod error;
 mod index;
+mod memory;
 mod names;
 mod path;
 pub mod query;
@@ -17,6 +18,7 @@ pub mod value;
 pub use document::{Body, Document, KEY_FIELD, Key, Revision, Split};
 pub use error::{Error, ErrorKind, Result};
 pub use index::{IndexField, IndexShape, IndexSpec};
+pub use memory::{MemoryAccount, MemoryPool, Reservation};
 pub use names::{CollectionName, Environment, IndexName, Namespace, ServiceName, suggestion};
 pub use path::FieldPath;
 

@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use lockstead_core::IndexField;
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 use syn::{DeriveInput, Result, Visibility};
@@ -21,6 +22,7 @@ pub(crate) fn expand(tokens: TokenStream, place: &str) -> Result<TokenStream> {
     let paths = declaration.paths().filter(|path| !declaration.is_tag(&path.names[0]));
     let checks = paths.map(|path| check_path(ident, &path.names, path.span));
     let (fields, spec) = (declaration.structure.implement(), spec(&declaration));
+    let holds = declaration.structure.implement_holds();
     let relay = relay(&input, place);
     Ok(quote! {
         #[automatically_derived]
@@ -38,6 +40,7 @@ pub(crate) fn expand(tokens: TokenStream, place: &str) -> Result<TokenStream> {
             }
         }
         #fields
+        #holds
         #(#checks)*
         #relay
     })
@@ -56,7 +59,9 @@ fn spec(declaration: &Declaration) -> TokenStream {
     });
     let indexes = indexes.iter().map(|Index { name, paths, unique }| {
         let method = if *unique { quote!(unique_index) } else { quote!(index) };
-        let paths = paths.iter().map(Path::text);
+        let paths = paths.iter().map(|path| {
+            path.text().parse().map_or(path.text(), |field: IndexField| field.to_declaration())
+        });
         quote!(.#method(#name, &[#(#paths),*])?)
     });
     let public = public.iter().map(Path::text);

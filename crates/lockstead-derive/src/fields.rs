@@ -79,6 +79,21 @@ impl Struct {
         self.fields.iter().filter(move |field| field.storage == storage)
     }
 
+    /// Tells `#[repository]` the type of each field, which may be out of its scope.
+    pub(crate) fn implement_holds(&self) -> TokenStream {
+        let ident = &self.ident;
+        let holds = self.fields.iter().enumerate().filter_map(|(number, field)| {
+            let inner = field.inner.as_ref()?;
+            Some(quote! {
+                #[automatically_derived]
+                #[allow(private_bounds)]
+                impl<__A: ?::core::marker::Sized> ::lockstead::repository::generated::Holds<#number, __A> for #ident
+                where #inner: ::core::borrow::Borrow<__A> {}
+            })
+        });
+        holds.collect()
+    }
+
     /// The implementation of `lockstead::Fields`.
     pub(crate) fn implement(&self) -> TokenStream {
         let (ident, name) = (&self.ident, self.ident.to_string());
@@ -89,10 +104,19 @@ impl Struct {
         };
         let fields = self.with(Storage::Named).map(|field| {
             let (Field { stored, aliases, .. }, shape) = (field, shape(field));
-            quote!(#generated::Field { name: #stored, aliases: &[#(#aliases),*], shape: #shape })
+            let rust_name = field.name();
+            let stored_as = match field.inner {
+                Some(_) => probe_type(&field.original.ty),
+                None => quote!(#generated::Type::ANY),
+            };
+            quote!(#generated::Field {
+                name: #stored, rust_name: #rust_name, stored_as: #stored_as, aliases: &[#(#aliases),*], shape: #shape
+            })
         });
         let tag = self.serde_tag.iter().map(|tag| {
-            quote!(#generated::Field { name: #tag, aliases: &[], shape: ::core::option::Option::None })
+            quote!(#generated::Field {
+                name: #tag, rust_name: #tag, stored_as: #generated::Type::ANY, aliases: &[], shape: ::core::option::Option::None
+            })
         });
         let (fields, flattened) = (fields.chain(tag), self.with(Storage::Flattened).map(shape));
         quote! {
@@ -165,8 +189,20 @@ impl Field {
     }
 }
 
+/// A constant for what a type is stored as. It needs the trait `Opaque` in scope.
+pub(crate) fn probe_type(ty: &Type) -> TokenStream {
+    let (kind, inner) = peel(ty);
+    let list = (kind == Kind::Array).then(|| quote!(.list()));
+    quote!(::lockstead::repository::generated::Probe::<#inner>::TYPE #list)
+}
+
 /// The kind of a type, and the type inside its options, pointers and arrays.
-fn peel(ty: &Type) -> (Kind, &Type) {
+pub(crate) fn peel(ty: &Type) -> (Kind, &Type) {
+    if let Type::Reference(syn::TypeReference { elem, .. })
+    | Type::Group(syn::TypeGroup { elem, .. }) = ty
+    {
+        return peel(elem);
+    }
     if let Type::Array(syn::TypeArray { elem, .. }) | Type::Slice(syn::TypeSlice { elem, .. }) = ty
     {
         return (Kind::Array, peel(elem).1);
@@ -174,7 +210,7 @@ fn peel(ty: &Type) -> (Kind, &Type) {
     let Some((name, argument)) = last_segment(ty) else { return (Kind::Unknown, ty) };
     match (name.as_str(), argument) {
         ("String" | "str", _) => (Kind::Text, ty),
-        ("Option" | "Box" | "Arc" | "Cow", Some(inner)) => peel(inner),
+        ("Option" | "Box" | "Arc" | "Rc" | "Cow", Some(inner)) => peel(inner),
         ("Vec" | "VecDeque" | "BTreeSet" | "HashSet", Some(inner)) => (Kind::Array, peel(inner).1),
         _ => (Kind::Unknown, ty),
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use axum::http::StatusCode;
-use lockstead::{Collection, Error, Service, ServiceName, Store};
+use lockstead::{Collection, Error, MemoryPool, Service, ServiceName, Store};
 use lockstead_core::locked;
 use tokio::{
     sync::{Semaphore, watch},
@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    Tokens,
+    Tokens, memory,
     metrics::Metrics,
     observers::Observers,
     problem::{Problem, Reply},
@@ -35,11 +35,13 @@ const SERVICES_FRESH_FOR: Duration = Duration::from_secs(10);
 pub struct Limits {
     /// The most bytes in a request's body; 20 MiB by default.
     pub body_bytes: usize,
+    /// The most memory that the process takes; 1 GiB by default.
+    pub memory_bytes: usize,
     /// The most requests that wait at once; 4,096 by default.
     pub waiters: usize,
     /// The most open connections; 8,192 by default.
     pub connections: usize,
-    /// The longest that a request waits, whatever it asks for; 5 minutes by default.
+    /// The longest that a request waits or a query runs, whatever it asks for; 5 minutes by default.
     pub max_wait: Duration,
     /// How long a client may take over its handshake, its headers, its body or reading a reply, and
     /// may stay idle; 30 s by default.
@@ -50,6 +52,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             body_bytes: 20 << 20,
+            memory_bytes: 1 << 30,
             waiters: 4096,
             connections: 8192,
             max_wait: Duration::from_secs(300),
@@ -64,6 +67,7 @@ pub(crate) struct Shared {
     pub store: Store,
     pub tokens: Tokens,
     pub limits: Limits,
+    pub memory: MemoryPool,
     pub metrics: Metrics,
     pub observers: Observers,
     pub is_draining: watch::Sender<bool>,
@@ -82,6 +86,7 @@ impl Shared {
             store,
             tokens,
             limits,
+            memory: memory::pool_within(limits.memory_bytes),
             metrics,
             observers,
             is_draining,

@@ -6,10 +6,12 @@ use axum::{
     http::{StatusCode, request::Parts},
 };
 use futures_util::TryStreamExt;
+use lockstead_core::value;
 use serde::de::DeserializeOwned;
 
 use crate::{
     app::App,
+    memory::Memory,
     problem::{Problem, Reply},
 };
 
@@ -54,14 +56,16 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
         .map_err(|e| Problem::invalid(format!("the body is not valid: {:.300}", e.to_string())))
 }
 
-/// A body as it came, within the limits of size and time.
+/// A body as it came, within the limits of size and time, with memory reserved for parsing it.
 pub(crate) struct Document(pub Vec<u8>);
 
 impl FromRequest<App> for Document {
     type Rejection = Problem;
 
     async fn from_request(request: Request, app: &App) -> Reply<Self> {
-        let (body, limit) = (request.into_body(), app.limits.body_bytes);
+        let (mut head, body) = request.into_parts();
+        let memory = Memory::from_request_parts(&mut head, app).await?;
+        let limit = app.limits.body_bytes;
         let check = |size: u64| {
             let detail = || format!("a body is at most {limit} bytes");
             let refusal = || Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too-large", detail());
@@ -69,18 +73,31 @@ impl FromRequest<App> for Document {
         };
         check(body.size_hint().lower())?;
         let read = async {
-            let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+            let (mut chunks, mut length) = (body.into_data_stream(), 0);
+            let mut kept = Ok(Vec::new());
+            // A client that is cut off while it sends would never see why, so all is read.
             while let Some(chunk) =
                 chunks.try_next().await.map_err(|e| Problem::invalid(e.to_string()))?
             {
-                check((bytes.len() + chunk.len()) as u64)?;
-                bytes.extend_from_slice(&chunk);
+                length += chunk.len() as u64;
+                check(length)?;
+                let Ok(bytes) = &mut kept else { continue };
+                match memory.hold(2 * chunk.len()).await {
+                    Ok(()) => bytes.extend_from_slice(&chunk),
+                    Err(refusal) => {
+                        kept = Err(refusal);
+                        memory.release();
+                    }
+                }
             }
-            Ok(Self(bytes))
+            kept
         };
         let late = |_| {
             Problem::new(StatusCode::REQUEST_TIMEOUT, "too-slow", "the body did not arrive in time")
         };
-        tokio::time::timeout(app.limits.client_timeout, read).await.map_err(late)?
+        let bytes = tokio::time::timeout(app.limits.client_timeout, read).await.map_err(late)??;
+        // It is parsed and copied once, and the store makes a few copies of its text.
+        memory.hold(2 * value::parsed_size(&bytes) + 4 * bytes.len()).await?;
+        Ok(Self(bytes))
     }
 }

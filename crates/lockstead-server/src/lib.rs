@@ -9,6 +9,7 @@ mod connection;
 mod dashboard;
 mod extract;
 mod listener;
+mod memory;
 mod metrics;
 mod observers;
 mod problem;
@@ -20,6 +21,7 @@ pub use self::{
     access::Tokens,
     app::Limits,
     listener::Server,
+    memory::MIN_MEMORY_BYTES,
     tls::{Certificate, Tls},
     transport::HttpTransport,
 };

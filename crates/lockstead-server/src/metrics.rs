@@ -72,6 +72,11 @@ pub(crate) async fn render(app: &App) -> String {
     );
     all.register("waiting_requests", "Requests in a long poll", gauge(app.waiting() as u64));
     all.register(
+        "reserved_memory_bytes",
+        "The memory that requests hold",
+        gauge(app.memory.used() as u64),
+    );
+    all.register(
         "lock_wait_seconds",
         "How long grants of locks and terms took",
         own.lock_waits.clone(),

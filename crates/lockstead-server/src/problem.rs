@@ -12,7 +12,7 @@ pub(crate) const MEDIA_TYPE: &str = "application/problem+json";
 const TYPE_PREFIX: &str = "urn:lockstead:problem:";
 
 /// Each kind of error, its name and its status.
-const KINDS: [(ErrorKind, &str, StatusCode); 11] = [
+const KINDS: [(ErrorKind, &str, StatusCode); 14] = [
     (ErrorKind::Invalid, "invalid", StatusCode::BAD_REQUEST),
     (ErrorKind::Denied, "denied", StatusCode::FORBIDDEN),
     (ErrorKind::NotFound, "not-found", StatusCode::NOT_FOUND),
@@ -23,6 +23,9 @@ const KINDS: [(ErrorKind, &str, StatusCode); 11] = [
     (ErrorKind::Incompatible, "incompatible", StatusCode::INTERNAL_SERVER_ERROR),
     (ErrorKind::Internal, "internal", StatusCode::INTERNAL_SERVER_ERROR),
     (ErrorKind::Unavailable, "unavailable", StatusCode::SERVICE_UNAVAILABLE),
+    (ErrorKind::Closed, "closed", StatusCode::SERVICE_UNAVAILABLE),
+    (ErrorKind::Overloaded, "overloaded", StatusCode::TOO_MANY_REQUESTS),
+    (ErrorKind::TooLarge, "too-large", StatusCode::PAYLOAD_TOO_LARGE),
     (ErrorKind::OutcomeUnknown, "outcome-unknown", StatusCode::GATEWAY_TIMEOUT),
 ];
 
@@ -36,9 +39,9 @@ pub(crate) const STATUSES: [(u16, &str); 14] = [
     (409, "It exists already or has changed, or a unique index has the value; read again"),
     (410, "The lock or task is no longer held; stop its work"),
     (412, "If-Match or If-None-Match does not hold; read again"),
-    (413, "The body is too large"),
+    (413, "The body is too large, or the request needs more memory than any may have"),
     (423, "The lock is busy, or the wait for it ran out"),
-    (429, "Too many requests are waiting; retry later"),
+    (429, "Too many requests are waiting, or are using the memory; retry later"),
     (500, "Stored data is damaged or from a newer version, or the store failed in an unknown way"),
     (503, "The store or this server is away; it is safe to retry"),
     (504, "A write may or may not have been applied; read before you retry"),
@@ -72,6 +75,8 @@ impl Problem {
     pub(crate) fn into_error(self) -> Error {
         let known =
             KINDS.iter().find(|(_, name, _)| self.kind.strip_prefix(TYPE_PREFIX) == Some(name));
+        // The server's store is closed, and not the caller's.
+        let known = known.filter(|(kind, ..)| *kind != ErrorKind::Closed);
         let other = if self.status == 401 { ErrorKind::Denied } else { ErrorKind::Unavailable };
         Error::new(known.map_or(other, |(kind, ..)| *kind), self.detail)
     }

@@ -74,7 +74,11 @@ impl Admin for SqliteBackend {
         let (collection, names) = match step {
             Step::CreateIndex(collection, spec) => (collection, vec![spec.name.to_string()]),
             Step::BuildIndexes(collection, names) => (collection, names.clone()),
-            _ => return Ok(()),
+            Step::DropCollection(_) | Step::DropIndex(..) | Step::DropNamespace => {
+                self.journal.reclaim_space().await;
+                return Ok(());
+            }
+            Step::CreateCollection(_) | Step::CreateNamespace(_) => return Ok(()),
         };
         // One index that cannot be built need not hold up the others.
         let mut outcome = Ok(());

@@ -62,7 +62,3 @@ pub(crate) fn not_a_store(path: &Path) -> Error {
 pub(crate) fn damaged(what: &str, cause: impl std::fmt::Display) -> Error {
     Error::incompatible(format!("{what} in the store's file is damaged: {cause}"))
 }
-
-pub(crate) fn closed() -> Error {
-    Error::invalid("the store has been shut down")
-}

@@ -1,30 +1,35 @@
 //! Recognising, creating and connecting to a store's file.
 
 use std::{
+    fs::File,
     io,
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
+    sync::Mutex,
     time::Duration,
 };
 
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Result, locked};
 use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
 use tempfile::TempDir;
 
-use crate::error::{Failure, Outcome, not_a_store};
+use crate::{
+    error::{Failure, Outcome, not_a_store},
+    permissions::PRIVATE,
+    space::INCREMENTAL,
+};
 
 /// "LKST", in the header field that SQLite sets aside for this.
 const APPLICATION_ID: i32 = 0x4c4b_5354;
 const FORMAT: i32 = 1;
 
-/// Enough for the inner pages of a few million documents and their indexes.
-const CACHE_KIB: i32 = 8192;
-
 /// SQLite's own backoff grows to 100 ms, which would miss every gap that a busy writer leaves.
 pub(crate) const BUSY_RETRY: Duration = Duration::from_micros(500);
 const BUSY_RETRIES: i32 = 30_000;
 
-/// Fewer, since nothing is lost by giving up.
-const FOLD_RETRIES: i32 = 2000;
+/// Closing a descriptor of our own drops SQLite's locks on the file, in the whole process. So no
+/// connection opens while a file is being created.
+static CREATING: Mutex<()> = Mutex::new(());
 
 pub(crate) struct StoreFile {
     pub path: PathBuf,
@@ -76,19 +81,34 @@ impl StoreFile {
             }
             Ok(_) => {}
         }
-        let connection = self.connect(OpenFlags::empty())?;
-        Ok(self.is_initialized(&connection)?.then_some(connection))
+        let connection = self.connect()?;
+        match self.is_initialized(&connection) {
+            Ok(true) => Ok(Some(connection)),
+            other => {
+                // Reading its header may have made a log beside somebody else's file.
+                tidy_on_close(&connection)?;
+                other.map(|_| None)
+            }
+        }
     }
 
-    /// A connection, creating the store if need be. Processes may race to do so.
-    pub(crate) fn connect_or_create(&self) -> Outcome<Connection> {
-        if let Some(connection) = self.connect_existing()? {
-            return Ok(connection);
+    /// Creates the store, and connects to it. Processes may race to do so.
+    pub(crate) fn create(&self) -> Outcome<Connection> {
+        {
+            let _creating = locked(&CREATING);
+            if !self.path.exists() {
+                // SQLite would let everybody read it. If this fails, so does connecting.
+                let _ = File::options().append(true).create(true).mode(PRIVATE).open(&self.path);
+            }
         }
-        let connection = self.connect(OpenFlags::SQLITE_OPEN_CREATE)?;
+        let connection = self.connect()?;
         // Changing the mode reports a busy file at once, without calling the busy handler.
+        let set_up = || {
+            connection.pragma_update(None, "auto_vacuum", INCREMENTAL)?;
+            connection.pragma_update(None, "journal_mode", "WAL")
+        };
         for attempt in 0.. {
-            match connection.pragma_update(None, "journal_mode", "WAL") {
+            match set_up() {
                 Err(e)
                     if e.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && retry(attempt) => {
                 }
@@ -108,33 +128,10 @@ impl StoreFile {
         Ok(connection)
     }
 
-    /// A connection that is set up for writing.
-    pub(crate) fn connect_to_write(&self) -> Outcome<Connection> {
-        let connection = self.connect_or_create()?;
-        // Savepoints keep their undo pages in the temporary store, and a long read can leave a large log.
-        connection.execute_batch(
-            "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -32768; PRAGMA journal_size_limit = 67108864",
-        )?;
-        Ok(connection)
-    }
-
-    /// Copies the log into the file. SQLite leaves that to the last connection that closes, and of
-    /// two that close together neither finds itself the last.
-    pub(crate) fn fold_log(&self) -> Outcome<()> {
-        if self.scratch.is_none()
-            && let Some(connection) = self.connect_existing()?
-        {
-            // Another process's checkpoint may have begun before our last commit.
-            let is_busy =
-                || connection.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| row.get(0));
-            for _ in 0..FOLD_RETRIES {
-                if !is_busy()? {
-                    break;
-                }
-                std::thread::sleep(BUSY_RETRY);
-            }
-        }
-        Ok(())
+    /// A file on the store's disk that has no name, and so goes when it is dropped.
+    pub(crate) fn temporary(&self) -> io::Result<File> {
+        let resolved = self.path.canonicalize().unwrap_or_else(|_| self.path.clone());
+        tempfile::tempfile_in(resolved.parent().unwrap_or(&resolved))
     }
 
     /// Turns a failure into an error that names this file.
@@ -142,14 +139,16 @@ impl StoreFile {
         |failure| failure.describe(&self.path)
     }
 
-    fn connect(&self, flags: OpenFlags) -> Outcome<Connection> {
-        let flags = flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    fn connect(&self) -> Outcome<Connection> {
+        drop(locked(&CREATING));
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let mut connection = Connection::open_with_flags(&self.path, flags)?;
+        // By the time that it closes, the log at the path may be another file's.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         connection.busy_handler(Some(retry))?;
         connection.set_prepared_statement_cache_capacity(64);
         // Otherwise SQLite compiles a range query again for each set of values.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
-        connection.pragma_update(None, "cache_size", -CACHE_KIB)?;
         // On macOS a plain fsync stops at the drive's cache.
         connection.pragma_update(None, "fullfsync", true)?;
         Ok(connection)
@@ -173,6 +172,11 @@ impl StoreFile {
             _ => Err(not_a_store(&self.path).into()),
         }
     }
+}
+
+/// Lets a connection fold and delete the log if it is the last to close.
+pub(crate) fn tidy_on_close(connection: &Connection) -> Outcome<()> {
+    Ok(connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map(drop)?)
 }
 
 fn retry(attempt: i32) -> bool {

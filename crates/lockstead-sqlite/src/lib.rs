@@ -5,23 +5,33 @@
 
 mod access;
 mod admin;
+mod anchor;
 mod catalog;
 mod documents;
 mod entries;
 mod error;
 mod file;
+mod identity;
 pub mod journal;
+mod monitor;
+mod network;
+mod pager;
+mod permissions;
+mod pool;
 mod readers;
 mod register;
 mod scan;
+mod space;
+mod spool;
 mod writer;
 
 use std::{path::Path, sync::Arc};
 
+use futures_util::future::BoxFuture;
 use lockstead_core::{Error, Result, seam::Backend};
 
 pub use crate::writer::Recording;
-use crate::{file::StoreFile, journal::Journal, readers::Readers, writer::Writer};
+use crate::{file::StoreFile, journal::Journal, pool::Pool, readers::Readers, writer::Writer};
 
 /// An embedded store.
 pub struct SqliteBackend {
@@ -32,7 +42,7 @@ pub struct SqliteBackend {
 
 impl SqliteBackend {
     /// Opens the store at `path`, which need not exist yet. A file that is something else, or from
-    /// a newer format, is refused and left as it is.
+    /// a newer format, or on a network file system, is refused and left as it is.
     pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_to_measure(path, Recording::Stored).await
     }
@@ -40,7 +50,11 @@ impl SqliteBackend {
     #[doc(hidden)]
     pub async fn open_to_measure(path: impl AsRef<Path>, recording: Recording) -> Result<Self> {
         let path = path.as_ref().to_owned();
-        Self::start(move || StoreFile::at(&path), recording).await
+        let locate = move || {
+            let file = StoreFile::at(&path)?;
+            network::check(&file.path).map(|()| file)
+        };
+        Self::start(locate, recording).await
     }
 
     /// Opens a private store that is deleted when it is dropped. It never waits for the disk.
@@ -58,10 +72,10 @@ impl SqliteBackend {
         recording: Recording,
     ) -> Result<Self> {
         let open = move || {
-            let file = Arc::new(locate()?);
-            let readers = Arc::new(Readers::start(Arc::clone(&file))?);
-            let writer = Writer::start(Arc::clone(&file), recording)?;
-            let journal = Journal::new(file, Arc::clone(&readers), writer.committed.clone());
+            let pool = Pool::new(locate()?);
+            let readers = Arc::new(Readers::start(Arc::clone(&pool))?);
+            let writer = Writer::start(pool, recording)?;
+            let journal = Journal::new(Arc::clone(&readers), writer.committed.clone());
             Ok(Self { journal, readers, writer })
         };
         let opened: Result<Self> = tokio::task::spawn_blocking(open)
@@ -77,9 +91,19 @@ impl SqliteBackend {
 #[async_trait::async_trait]
 impl Backend for SqliteBackend {
     async fn close(&self) {
-        self.journal.close().await;
-        self.readers.close().await;
+        self.readers.close();
         self.writer.close().await;
-        self.journal.fold_log().await;
+        self.journal.close().await;
+    }
+
+    fn failure(&self) -> BoxFuture<'static, Error> {
+        let mut status = self.readers.pool.status.subscribe();
+        Box::pin(async move {
+            let displaced = status.wait_for(|status| status.is_displaced).await;
+            match displaced.ok().and_then(|status| status.closed.clone()) {
+                Some(cause) => cause,
+                None => std::future::pending().await,
+            }
+        })
     }
 }

@@ -1,77 +1,41 @@
-//! Reading off the async runtime: short reads on a few threads that keep their connections, and
-//! long scans each on a thread of its own.
+//! Reading off the async runtime: short reads on a few threads, and long scans each on a thread of
+//! its own.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use lockstead_core::{Error, Result, locked};
+use lockstead_core::{Error, Result};
 use rusqlite::Connection;
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
-    error::{Outcome, closed},
-    file::StoreFile,
+    error::Outcome,
+    pool::{Pool, Purpose},
 };
 
 /// How many short reads may queue before callers wait.
 const QUEUE: usize = 256;
 
-/// How many scans may be open. Each keeps a thread and a snapshot until its reader is done.
+/// How many scans may be open. Each keeps a thread until its reader is done.
 const SCANS: usize = 128;
 
-/// How many connections stay open between scans.
-const IDLE_SCANNERS: usize = 16;
-
-type Job = Box<dyn FnOnce(&mut Reader) + Send>;
-
-/// A connection, opened once the store exists. It closes before a scratch file goes.
-pub(crate) struct Reader {
-    connection: Option<Connection>,
-    file: Arc<StoreFile>,
-}
-
-impl Reader {
-    /// Lends the connection to `read`. A store that has not been created yet gives the default.
-    pub(crate) fn with<T: Default>(
-        &mut self,
-        read: impl FnOnce(&Connection) -> Outcome<T>,
-    ) -> Result<T> {
-        let run = || {
-            let connection = self
-                .connection
-                .take()
-                .map_or_else(|| self.file.connect_existing(), |c| Ok(Some(c)))?;
-            let Some(connection) = connection else { return Ok(T::default()) };
-            // After a failure the connection is dropped, and with it any open transaction.
-            let value = read(&connection)?;
-            self.connection = Some(connection);
-            Outcome::Ok(value)
-        };
-        run().map_err(|failure| failure.describe(&self.file.path))
-    }
-}
+type Job = Box<dyn FnOnce(&Arc<Pool>) + Send>;
 
 pub(crate) struct Readers {
     queue: async_channel::Sender<Job>,
-    /// Each thread holds a receiver until it has closed its connection.
-    threads: watch::Sender<()>,
     scans: Arc<Semaphore>,
-    idle_scanners: Mutex<Vec<Reader>>,
-    file: Arc<StoreFile>,
+    pub pool: Arc<Pool>,
 }
 
 impl Readers {
     /// Blocks, briefly.
-    pub(crate) fn start(file: Arc<StoreFile>) -> Result<Self> {
-        let ((queue, jobs), threads) =
-            (async_channel::bounded::<Job>(QUEUE), watch::Sender::new(()));
+    pub(crate) fn start(pool: Arc<Pool>) -> Result<Self> {
+        let (queue, jobs) = async_channel::bounded::<Job>(QUEUE);
         for _ in 0..std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8))
         {
-            let (jobs, file, running) = (jobs.clone(), Arc::clone(&file), threads.subscribe());
+            let (jobs, pool) = (jobs.clone(), Arc::clone(&pool));
             let serve = move || {
-                let _running = running;
-                let mut reader = Reader { connection: None, file };
                 while let Ok(job) = jobs.recv_blocking() {
-                    job(&mut reader);
+                    job(&pool);
                 }
             };
             let started = std::thread::Builder::new().name("lockstead-reader".into()).spawn(serve);
@@ -79,52 +43,34 @@ impl Readers {
                 Error::unavailable(format!("cannot start the store's readers: {e}"))
             })?;
         }
-        Ok(Self {
-            queue,
-            threads,
-            scans: Semaphore::new(SCANS).into(),
-            idle_scanners: Mutex::default(),
-            file,
-        })
+        Ok(Self { queue, scans: Semaphore::new(SCANS).into(), pool })
     }
 
-    /// Runs a short read; see [`Reader::with`].
+    /// Runs a short read. A store that has not been created yet gives the default.
     pub(crate) async fn read<T: Default + Send + 'static>(
         &self,
         read: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, result) = oneshot::channel();
-        let job: Job = Box::new(move |reader| drop(reply.send(reader.with(read))));
-        self.queue.send(job).await.map_err(|_| closed())?;
-        result.await.map_err(|_| closed())?
+        let job: Job = Box::new(move |pool| drop(reply.send(pool.read(Purpose::Read, read))));
+        self.queue.send(job).await.map_err(|_| Error::shut_down())?;
+        result.await.map_err(|_| Error::shut_down())?
     }
 
     /// Starts a scan on a thread of its own.
-    pub(crate) async fn spawn_scan(
-        self: &Arc<Self>,
-        scan: impl FnOnce(&mut Reader) + Send + 'static,
-    ) -> Result<()> {
-        let permit = Arc::clone(&self.scans).acquire_owned().await.map_err(|_| closed())?;
-        let readers = Arc::clone(self);
+    pub(crate) async fn spawn_scan(&self, scan: impl FnOnce() + Send + 'static) -> Result<()> {
+        let permit =
+            Arc::clone(&self.scans).acquire_owned().await.map_err(|_| Error::shut_down())?;
         tokio::task::spawn_blocking(move || {
-            let idle = || locked(&readers.idle_scanners);
-            let kept = idle().pop();
-            let mut reader = kept
-                .unwrap_or_else(|| Reader { connection: None, file: Arc::clone(&readers.file) });
-            scan(&mut reader);
-            let mut idle = idle();
-            if idle.len() < IDLE_SCANNERS && !permit.semaphore().is_closed() {
-                idle.push(reader);
-            }
+            scan();
+            drop(permit);
         });
         Ok(())
     }
 
-    pub(crate) async fn close(&self) {
+    /// Refuses further reads, and lets the threads end.
+    pub(crate) fn close(&self) {
         self.queue.close();
         self.scans.close();
-        let idle = std::mem::take(&mut *locked(&self.idle_scanners));
-        let _ = tokio::task::spawn_blocking(move || drop(idle)).await;
-        self.threads.closed().await;
     }
 }

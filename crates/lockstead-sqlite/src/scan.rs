@@ -1,38 +1,28 @@
 //! Running a scan: one snapshot, read at once if only a few documents are wanted, and otherwise on
-//! a thread that hands over a batch at a time and reads the next only when asked.
+//! a thread that hands over a batch at a time.
 
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
-    CollectionName, Document, Namespace, Result,
+    CollectionName, Document, Error, Namespace, Result,
     seam::{Explanation, Rows, Run, Scan, Sorted},
 };
 use rusqlite::{Connection, params};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     access::{self, Access, Route},
     catalog::{Collection, Index},
     documents::document,
-    error::{Outcome, closed},
-    readers::{Reader, Readers},
+    error::Outcome,
+    monitor::LogLength,
+    pager::{BATCH_BYTES, BATCH_ROWS, Page, Pager, Request},
+    pool::Purpose,
+    readers::Readers,
 };
 
-const BATCH_ROWS: usize = 256;
-const BATCH_BYTES: usize = 1 << 20;
-
-/// One batch, and unless it is the last, where to ask for the next.
-struct Page {
-    documents: Vec<Document>,
-    exact: bool,
-    sorted: Sorted,
-    more: Option<oneshot::Sender<Request>>,
-}
-
 type Target = (Namespace, CollectionName, Scan);
-
-type Request = oneshot::Sender<Result<Page>>;
 
 pub(crate) async fn start(
     readers: &Arc<Readers>,
@@ -70,7 +60,7 @@ fn read_few(
         read(connection, collection, access, |document| {
             bytes += document.body.as_str().len();
             documents.push(document);
-            documents.len() < wanted && bytes < BATCH_BYTES
+            Ok(documents.len() < wanted && bytes < BATCH_BYTES)
         })?;
         Ok((bytes < BATCH_BYTES).then_some(documents))
     })
@@ -91,38 +81,49 @@ fn at_snapshot<T: Default>(
     Ok(value)
 }
 
-async fn stream_all(readers: &Arc<Readers>, target: Arc<Target>) -> Result<Rows> {
+async fn stream_all(readers: &Readers, target: Arc<Target>) -> Result<Rows> {
+    let mut may_wait = true;
+    let (Page { documents, exact, sorted, is_last }, requests) = loop {
+        if let (Some(first), requests) = spawn(readers, Arc::clone(&target), may_wait).await? {
+            break (first, requests);
+        }
+        let mut status = readers.pool.status.subscribe();
+        let _ = status.wait_for(|now| now.log != LogLength::Draining || now.closed.is_some()).await;
+        may_wait = false;
+    };
+    let rest = stream::try_unfold((!is_last).then_some(requests), async |requests| {
+        let Some(requests) = requests else { return Ok(None) };
+        let (request, page) = oneshot::channel();
+        let _ = requests.send(request).await;
+        let page = page.await.unwrap_or(Ok(None))?.ok_or_else(Error::shut_down)?;
+        Ok(Some((page.documents, (!page.is_last).then_some(requests))))
+    });
+    let batches = stream::iter([Ok(documents)]).chain(rest).boxed();
+    Ok(Rows { runs: vec![Run { batches, sorted }], exact })
+}
+
+/// Starts a scan's thread. Returns its first answer, and where to ask for more.
+async fn spawn(
+    readers: &Readers,
+    target: Arc<Target>,
+    may_wait: bool,
+) -> Result<(Option<Page>, mpsc::Sender<Request>)> {
     let (request, first) = oneshot::channel();
-    let producer = move |reader: &mut Reader| {
-        let rows = target.2.wanted.unwrap_or(BATCH_ROWS).clamp(1, BATCH_ROWS);
-        let mut pager = Pager {
-            request: Some(request),
-            documents: Vec::new(),
-            bytes: 0,
-            rows,
-            exact: true,
-            sorted: Sorted::Fully,
-        };
-        let result = reader.with(|connection| {
+    let (requests, inbox) = mpsc::channel(1);
+    let pool = Arc::clone(&readers.pool);
+    let rows = target.2.wanted.unwrap_or(BATCH_ROWS).clamp(1, BATCH_ROWS);
+    let mut pager = Pager::new(Arc::clone(&pool), request, inbox, rows, may_wait);
+    let produce = move || {
+        let scanned = pool.read(Purpose::Scan, |connection| {
             at_snapshot(connection, &target, |collection, access| {
                 (pager.exact, pager.sorted) = (access.exact, access.sorted);
                 read(connection, collection, access, |document| pager.push(document))
             })
         });
-        pager.send(result, None);
+        pager.finish(scanned);
     };
-    readers.spawn_scan(producer).await?;
-
-    let Page { documents, exact, sorted, more } = first.await.map_err(|_| closed())??;
-    let rest = stream::try_unfold(more, async |more| {
-        let Some(more) = more else { return Ok(None) };
-        let (request, page) = oneshot::channel();
-        let _ = more.send(request);
-        let page = page.await.map_err(|_| closed())??;
-        Ok(Some((page.documents, page.more)))
-    });
-    let batches = stream::iter([Ok(documents)]).chain(rest).boxed();
-    Ok(Rows { runs: vec![Run { batches, sorted }], exact })
+    readers.spawn_scan(produce).await?;
+    Ok((first.await.map_err(|_| Error::shut_down())??, requests))
 }
 
 pub(crate) fn explain(indexes: &[Index], scan: &Scan) -> Explanation {
@@ -162,7 +163,7 @@ fn read(
     connection: &Connection,
     collection: i64,
     access: &Access<'_>,
-    mut wants_more: impl FnMut(Document) -> bool,
+    mut wants_more: impl FnMut(Document) -> Result<bool>,
 ) -> Outcome<()> {
     let mut select = connection.prepare_cached(&statement(access))?;
     let owner = match access.route {
@@ -176,7 +177,8 @@ fn read(
             let mut fetch = connection
                 .prepare_cached("SELECT key_json, revision, body FROM documents WHERE id = ?")?;
             while let Some(id) = ids.next()? {
-                if !wants_more(fetch.query_row([id.get::<_, i64>(0)?], |row| Ok(document(row)))??) {
+                if !wants_more(fetch.query_row([id.get::<_, i64>(0)?], |row| Ok(document(row)))??)?
+                {
                     break;
                 }
             }
@@ -190,43 +192,10 @@ fn read(
     for (low, high) in ranges {
         let mut rows = select.query(params![owner, low, high])?;
         while let Some(row) = rows.next()? {
-            if !wants_more(document(row)?) {
+            if !wants_more(document(row)?)? {
                 return Ok(());
             }
         }
     }
     Ok(())
-}
-
-struct Pager {
-    request: Option<Request>,
-    documents: Vec<Document>,
-    bytes: usize,
-    rows: usize,
-    exact: bool,
-    sorted: Sorted,
-}
-
-impl Pager {
-    /// Adds a document, waiting for the reader if that fills the batch. False once it has gone.
-    fn push(&mut self, document: Document) -> bool {
-        self.bytes += document.body.as_str().len();
-        self.documents.push(document);
-        if self.documents.len() >= self.rows || self.bytes >= BATCH_BYTES {
-            let (more, asked) = oneshot::channel();
-            self.send(Ok(()), Some(more));
-            self.request = asked.blocking_recv().ok();
-            (self.bytes, self.rows) = (0, (self.rows * 2).min(BATCH_ROWS));
-        }
-        self.request.is_some()
-    }
-
-    fn send(&mut self, result: Result<()>, more: Option<oneshot::Sender<Request>>) {
-        let documents = std::mem::take(&mut self.documents);
-        let page =
-            result.map(|()| Page { documents, exact: self.exact, sorted: self.sorted, more });
-        if let Some(request) = self.request.take() {
-            let _ = request.send(page);
-        }
-    }
 }

@@ -12,9 +12,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     catalog::Catalog,
-    error::{Failure, Outcome, closed},
-    file::{BUSY_RETRY, StoreFile},
+    error::{Failure, Outcome},
+    file::BUSY_RETRY,
     journal::{Operation, entry::Payload, log::Head, standing::Local},
+    pool::{Pool, Pooled},
 };
 
 /// How many writes may queue before callers wait, and so the most in one transaction.
@@ -119,11 +120,11 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn start(file: Arc<StoreFile>, recording: Recording) -> Result<Self> {
+    pub(crate) fn start(pool: Arc<Pool>, recording: Recording) -> Result<Self> {
         let (queue, inbox) = mpsc::channel(QUEUE);
         let (notify, notified) = watch::channel(());
         let (commits, committed) = watch::channel(());
-        let thread = Thread { connection: None, synchronous: "", recording, file, commits, notify };
+        let thread = Thread { recording, pool, commits, notify };
         std::thread::Builder::new()
             .name("lockstead-writer".into())
             .spawn(move || thread.run(inbox))
@@ -139,9 +140,9 @@ impl Writer {
         write: impl FnOnce(&mut Transaction<'_>) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, result) = oneshot::channel();
-        let work = Box::new(Call { write: Some(write), result: Err(closed()), reply });
+        let work = Box::new(Call { write: Some(write), result: Err(Error::shut_down()), reply });
         let job = Job { namespace: namespace.clone(), needs, work };
-        self.queue.send(Message::Write(job)).await.map_err(|_| closed())?;
+        self.queue.send(Message::Write(job)).await.map_err(|_| Error::shut_down())?;
         result.await.map_err(|_| Error::outcome_unknown("the store's writer stopped"))?
     }
 
@@ -152,19 +153,15 @@ impl Writer {
     }
 }
 
-/// Fields drop in order: the connection closes before a scratch file goes, and both before
-/// `notify` tells anybody that the thread is done.
 struct Thread {
-    connection: Option<Connection>,
-    synchronous: &'static str,
     recording: Recording,
-    file: Arc<StoreFile>,
+    pool: Arc<Pool>,
     commits: watch::Sender<()>,
     notify: watch::Sender<()>,
 }
 
 impl Thread {
-    fn run(mut self, mut inbox: mpsc::Receiver<Message>) {
+    fn run(self, mut inbox: mpsc::Receiver<Message>) {
         let mut messages = Vec::new();
         let (mut turn_began, mut last_write) = (Instant::now(), Instant::now());
         while inbox.blocking_recv_many(&mut messages, QUEUE) > 0 {
@@ -183,28 +180,17 @@ impl Thread {
                 std::thread::sleep(gap.saturating_sub(last_write.elapsed()));
                 turn_began = Instant::now();
             }
-            let commit =
-                self.commit(&mut jobs).map_err(|failure| failure.describe(&self.file.path));
-            if commit.is_err() {
-                // Closing rolls back whatever is left, whatever state SQLite is in.
-                (self.connection, self.synchronous) = (None, "");
-            }
+            let commit = self.pool.write(|connection| self.commit(connection, &mut jobs));
             last_write = Instant::now();
             jobs.into_iter().for_each(|job| job.work.finish(commit.clone()));
         }
     }
 
-    fn commit(&mut self, jobs: &mut [Job]) -> Outcome<()> {
-        let connection = match &self.connection {
-            Some(connection) => connection,
-            None => self.connection.insert(self.file.connect_to_write()?),
-        };
-        let execute = |sql| connection.prepare_cached(sql)?.execute([]);
+    fn commit(&self, connection: &mut Pooled, jobs: &mut [Job]) -> Outcome<()> {
         let durable = jobs.iter().any(|job| job.needs.durability == Durability::Durable);
-        if self.synchronous != self.file.synchronous(durable) {
-            self.synchronous = self.file.synchronous(durable);
-            connection.execute_batch(&format!("PRAGMA synchronous = {}", self.synchronous))?;
-        }
+        connection.set_durable(&self.pool.file, durable)?;
+        let connection = &**connection;
+        let execute = |sql| connection.prepare_cached(sql)?.execute([]);
 
         execute("BEGIN IMMEDIATE")?;
         let local = Local::read(connection)?;
@@ -247,7 +233,9 @@ impl Thread {
         execute("COMMIT").map_err(|error| match error.sqlite_error_code() {
             Some(ErrorCode::DiskFull) => Failure::Sqlite(error),
             // A failed sync can leave the commit in the log, to be recovered later.
-            _ => Error::outcome_unknown(Failure::Sqlite(error).describe(&self.file.path)).into(),
+            _ => {
+                Error::outcome_unknown(Failure::Sqlite(error).describe(&self.pool.file.path)).into()
+            }
         })?;
         self.commits.send_replace(());
         if notifies {

@@ -108,7 +108,7 @@ impl Batch {
         self.push(collection, key.into(), Expect::Revision(revision), None)
     }
 
-    fn put(
+    pub(crate) fn put(
         self,
         collection: &Collection,
         key: Key,
@@ -204,6 +204,11 @@ async fn send(
 ) -> Result<Vec<Option<Revision>>> {
     /// How often to start again when a document changes between the look at its type and the write.
     const ATTEMPTS: usize = 32;
+    // Writes that expect nothing in particular have no conflict to report, and so keep trying.
+    let is_unconditional = writes
+        .iter()
+        .all(|(_, change)| matches!(change.expect, Expect::Anything | Expect::Present));
+    let began = tokio::time::Instant::now();
     let mut attempt = 0;
     loop {
         attempt += 1;
@@ -214,8 +219,10 @@ async fn send(
             changes.push(own);
         }
         let commit = Commit { fences: fences.clone(), changes };
+        let may_retry =
+            attempt < ATTEMPTS || is_unconditional && began.elapsed() < service.backend().limit();
         match service.backend().write(|b| b.commit(service.namespace(), commit)).await {
-            Err(error) if pinned && error.kind() == ErrorKind::Conflict && attempt < ATTEMPTS => {}
+            Err(error) if pinned && error.kind() == ErrorKind::Conflict && may_retry => {}
             result => return result,
         }
     }

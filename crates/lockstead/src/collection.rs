@@ -78,6 +78,16 @@ impl Collection {
         self.put(self.service.batch().replace(self, key, document, revision)).await
     }
 
+    /// Overwrites a document at whatever revision, and fails with
+    /// [`NotFound`](crate::ErrorKind::NotFound) if there is none.
+    pub async fn replace_existing(
+        &self,
+        key: impl Into<Key>,
+        document: impl Serialize,
+    ) -> Result<Revision> {
+        self.put(self.service.batch().put(self, key.into(), Expect::Present, document)).await
+    }
+
     /// Deletes a document, and says whether there was one.
     pub async fn delete(&self, key: impl Into<Key>) -> Result<bool> {
         match self.service.batch().push(self, key.into(), Expect::Present, None).commit().await {

@@ -9,7 +9,7 @@ use lockstead_core::{
 };
 use tokio::sync::OnceCell;
 
-use crate::{lifecycle::Lifecycle, location};
+use crate::{lifecycle::Lifecycle, location, placement::Placement};
 
 /// How often a read is tried. A failover breaks the connection once, and the driver then waits.
 const READ_ATTEMPTS: usize = 3;
@@ -21,6 +21,7 @@ const MANAGEMENT_LIMIT: Duration = Duration::from_secs(300);
 pub(crate) struct Deadlines {
     link: Arc<Link>,
     limit: Duration,
+    placement: Option<Arc<Placement>>,
 }
 
 struct Link {
@@ -50,6 +51,7 @@ impl Deadlines {
                 lifecycle,
             }),
             limit,
+            placement: None,
         }
     }
 
@@ -63,7 +65,20 @@ impl Deadlines {
 
     /// The same back end, with calls that take at most `limit`.
     pub(crate) fn at_most(&self, limit: Duration) -> Self {
-        Self { link: Arc::clone(&self.link), limit: self.limit.min(limit) }
+        Self { limit: self.limit.min(limit), ..self.clone() }
+    }
+
+    /// The same back end for one service, whose first write waits for [`Placement::confirm`].
+    pub(crate) fn placed(&self, placement: Arc<Placement>) -> Self {
+        Self { placement: Some(placement), ..self.clone() }
+    }
+
+    /// Resolves if the back end closes by itself; see [`Backend::failure`].
+    pub(crate) async fn failure(&self) -> Error {
+        match self.connected().await {
+            Ok(backend) => backend.failure().await,
+            Err(_) => std::future::pending().await,
+        }
     }
 
     /// The back end itself, for calls that the caller bounds.
@@ -161,6 +176,10 @@ impl Deadlines {
         F: Future<Output = Result<T>>,
     {
         let backend = self.connected().await?;
+        if let Some(placement) = self.placement.as_ref().filter(|own| !own.is_confirmed()) {
+            let confirmed = tokio::time::timeout(self.limit, placement.confirm()).await;
+            confirmed.map_err(|_| unanswered_read(self.limit))??;
+        }
         let result = tokio::time::timeout(self.limit, call(backend)).await;
         result.unwrap_or_else(|_| Err(Error::outcome_unknown(unanswered(self.limit))))
     }

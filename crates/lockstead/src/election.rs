@@ -175,7 +175,7 @@ impl Election {
     /// returns its output.
     pub async fn run<F: Future>(&self, mut work: impl FnMut(Term) -> F) -> Result<F::Output> {
         let output = self.run_until(std::future::pending(), &mut work).await?;
-        output.ok_or_else(crate::lock::LockTable::closed)
+        output.ok_or_else(Error::shut_down)
     }
 
     /// Like [`run`](Self::run), but once `stop` resolves or the store shuts down, it drops the work, resigns, and returns

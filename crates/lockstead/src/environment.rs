@@ -118,7 +118,7 @@ impl Presence {
     /// A process that has only read creates no record, but keeps up one that exists.
     async fn stamp(&self, is_present: bool, registers: bool) {
         let mut has_left = self.has_left.lock().await;
-        let backend = self.cluster.backend.at_most(Duration::from_secs(5));
+        let backend = self.table.backend.at_most(Duration::from_secs(5));
         let stamp = async {
             loop {
                 let (version, mut record): (_, Use) =
@@ -226,8 +226,9 @@ impl Service {
         check().await?;
         let namespace = Namespace { environment: name.clone(), ..self.namespace().clone() };
         self.keeper().drop_namespace(&namespace, check()).await?;
+        self.placement().forget(name).await?;
         let (main, key) =
             (Namespace::main_of(&self.namespace().service), format!("{}{name}", LIST_KEYS[0]));
-        self.backend().write(|b| b.delete_record(&main, &key, None)).await.map(drop)
+        self.cluster().backend.write(|b| b.delete_record(&main, &key, None)).await.map(drop)
     }
 }

@@ -33,6 +33,7 @@ mod lifecycle;
 mod location;
 pub mod lock;
 mod manager;
+mod placement;
 pub mod query;
 #[cfg(feature = "embedded")]
 pub mod replica;
@@ -54,8 +55,8 @@ use lockstead_core::locked;
 #[doc(hidden)]
 pub use lockstead_core::suggestion;
 pub use lockstead_core::{
-    Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key, Result,
-    Revision, ServiceName,
+    Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key,
+    MemoryAccount, MemoryPool, Reservation, Result, Revision, ServiceName,
     seam::Backend,
     time::{Clock, SystemClock},
 };

@@ -14,7 +14,8 @@ use crate::{
     lock::LockTable,
     locked,
     manager::{Cluster, Keeper, Manager, Wanted},
-    schema::{CollectionSpec, Manifest},
+    placement::Placement,
+    schema::{CollectionSpec, Declarers, Manifest},
     store::undeclared_service,
     workflow::Engine,
 };
@@ -26,6 +27,9 @@ pub struct Service(Arc<Shared>);
 struct Shared {
     name: ServiceName,
     cluster: Arc<Cluster>,
+    placement: Arc<Placement>,
+    /// The cluster's back end, with writes that check the placement first.
+    backend: Deadlines,
     table: Arc<LockTable>,
     keeper: Arc<Keeper>,
     engine: OnceLock<Arc<Engine>>,
@@ -52,25 +56,25 @@ enum Undeclared {
 /// A collection that this process has declared or used.
 pub(crate) struct Known {
     pub spec: CollectionSpec,
-    pub is_declared: bool,
+    pub declarers: Declarers,
     /// Set once its storage is known to exist: whether writers take document locks.
     pub lockable: OnceLock<bool>,
 }
 
 impl Known {
     pub(crate) fn wanted(&self) -> Wanted {
-        Wanted { spec: self.spec.clone(), is_declared: self.is_declared }
+        Wanted { spec: self.spec.clone(), declarers: self.declarers }
     }
 
-    fn new(spec: CollectionSpec, is_declared: bool) -> Arc<Self> {
-        Arc::new(Self { spec, is_declared, lockable: OnceLock::new() })
+    pub(crate) fn new(spec: CollectionSpec, declarers: Declarers) -> Arc<Self> {
+        Arc::new(Self { spec, declarers, lockable: OnceLock::new() })
     }
 }
 
 impl Service {
     pub(crate) fn new(
         name: ServiceName,
-        namespace: Namespace,
+        placement: Arc<Placement>,
         cluster: Arc<Cluster>,
         manager: &Manager,
         manifest: Option<&Manifest>,
@@ -84,10 +88,13 @@ impl Service {
             }
         };
         let in_manifest = spec.map(|spec| spec.collections.clone()).unwrap_or_default();
-        let collections =
-            in_manifest.iter().map(|spec| (spec.name.clone(), Known::new(spec.clone(), true)));
+        let collections = in_manifest
+            .iter()
+            .map(|spec| (spec.name.clone(), Known::new(spec.clone(), Declarers::MANIFEST)));
         let collections = Mutex::new(collections.collect());
-        let table = LockTable::new(namespace.clone(), &cluster.backend, cluster.locks.clone());
+        let namespace = placement.namespace.clone();
+        let backend = cluster.backend.placed(Arc::clone(&placement));
+        let table = LockTable::new(namespace.clone(), &backend, cluster.locks.clone());
         let presence =
             Presence::start(namespace, Arc::clone(&cluster), Arc::clone(&table), manager);
         let provision = spec.map(|spec| spec.provision.clone()).unwrap_or_default();
@@ -102,6 +109,8 @@ impl Service {
         Self(Arc::new(Shared {
             name,
             cluster,
+            placement,
+            backend,
             table,
             keeper,
             engine,
@@ -126,7 +135,7 @@ impl Service {
             (None, Undeclared::Allow) => Arc::clone(
                 collections
                     .entry(name.clone())
-                    .or_insert(Known::new(CollectionSpec::new(name), false)),
+                    .or_insert(Known::new(CollectionSpec::new(name), Declarers::NONE)),
             ),
             (None, Undeclared::RefuseService(message)) => return Err(Error::invalid(message)),
             (None, Undeclared::RefuseCollection) => {
@@ -143,7 +152,10 @@ impl Service {
 
     /// A physical collection, whatever is declared about it.
     pub(crate) fn physical(&self, name: &CollectionName) -> Collection {
-        Collection::new(self.clone(), Known::new(CollectionSpec::new(name.clone()), false))
+        Collection::new(
+            self.clone(),
+            Known::new(CollectionSpec::new(name.clone()), Declarers::NONE),
+        )
     }
 
     /// Declares a collection from code, and returns once its storage is ready. Declarations of one
@@ -152,12 +164,17 @@ impl Service {
         spec.check()?;
         let known = {
             let mut collections = locked(&self.0.collections);
-            let earlier = collections.get(&spec.name).filter(|known| known.is_declared).cloned();
+            let earlier =
+                collections.get(&spec.name).filter(|known| known.declarers.any()).cloned();
             let merged =
                 earlier.as_ref().map_or(Ok(spec.clone()), |known| known.spec.merged(&spec))?;
+            let declarers = earlier
+                .as_ref()
+                .map_or(Declarers::NONE, |known| known.declarers)
+                .and(Declarers::CODE);
             let known = earlier
-                .filter(|known| known.spec == merged)
-                .unwrap_or_else(|| Known::new(merged, true));
+                .filter(|known| known.spec == merged && known.declarers == declarers)
+                .unwrap_or_else(|| Known::new(merged, declarers));
             collections.insert(spec.name, Arc::clone(&known));
             known
         };
@@ -172,13 +189,15 @@ impl Service {
         fixed.map_or(Ok(spec.clone()), |fixed| fixed.extended(spec))
     }
 
-    /// Makes a declaration the one in force, and sets the manager to work on it.
+    /// Makes a shared declaration the one in force, and sets the manager to work on it.
     pub(crate) fn redeclare(&self, spec: CollectionSpec) -> Collection {
         let known = {
             let mut collections = locked(&self.0.collections);
-            let same =
-                collections.get(&spec.name).filter(|known| known.is_declared && known.spec == spec);
-            let known = same.cloned().unwrap_or_else(|| Known::new(spec, true));
+            let earlier = collections.get(&spec.name);
+            let manifest = self.0.in_manifest.iter().any(|fixed| fixed.name == spec.name);
+            let declarers = Declarers { manifest, ..Declarers::SHARED };
+            let same = earlier.filter(|known| known.declarers == declarers && known.spec == spec);
+            let known = same.cloned().unwrap_or_else(|| Known::new(spec, declarers));
             collections.insert(known.spec.name.clone(), Arc::clone(&known));
             known
         };
@@ -190,7 +209,7 @@ impl Service {
     pub(crate) fn declared(&self) -> Vec<Wanted> {
         locked(&self.0.collections)
             .values()
-            .filter(|known| known.is_declared)
+            .filter(|known| known.declarers.any())
             .map(|known| known.wanted())
             .collect()
     }
@@ -219,12 +238,16 @@ impl Service {
         &self.0.cluster
     }
 
+    pub(crate) fn placement(&self) -> &Placement {
+        &self.0.placement
+    }
+
     pub(crate) fn namespace(&self) -> &Namespace {
         self.0.presence.namespace()
     }
 
     pub(crate) fn backend(&self) -> &Deadlines {
-        &self.0.cluster.backend
+        &self.0.backend
     }
 
     pub(crate) fn table(&self) -> &Arc<LockTable> {

@@ -8,7 +8,7 @@ use std::{
 
 use futures_util::future::join_all;
 use lockstead_core::{
-    Environment, Error, Namespace, Result, ServiceName,
+    Environment, Error, Result, ServiceName,
     seam::Backend,
     suggestion,
     time::{Clock, SystemClock},
@@ -22,6 +22,7 @@ use crate::{
     lock::LockSettings,
     locked,
     manager::{Budget, Cluster, Manager},
+    placement::Placement,
     schema::Manifest,
 };
 
@@ -87,7 +88,12 @@ impl StoreBuilder {
     /// Opens a path, `file:PATH`, `memory:`, `mongodb://…`, `mongodb+srv://…`, `couchbase://…` or
     /// `couchbases://…`. Opening creates nothing.
     pub async fn open(self, url: &str) -> Result<Store> {
-        Ok(self.on(location::connect(url).await?))
+        let store = self.on(location::connect(url).await?);
+        if let Err(error) = store.check_environment().await {
+            let _ = store.shutdown().await;
+            return Err(error);
+        }
+        Ok(store)
     }
 
     /// Opens a store on a back end of your own.
@@ -163,6 +169,23 @@ impl Store {
         }
     }
 
+    /// Refuses a misspelling of `main`, unless it is an environment that has data already.
+    async fn check_environment(&self) -> Result<()> {
+        let environment = &self.0.settings.environment;
+        let name = environment.as_str();
+        if name == "main" || !name.trim().eq_ignore_ascii_case("main") {
+            return Ok(());
+        }
+        for cluster in self.clusters() {
+            if !cluster.backend.manage(|b| b.services(environment)).await?.is_empty() {
+                return Ok(());
+            }
+        }
+        Err(Error::invalid(format!(
+            "{name:?} would be a second environment beside `main`; write `main`, or choose another name"
+        )))
+    }
+
     /// One service's documents and locks.
     pub fn service(&self, name: &str) -> Result<Service> {
         let name: ServiceName = name.parse()?;
@@ -170,13 +193,11 @@ impl Store {
         let mut services = locked(&self.0.services);
         let service = services.entry(name.clone()).or_insert_with(|| {
             let spec = manifest.as_ref().and_then(|manifest| manifest.services.get(&name));
-            let database =
-                spec.and_then(|spec| spec.bucket.clone()).unwrap_or_else(|| name.clone());
-            let namespace = Namespace { service: database, environment: environment.clone() };
             let cluster = spec
                 .and_then(|spec| self.0.clusters.get(spec.cluster.as_ref()?))
                 .unwrap_or(&self.0.home);
-            Service::new(name, namespace, Arc::clone(cluster), &self.0.manager, manifest.as_ref())
+            let placement = Placement::new(&name, spec, environment, &self.0.home);
+            Service::new(name, placement, Arc::clone(cluster), &self.0.manager, manifest.as_ref())
         });
         Ok(service.clone())
     }
@@ -212,8 +233,8 @@ impl Store {
     }
 
     #[cfg(feature = "embedded")]
-    pub(crate) fn home_backend(&self) -> Option<&dyn Backend> {
-        self.0.home.backend.if_connected()
+    pub(crate) fn home_backend(&self) -> &Deadlines {
+        &self.0.home.backend
     }
 
     /// What this store has done since it was opened, for monitoring.
@@ -246,6 +267,7 @@ impl Store {
         for name in self.0.home.backend.manage(|b| b.services(&self.0.settings.environment)).await?
         {
             if name != self.0.home.budget.control
+                && name != ServiceName::control()
                 && !services
                     .iter()
                     .any(|service| service.namespace().service == name || *service.name() == name)

@@ -6,6 +6,7 @@ use lockstead::{
 };
 
 use crate::{
+    arguments::SourceHealth,
     context::{Context, Options},
     failure::Outcome,
     output,
@@ -19,9 +20,11 @@ pub struct Args {
     /// [default: every service]
     #[arg(value_name = "SERVICE")]
     services: Vec<ServiceName>,
-    /// Overwrite or delete what the target has in those collections that the source does not
+    /// Overwrite or delete what the target has in those collections and among its runs that the source does not
     #[arg(long)]
     replace: bool,
+    #[command(flatten)]
+    health: SourceHealth,
 }
 
 impl Args {
@@ -31,6 +34,7 @@ impl Args {
             target = target.manifest(manifest.on_one_cluster());
         }
         let copy = async |context: &Context| {
+            self.health.check(&context.store).await?;
             let services = self.services(context).await?;
             let target = target.open(&self.to).await.map_err(|error| error.context("--to"))?;
             let copied = self.copy(context, &services, &target).await;
@@ -52,7 +56,13 @@ impl Args {
             })
         };
         match self.services.as_slice() {
-            [] if known.is_empty() => Err(Error::new(ErrorKind::NotFound, "the store is empty")),
+            [] if known.is_empty() => {
+                let fault = format!(
+                    "the store is empty in the environment {:?}",
+                    context.environment.as_str()
+                );
+                Err(Error::new(ErrorKind::NotFound, fault))
+            }
             [] => Ok(known),
             names => names.iter().map(find).collect(),
         }
@@ -61,6 +71,7 @@ impl Args {
     /// A service that cannot be copied as it is stops no other, so that one run names all there is.
     async fn copy(&self, context: &Context, services: &[Service], target: &Store) -> Outcome {
         let mut left_behind = Vec::new();
+        let mut empty = Vec::new();
         if self.services.is_empty() {
             for name in context.store.unnameable_databases().await? {
                 let advice = "rename it, or name the services to copy";
@@ -79,8 +90,16 @@ impl Args {
                 Err(error) if error.kind() == ErrorKind::Invalid => {
                     left_behind.push(error.to_string())
                 }
+                Err(error) if error.kind() == ErrorKind::NotFound => empty.push(error.to_string()),
                 Err(error) => return Err(error.into()),
             }
+        }
+        // A manifest may declare a service that has yet to store anything, but hardly only such.
+        if self.services.is_empty() && empty.len() < services.len() {
+            empty.iter().for_each(|message| tracing::warn!("{message}"));
+        } else if !empty.is_empty() {
+            let message = [empty, left_behind].concat().join("\n");
+            return Err(Error::new(ErrorKind::NotFound, message).into());
         }
         if left_behind.is_empty() {
             Ok(())

@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use lockstead::{Environment, EnvironmentStatus, ErrorKind, Service, ServiceName, Value, json};
 
-use crate::{context::Context, failure::Outcome, output};
+use crate::{
+    context::{Context, Options},
+    failure::Outcome,
+    global_options::{Global, Ignored},
+    output,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -18,7 +23,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Remove every environment that has been idle for long; never main, nor one in use
+    /// Remove every environment that has been idle for long; never main, one in use, or that of $LOCKSTEAD_ENV
     Prune {
         /// For how long, such as 14d
         #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
@@ -30,7 +35,21 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub fn ignores(&self, options: &Options) -> Ignored {
+        match self {
+            Self::List => Ignored::flags(&[Global::Env], "it shows every environment"),
+            Self::Drop { name, .. } if *name == options.env => Ignored::NONE,
+            Self::Drop { .. } => {
+                Ignored::new(&[Global::Env], "it removes the environment that it names")
+            }
+            // It spares the environment that it runs in, but the flag would seem to choose that one.
+            Self::Prune { .. } => {
+                Ignored::flags(&[Global::Env], "it acts on every idle environment")
+            }
+        }
+    }
+
+    pub async fn run(self, context: &Context, current: &Environment) -> Outcome {
         match self {
             Self::List => show(context, &all(context).await?, "", "There is only main.").await,
             Self::Drop { service, name, force } => {
@@ -44,11 +63,9 @@ impl Command {
             }
             Self::Prune { idle, dry_run } => {
                 let (mut pruned, mut outcome) = (Vec::new(), Ok(()));
-                for (service, status) in all(context)
-                    .await?
-                    .into_iter()
-                    .filter(|(_, status)| !status.is_in_use && status.idle >= idle)
-                {
+                for (service, status) in all(context).await?.into_iter().filter(|(_, status)| {
+                    !status.is_in_use && status.idle >= idle && status.name != *current
+                }) {
                     match if dry_run {
                         Ok(())
                     } else {

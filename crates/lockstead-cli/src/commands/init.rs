@@ -8,6 +8,7 @@ use tokio::io::AsyncWriteExt;
 use crate::{
     context::Options,
     failure::{Failure, Outcome},
+    global_options::{Global, Ignored},
     output,
 };
 
@@ -25,6 +26,12 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn ignores(&self) -> Ignored {
+        let unused: &[_] =
+            if self.from.is_some() { &[Global::Store] } else { &[Global::Store, Global::Env] };
+        Ignored::flags(unused, "it reads only the store that --from names")
+    }
+
     pub async fn run(self, options: Options) -> Outcome {
         let mut text = STARTER.to_owned();
         if let Some(url) = &self.from {

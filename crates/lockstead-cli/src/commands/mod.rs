@@ -23,7 +23,12 @@ mod workflow;
 
 use clap::CommandFactory;
 
-use crate::{context::Options, failure::Outcome, output, supervise};
+use crate::{
+    context::Options,
+    failure::Outcome,
+    global_options::{Global, Ignored},
+    output, supervise,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -37,7 +42,7 @@ pub enum Command {
     Apply(apply::Args),
     /// Show what is ready, building, missing or undeclared
     Status,
-    /// Load a JSON array or JSON lines, Extended JSON included
+    /// Load JSON, Extended JSON or a mongodump's BSON, plain or in gzip
     Import(import::Args),
     /// Print every document of a collection, one a line
     Export(export::Args),
@@ -81,6 +86,24 @@ pub enum Command {
 }
 
 impl Command {
+    /// The global options that it has no use for.
+    pub fn ignores(&self, options: &Options) -> Ignored {
+        use Global::{Env, Manifest, Store};
+        match self {
+            Self::Demo | Self::Completions { .. } | Self::Watchdog | Self::DemoWorker(_) => {
+                Ignored::flags(&[Store, Manifest, Env], "it opens no store of yours")
+            }
+            Self::Init(args) => args.ignores(),
+            Self::Env(command) => command.ignores(options),
+            Self::Elect(command) => command.ignores(options),
+            Self::Backup(_) | Self::Restore(_) | Self::Replica(_) => Ignored::new(
+                &[Manifest, Env],
+                "it acts on the whole file, with every service and environment",
+            ),
+            _ => Ignored::NONE,
+        }
+    }
+
     pub async fn run(self, options: Options) -> Outcome {
         match self {
             Self::Demo => demo::run(options.json).await,
@@ -88,7 +111,11 @@ impl Command {
             Self::Plan(args) => options.with_store(async |context| args.run(context).await).await,
             // Looking after environments is no use of one.
             Self::Env(command) => {
-                options.in_main().with_store(async |context| command.run(context).await).await
+                let current = options.env.clone();
+                options
+                    .in_main()
+                    .with_store(async |context| command.run(context, &current).await)
+                    .await
             }
             Self::Apply(args) => options.with_store(async |context| args.run(context).await).await,
             Self::Status => options.with_store(status::run).await,

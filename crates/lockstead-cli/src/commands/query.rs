@@ -1,8 +1,8 @@
 //! `lockstead query`.
 
 use lockstead::{
-    ServiceName, Value,
-    query::{Explanation, Parameters},
+    Error, ServiceName, Value,
+    query::{Explanation, Parameters, Query},
 };
 
 use crate::{context::Context, failure::Outcome, output};
@@ -31,6 +31,7 @@ fn parameter(text: &str) -> Result<(String, Value), &'static str> {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
+        self.refuse_unused_parameters()?;
         let service = context.store.service(self.service.as_str())?;
         let parameters = self
             .parameters
@@ -42,10 +43,30 @@ impl Args {
         };
         selection.require_collection().await?;
         if !self.explain {
-            return output::lines(selection.rows().await?).await;
+            return output::lines(selection.rows_as_json().await?).await;
         }
         let explanation = selection.explain().await?;
         output::either(context.is_json, &explanation, describe(&explanation)).await
+    }
+
+    /// A shell may have expanded `$style`, or quotes may have made text of it.
+    fn refuse_unused_parameters(&self) -> lockstead::Result<()> {
+        let used = self.statement.parse::<Query>()?.parameter_uses();
+        let mut given = Vec::new();
+        for name in self.parameters.iter().map(|(name, _)| name.trim_start_matches('$')) {
+            if given.contains(&name) {
+                return Err(Error::invalid(format!("--param gives ${name} twice")));
+            }
+            given.push(name);
+        }
+        // A parameter without a value has an error of its own.
+        let is_complete = used.iter().all(|name| given.contains(&name.as_str()));
+        match given.iter().find(|name| is_complete && used.iter().all(|own| own != *name)) {
+            Some(name) => Err(Error::invalid(format!(
+                "--param gives ${name}, which the statement does not use"
+            ))),
+            None => Ok(()),
+        }
     }
 }
 

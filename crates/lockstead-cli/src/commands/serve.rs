@@ -6,12 +6,12 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use lockstead::{Error, Result, Store, json};
-use lockstead_server::{Limits, Server, Tls, Tokens};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use lockstead_server::{Limits, MIN_MEMORY_BYTES, Server, Tls, Tokens};
 use tracing::Level;
 
-use crate::{context::Context, failure::Outcome, output, supervise::Signals};
+use crate::{context::Context, failure::Outcome, open_files, output, supervise::Signals};
 
 pub const OPERATOR_TOKEN: &str = "LOCKSTEAD_ADMIN_TOKEN";
 
@@ -33,6 +33,9 @@ pub struct Args {
     /// Allow plain HTTP beyond loopback, because a proxy in front does TLS
     #[arg(long, conflicts_with = "tls_cert")]
     behind_tls_proxy: bool,
+    /// The most memory to take. A request that does not fit gets 429 or 413
+    #[arg(long, default_value = "1GiB", value_parser = memory_limit, value_name = "SIZE")]
+    max_memory: usize,
     /// The longest that a request waits, whatever it asks for
     #[arg(long, default_value = "5m", value_parser = up_to_a_day, value_name = "DURATION")]
     max_wait: Duration,
@@ -53,6 +56,14 @@ fn up_to_a_day(text: &str) -> Result<Duration, &'static str> {
         .ok()
         .filter(|time| allowed.contains(time))
         .ok_or("write a duration from 1ms to 1d")
+}
+
+fn memory_limit(text: &str) -> Result<usize, String> {
+    let bytes = text.parse::<ByteSize>().ok().and_then(|size| usize::try_from(size.as_u64()).ok());
+    let least = MIN_MEMORY_BYTES >> 20;
+    bytes
+        .filter(|bytes| *bytes >= MIN_MEMORY_BYTES)
+        .ok_or(format!("write a size of at least {least}MiB"))
 }
 
 pub async fn read(path: &Path) -> Result<Vec<u8>> {
@@ -92,12 +103,12 @@ impl Args {
             _ => Tls::None,
         };
         let mut limits = Limits::default();
+        limits.memory_bytes = self.max_memory;
         (limits.max_wait, limits.client_timeout) = (self.max_wait, self.client_timeout);
         (limits.waiters, limits.connections) =
             (self.max_waiters, self.max_waiters.saturating_mul(2).max(limits.connections));
         // The usual soft limit of 1,024 descriptors is fewer than the waiters that are allowed.
-        let _ = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+        open_files::raise_limit_to(u64::MAX);
 
         let configured = tokens(&context.store)?;
         let generated = configured.is_empty().then(Tokens::generate);

@@ -2,8 +2,12 @@
 //!
 //! The command runs in a process group of its own, led by a watchdog. This process stops the group
 //! when the lease is lost. The watchdog kills it if this process cannot, being dead or frozen.
+//!
+//! A command's output may still be on its way through another process, such as `tee`, when the command
+//! exits. So the rest of the group gets a while to finish, under the lease, before it is killed.
 
 mod lease;
+mod members;
 mod piped;
 mod signals;
 mod terminal;
@@ -14,6 +18,7 @@ use std::{
     io,
     os::unix::process::ExitStatusExt,
     process::{ExitStatus, Stdio},
+    time::Duration,
 };
 
 use lockstead::Environment;
@@ -26,11 +31,21 @@ use self::{
     watchdog::Group,
 };
 pub use self::{
-    piped::{Output, run_piped},
+    piped::{DESCRIPTORS_PER_COMMAND, Output, Piped},
     signals::{Signals, killed_by},
     watchdog::{WATCHDOG_COMMAND, watchdog},
 };
 use crate::failure::{Failure, Outcome};
+
+/// A command to run under a lease.
+#[derive(clap::Args)]
+pub struct Job {
+    /// How long the processes that the command leaves behind get to finish, before they are killed
+    #[arg(long, default_value = "5s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    drain: Duration,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
 
 /// How a supervised command ended. Either way, nothing is left of its process group.
 pub enum Ending {
@@ -41,7 +56,7 @@ pub enum Ending {
 }
 
 pub async fn supervise(
-    command: &[OsString],
+    job: &Job,
     environment: &Environment,
     lease: &impl Lease,
     signals: &mut Signals,
@@ -52,19 +67,27 @@ pub async fn supervise(
     if !group.allow(lease, backstop).await {
         return Ok(Ending::Lost { stop_signal });
     }
-    let (mut child, mut terminal) =
-        (spawn(command, environment, lease, &group, Stdio::inherit)?, Terminal::default());
-    let ending = loop {
+    let mut child = spawn(&job.command, environment, lease, &group, Stdio::inherit)?;
+    let mut terminal = Terminal::default();
+    let mut exited = None;
+    // Its time begins when it is first polled, which is once the command has exited.
+    let emptied = group.emptied();
+    let mut drained =
+        std::pin::pin!(async { tokio::time::timeout(job.drain, emptied).await.is_ok() });
+    let is_drained = loop {
         tokio::select! {
             biased;
             () = lease.lost() => {
-                group.signal(Signal::SIGTERM);
-                let _ = tokio::time::timeout(polite, child.wait()).await;
-                break Ending::Lost { stop_signal };
+                stop_politely(&group, &mut child, polite).await;
+                break false;
             }
-            status = child.wait() => {
-                break if group.is_overdue() { Ending::Lost { stop_signal } } else { Ending::Exited(passed_on(status?, &terminal)) };
+            status = child.wait(), if exited.is_none() => {
+                if group.is_overdue() {
+                    break false;
+                }
+                exited = Some(status?);
             }
+            is_drained = &mut drained, if exited.is_some() => break is_drained,
             signal = signals.next() => {
                 if signal != Signal::SIGTSTP {
                     group.signal(signal);
@@ -81,7 +104,21 @@ pub async fn supervise(
     // What the command left running would otherwise go on without the lease.
     group.signal(Signal::SIGKILL);
     child.kill().await?;
-    Ok(ending)
+    let Some(status) = exited else { return Ok(Ending::Lost { stop_signal }) };
+    if !is_drained {
+        tracing::warn!("killed what the command had left running; --drain gives that longer");
+    }
+    Ok(Ending::Exited(passed_on(status, &terminal)))
+}
+
+/// Asks a group to end, and waits a while for that.
+async fn stop_politely(group: &Group, child: &mut tokio::process::Child, limit: Duration) {
+    group.signal(Signal::SIGTERM);
+    let ended = async {
+        let _ = child.wait().await;
+        group.emptied().await;
+    };
+    let _ = tokio::time::timeout(limit, ended).await;
 }
 
 fn spawn(
@@ -113,8 +150,8 @@ fn spawn(
 }
 
 /// Refuses a command whose program does not exist or is not executable.
-pub fn find_program(command: &[OsString]) -> Outcome {
-    let program = command.first().ok_or_else(|| Failure::new("no command was given"))?;
+pub fn find_program(job: &Job) -> Outcome {
+    let program = job.command.first().ok_or_else(|| Failure::new("no command was given"))?;
     let missing = |e| Failure::new(format!("cannot run {}: {e}", program.display())).with_code(127);
     which::which(program).map(drop).map_err(missing)
 }

@@ -95,6 +95,11 @@ impl Group {
         std::future::pending().await
     }
 
+    /// Resolves when only the watchdog is left.
+    pub(super) fn emptied(&self) -> impl Future<Output = ()> + use<> {
+        super::members::none_but_leader(self.id)
+    }
+
     pub(super) fn signal(&self, signal: Signal) {
         let _ = killpg(self.id, signal);
         // A stopped process would not act on it.

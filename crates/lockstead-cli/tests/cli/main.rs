@@ -4,10 +4,13 @@
 
 mod bad_input;
 mod couchbase;
+mod destruction;
 mod http;
+mod kubernetes;
 mod main_job;
 mod managing;
 mod mongodb;
+mod output;
 mod real_data;
 mod replication;
 mod shell;
@@ -62,9 +65,15 @@ fn main() -> ExitCode {
             case(&Shell::on(&mongod.get().url()))
         });
     }
-    for (name, case) in
-        [bad_input::CASES, managing::EMBEDDED_CASES, replication::CASES, workflows::EMBEDDED_CASES]
-            .concat()
+    for (name, case) in [
+        bad_input::CASES,
+        destruction::CASES,
+        managing::EMBEDDED_CASES,
+        output::CASES,
+        replication::CASES,
+        workflows::EMBEDDED_CASES,
+    ]
+    .concat()
     {
         suite.add(format!("embedded::{name}"), &[], move || case(&Shell::embedded()));
     }
@@ -77,6 +86,11 @@ fn main() -> ExitCode {
     for (name, case) in couchbase::CASES {
         suite.add(format!("couchbase::{name}"), &[], case);
     }
+    suite.add(
+        "kubernetes::a_branch_has_a_lease_of_its_own".into(),
+        lockstead_testkit::kube_apiserver::NEEDS,
+        kubernetes::a_branch_has_a_lease_of_its_own,
+    );
     workflow_chaos::add(&mut suite);
     http::add(&mut suite);
     drop(mongod);

@@ -51,7 +51,11 @@ fn await_lock(shell: &Shell, holders: usize, waiters: usize) -> Value {
 }
 
 fn exit_codes_pass_through_and_nothing_outlives_the_command(shell: &Shell) {
-    shell.fails("lockstead lock run s/l -- sh -c 'sleep 600 & echo $! > pid; exit 7'", 7, "");
+    shell.fails(
+        "lockstead lock run s/l --drain 0s -- sh -c 'sleep 600 & echo $! > pid; exit 7'",
+        7,
+        "",
+    );
     await_gone(shell);
     shell.fails("lockstead lock run s/l -- sh -c 'kill -KILL $$'", 137, "");
     let tokens = shell.rows("for n in 1 2; do echo $n | lockstead lock run s/l --wait 0s -- sh -c 'read n; echo [$n, $LOCKSTEAD_TOKEN]'; done");

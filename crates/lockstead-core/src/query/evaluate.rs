@@ -1,38 +1,21 @@
 //! The reference evaluator. Throughout, `None` stands for MISSING.
 
-use std::{borrow::Cow, cell::Cell, cmp::Ordering};
+use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
-use super::{Comparison, Expr, Function, OrderTerm, Projection, Quantifier, Test, like};
+use super::{
+    Comparison, Expr, Function, OrderTerm, Projection, Quantifier, Test,
+    compare::{equals, order},
+    like,
+    meter::{BYTES_PER_STEP, Meter},
+};
 use crate::{
-    Document, Error, Result,
+    Document, Result,
     value::{self, Kind},
 };
 
 type Evaluated<'a> = Option<Cow<'a, Value>>;
-
-/// The most work for one clause on one row, in steps and in values copied or searched. Evaluation
-/// never yields, so no deadline could end it.
-pub(super) const MAX_WORK: usize = 1 << 24;
-
-/// The work of looking through a value, without what is nested in it.
-fn breadth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => items.len(),
-        Value::String(text) => text.len() / 32,
-        _ => 0,
-    }
-}
-
-/// The work of copying a value.
-pub(super) fn weight(value: &Value) -> usize {
-    1 + match value {
-        Value::Array(items) => items.iter().map(weight).sum(),
-        Value::Object(fields) => fields.iter().map(|(name, v)| name.len() / 32 + weight(v)).sum(),
-        scalar => breadth(scalar),
-    }
-}
 
 /// One document, as the expressions of a [bound](super::Query::bind) query see it. A clause that
 /// takes more than 16 million steps on it is [`Invalid`](crate::ErrorKind::Invalid).
@@ -40,17 +23,25 @@ pub(super) fn weight(value: &Value) -> usize {
 pub struct Row<'a> {
     key: &'a Value,
     body: &'a Value,
+    meter: Option<&'a Meter>,
 }
 
 impl<'a> Row<'a> {
     /// The row for a document.
     pub fn new(document: &'a Document) -> Result<Self> {
-        Ok(Self { key: document.key.value(), body: document.body.json()? })
+        Ok(Self { key: document.key.value(), body: document.body.json()?, meter: None })
+    }
+
+    /// The same row, with its clauses counted and limited by a meter.
+    #[must_use]
+    pub fn metered(self, meter: &'a Meter) -> Self {
+        Self { meter: Some(meter), ..self }
     }
 
     /// The value of an expression that reads no document.
     pub(super) fn constant(expr: &Expr) -> Result<Option<Value>> {
-        Row { key: &Value::Null, body: &Value::Null }.within_limit(|scope| scope.copy(expr))
+        Row { key: &Value::Null, body: &Value::Null, meter: None }
+            .within_limit(|scope| scope.copy(expr))
     }
 
     /// Whether a `WHERE` condition keeps the row.
@@ -65,6 +56,7 @@ impl<'a> Row<'a> {
             for item in projection {
                 match item {
                     Projection::Named(name, expr) => {
+                        scope.meter.copy(name.len());
                         result.extend(scope.copy(expr).map(|value| (name.clone(), value)));
                     }
                     Projection::Fields(expr) => {
@@ -87,14 +79,13 @@ impl<'a> Row<'a> {
     }
 
     fn within_limit<T>(self, clause: impl FnOnce(Scope<'_>) -> T) -> Result<T> {
-        let work = Cell::new(0);
-        let output = clause(Scope { key: self.key, body: self.body, variable: None, work: &work });
-        if work.get() > MAX_WORK {
-            return Err(Error::invalid(
-                "query: one row takes over the limit of 16 million steps; nest or repeat less",
-            ));
+        let evaluate = |meter: &Meter| {
+            meter.clause(|| clause(Scope { key: self.key, body: self.body, variable: None, meter }))
+        };
+        match self.meter {
+            Some(meter) => evaluate(meter),
+            None => evaluate(&Meter::default()),
         }
-        Ok(output)
     }
 }
 
@@ -104,7 +95,8 @@ struct Scope<'a> {
     key: &'a Value,
     body: &'a Value,
     variable: Option<&'a Variable<'a>>,
-    work: &'a Cell<usize>,
+    /// Once it says stop, everything is MISSING, which ends the evaluation quickly.
+    meter: &'a Meter,
 }
 
 struct Variable<'a> {
@@ -114,16 +106,14 @@ struct Variable<'a> {
 }
 
 impl<'a> Scope<'a> {
-    /// Past the limit everything is MISSING, which ends the evaluation quickly.
-    fn spend(self, work: usize) -> Option<()> {
-        self.work.set(self.work.get() + work);
-        (self.work.get() <= MAX_WORK).then_some(())
+    fn spend_on(self, text: &str) -> Option<()> {
+        self.meter.spend(1 + text.len() / BYTES_PER_STEP)
     }
 
     fn copy(self, expr: &'a Expr) -> Option<Value> {
         let value = self.evaluate(expr)?;
         if let Cow::Borrowed(original) = value {
-            self.spend(weight(original))?;
+            self.meter.copy(value::size(original))?;
         }
         Some(value.into_owned())
     }
@@ -133,21 +123,28 @@ impl<'a> Scope<'a> {
     }
 
     fn evaluate(self, expr: &'a Expr) -> Evaluated<'a> {
-        self.spend(1)?;
+        self.meter.spend(1)?;
         match expr {
             Expr::Missing | Expr::Parameter(_) => None,
             Expr::Literal(value) => Some(Cow::Borrowed(value)),
             Expr::Document => Some(Cow::Borrowed(self.body)),
             Expr::Key => Some(Cow::Borrowed(self.key)),
             Expr::Variable(name) => std::iter::successors(self.variable, |v| v.outer)
+                .take_while(|_| self.spend_on(name).is_some())
                 .find(|variable| variable.name == name)
                 .map(|variable| Cow::Borrowed(variable.value)),
-            Expr::Field(parent, name) => step(self.evaluate(parent)?, |v| value::field(v, name)),
+            Expr::Field(parent, name) => {
+                self.spend_on(name)?;
+                self.step(self.evaluate(parent)?, |v| value::field(v, name))
+            }
             Expr::Array(items) => {
+                self.meter.copy(items.len() * size_of::<Value>())?;
                 let item = |item| self.copy(item).unwrap_or_default();
                 Some(Cow::Owned(items.iter().map(item).collect()))
             }
             Expr::Object(fields) => {
+                let field_size = |(name, _): &(String, _)| name.len() + 2 * size_of::<Value>();
+                self.meter.copy(fields.iter().map(field_size).sum())?;
                 let present = fields
                     .iter()
                     .filter_map(|(name, field)| Some((name.clone(), self.copy(field)?)));
@@ -155,11 +152,10 @@ impl<'a> Scope<'a> {
             }
             Expr::Compare(op, left, right) => {
                 let (left, right) = (self.evaluate(left)?, self.evaluate(right)?);
-                self.spend(breadth(&left).min(breadth(&right)))?;
                 known(match op {
-                    Comparison::Equal => equals(&left, &right),
-                    Comparison::NotEqual => equals(&left, &right).map(|equal| !equal),
-                    _ => order(&left, &right).map(|order| op.holds(order)),
+                    Comparison::Equal => equals(&left, &right, self.meter),
+                    Comparison::NotEqual => equals(&left, &right, self.meter).map(|equal| !equal),
+                    _ => order(&left, &right, self.meter).map(|order| op.holds(order)),
                 })
             }
             Expr::Is(test, operand) => {
@@ -192,11 +188,8 @@ impl<'a> Scope<'a> {
             }
             Expr::Call(function, arguments) => {
                 let values = arguments.iter().map(|argument| self.evaluate(argument));
-                let values: Vec<_> = values.collect::<Option<_>>()?;
-                if !matches!(function, Function::Element | Function::ArrayLength) {
-                    self.spend(values.iter().map(|value| breadth(value)).sum())?;
-                }
-                call(*function, values)
+                self.meter.spend(4)?;
+                self.call(*function, values.collect::<Option<_>>()?)
             }
         }
     }
@@ -215,61 +208,79 @@ impl<'a> Scope<'a> {
         }
         if missing && !(null && settled_by) { None } else { known((!null).then_some(!settled_by)) }
     }
-}
 
-fn call(function: Function, mut arguments: Vec<Cow<'_, Value>>) -> Evaluated<'_> {
-    let has = |items: &[Value], wanted| items.iter().any(|item| equals(wanted, item) == Some(true));
-    let values: Vec<&Value> = arguments.iter().map(AsRef::as_ref).collect();
-    match (function, values.as_slice()) {
-        (Function::Element, [_, index]) => {
-            let Some(index) = value::approximate(index).filter(|n| n.fract() == 0.0) else {
-                return known(None::<bool>);
-            };
-            step(arguments.swap_remove(0), |array| {
-                let items = array.as_array()?;
-                let from_start = if index < 0.0 { index + items.len() as f64 } else { index };
-                items.get(usize::try_from(from_start as i64).ok()?)
-            })
+    fn call(self, function: Function, mut arguments: Vec<Cow<'a, Value>>) -> Evaluated<'a> {
+        let meter = self.meter;
+        let has = |items: &[Value], wanted| {
+            items.iter().any(|item| equals(wanted, item, meter) == Some(true))
+        };
+        let values: Vec<&Value> = arguments.iter().map(AsRef::as_ref).collect();
+        match (function, values.as_slice()) {
+            (Function::Element, [_, index]) => {
+                let Some(index) = value::approximate(index).filter(|n| n.fract() == 0.0) else {
+                    return known(None::<bool>);
+                };
+                self.step(arguments.swap_remove(0), |array| {
+                    let items = array.as_array()?;
+                    let from_start = if index < 0.0 { index + items.len() as f64 } else { index };
+                    items.get(usize::try_from(from_start as i64).ok()?)
+                })
+            }
+            (Function::Between, [value, low, high]) => {
+                let sides = order(value, low, meter).zip(order(value, high, meter));
+                known(sides.map(|(l, h)| l.is_ge() && h.is_le()))
+            }
+            (Function::In, [wanted, Value::Array(items)]) => {
+                let found = has(items, wanted);
+                let is_open =
+                    || !items.is_empty() && wanted.is_null() || items.iter().any(Value::is_null);
+                known((found || !is_open()).then_some(found))
+            }
+            (Function::Like, [text, pattern]) => {
+                let texts = value::text(text).zip(value::text(pattern));
+                known(texts.and_then(|(text, pattern)| like::matches(text, pattern, meter)))
+            }
+            // Character by character, as Couchbase does: UPPER("ß") stays "ß".
+            (Function::Lower, [text]) => self.map_chars(text, |c| c.to_lowercase().next()),
+            (Function::Upper, [text]) => {
+                self.map_chars(text, |c| Some(c.to_uppercase()).filter(|u| u.len() == 1)?.next())
+            }
+            (Function::ArrayLength, [Value::Array(items)]) => known(Some(items.len())),
+            (Function::ArrayContains, [Value::Array(items), wanted]) if !wanted.is_null() => {
+                known(Some(has(items, wanted)))
+            }
+            _ => known(None::<bool>),
         }
-        (Function::Between, [value, low, high]) => {
-            known(order(value, low).zip(order(value, high)).map(|(l, h)| l.is_ge() && h.is_le()))
+    }
+
+    /// Text with each character replaced, where `replace` has a replacement.
+    fn map_chars(self, text: &Value, replace: impl Fn(char) -> Option<char>) -> Evaluated<'static> {
+        let Some(text) = value::text(text) else { return known(None::<bool>) };
+        self.meter.spend(if text.is_ascii() { text.len() / 4 } else { text.len() / 2 })?;
+        self.meter.copy(text.len())?;
+        known(Some(text.chars().map(|c| replace(c).unwrap_or(c)).collect::<String>()))
+    }
+
+    /// Descends into a value without copying it, if it was borrowed.
+    fn step(
+        self,
+        parent: Cow<'a, Value>,
+        child: impl Fn(&Value) -> Option<&Value>,
+    ) -> Evaluated<'a> {
+        match parent {
+            Cow::Borrowed(parent) => child(parent).map(Cow::Borrowed),
+            Cow::Owned(parent) => {
+                let child = child(&parent)?;
+                self.meter.copy(value::size(child))?;
+                Some(Cow::Owned(child.clone()))
+            }
         }
-        (Function::In, [wanted, Value::Array(items)]) => {
-            let found = has(items, wanted);
-            let unknown = !items.is_empty() && wanted.is_null() || items.contains(&Value::Null);
-            known((found || !unknown).then_some(found))
-        }
-        (Function::Like, [text, pattern]) => {
-            let texts = value::text(text).zip(value::text(pattern));
-            known(texts.and_then(|(text, pattern)| like::matches(text, pattern)))
-        }
-        // Character by character, as Couchbase does: UPPER("ß") stays "ß".
-        (Function::Lower, [text]) => known(value::text(text).map(|text| {
-            text.chars().map(|c| c.to_lowercase().next().unwrap_or(c)).collect::<String>()
-        })),
-        (Function::Upper, [text]) => known(value::text(text).map(|text| {
-            let upper = |c: char| Some(c.to_uppercase()).filter(|u| u.len() == 1)?.next();
-            text.chars().map(|c| upper(c).unwrap_or(c)).collect::<String>()
-        })),
-        (Function::ArrayLength, [Value::Array(items)]) => known(Some(items.len())),
-        (Function::ArrayContains, [Value::Array(items), wanted]) if !wanted.is_null() => {
-            known(Some(has(items, wanted)))
-        }
-        _ => known(None::<bool>),
     }
 }
 
 /// A value that is not MISSING; here `None` is NULL.
 fn known(value: Option<impl Into<Value>>) -> Evaluated<'static> {
     Some(Cow::Owned(value.map_or(Value::Null, Into::into)))
-}
-
-/// Descends into a value without copying it, if it was borrowed.
-fn step<'a>(parent: Cow<'a, Value>, child: impl Fn(&Value) -> Option<&Value>) -> Evaluated<'a> {
-    match parent {
-        Cow::Borrowed(parent) => child(parent).map(Cow::Borrowed),
-        Cow::Owned(parent) => child(&parent).cloned().map(Cow::Owned),
-    }
 }
 
 fn is_true(value: &Value) -> bool {
@@ -280,53 +291,5 @@ fn is_true(value: &Value) -> bool {
         Value::Array(items) => !items.is_empty(),
         Value::Object(fields) if fields.is_empty() => false,
         other => value::approximate(other).is_none_or(|n| n != 0.0 && !n.is_nan()),
-    }
-}
-
-fn as_objects<'a>(a: &'a Value, b: &'a Value) -> Option<[&'a Map<String, Value>; 2]> {
-    let plain = |value: &'a Value| value.as_object().filter(|_| Kind::of(value) == Kind::Object);
-    Some([plain(a)?, plain(b)?])
-}
-
-/// `=`, where `None` is NULL: a null at any depth leaves the answer open unless another part differs.
-fn equals(left: &Value, right: &Value) -> Option<bool> {
-    fn all(mut parts: impl Iterator<Item = Option<bool>>) -> Option<bool> {
-        let mut open = false;
-        let differs = parts.any(|part| {
-            open |= part.is_none();
-            part == Some(false)
-        });
-        (differs || !open).then_some(!differs)
-    }
-    match (left, right, as_objects(left, right)) {
-        (Value::Null, ..) | (_, Value::Null, _) => None,
-        (Value::Array(a), Value::Array(b), _) if a.len() == b.len() => {
-            all(a.iter().zip(b).map(|(a, b)| equals(a, b)))
-        }
-        (.., Some([a, b])) if a.len() == b.len() => {
-            all(a.iter().map(|(name, a)| b.get(name).map_or(Some(false), |b| equals(a, b))))
-        }
-        _ => Some(value::compare(left, right).is_eq()),
-    }
-}
-
-/// `<` and its like, where `None` is NULL: reaching a null before a difference leaves it open.
-fn order(left: &Value, right: &Value) -> Option<Ordering> {
-    let undecided = Some(Ordering::Equal);
-    match (left, right, as_objects(left, right)) {
-        (Value::Null, ..) | (_, Value::Null, _) => None,
-        (Value::Array(a), Value::Array(b), _) => {
-            let mut parts = a.iter().zip(b).map(|(a, b)| order(a, b));
-            parts.find(|part| *part != undecided).unwrap_or(Some(a.len().cmp(&b.len())))
-        }
-        (.., Some(objects @ [a, b])) if a.len() == b.len() => {
-            let [a, b] =
-                objects.map(|fields| fields.iter().collect::<std::collections::BTreeMap<_, _>>());
-            let mut parts = a.into_iter().zip(b).map(|((a_name, a), (b_name, b))| {
-                if a_name == b_name { order(a, b) } else { Some(a_name.cmp(b_name)) }
-            });
-            parts.find(|part| *part != undecided).unwrap_or(undecided)
-        }
-        _ => Some(value::compare(left, right)),
     }
 }

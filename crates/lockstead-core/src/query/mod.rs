@@ -5,19 +5,23 @@
 
 mod ast;
 mod build;
+mod compare;
 mod display;
 mod evaluate;
 mod lexer;
 mod like;
+mod meter;
 mod parameters;
 mod parser;
 mod pushdown;
 mod resolve;
+mod spans;
 
 pub use ast::{Comparison, Expr, Function, OrderTerm, Projection, Quantifier, Query, Test};
 pub use build::{field, key};
 pub use evaluate::Row;
 pub use like::escape_like;
+pub use meter::Meter;
 pub use parameters::Parameters;
 pub use pushdown::Pushdown;
 

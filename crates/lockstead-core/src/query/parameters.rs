@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Expr, Function, Query, Row, evaluate, like};
+use super::{Expr, Function, Query, Row, like};
 use crate::{Error, Result, value};
+
+/// The most values in a query's parameters, counted at each use.
+const MAX_VALUES: usize = 1 << 22;
 
 /// Values for a query's `$1` and `$name` parameters.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +31,11 @@ impl Parameters {
         self.0.insert(name.trim_start_matches('$').to_owned(), value.into());
         self
     }
+
+    /// The value of `$name`.
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.0.get(name)
+    }
 }
 
 impl Query {
@@ -40,6 +48,19 @@ impl Query {
             normalize_literals(expr).map_err(|e| e.context("query"))?;
         }
         Ok(self)
+    }
+
+    /// The name of each parameter that is still to be filled in, once for each use.
+    pub fn parameter_uses(&mut self) -> Vec<String> {
+        fn collect(expr: &mut Expr, names: &mut Vec<String>) -> Result<()> {
+            if let Expr::Parameter(name) = expr {
+                names.push(name.clone());
+            }
+            expr.for_each_child(|child| collect(child, names))
+        }
+        let mut names = Vec::new();
+        let _never_fails = self.expressions().try_for_each(|expr| collect(expr, &mut names));
+        names
     }
 
     /// How many rows a bound query skips, and the most that it returns.
@@ -55,6 +76,16 @@ impl Query {
     }
 }
 
+/// How many values there are in a value, with 32 bytes of text as one.
+fn count(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count).sum(),
+        Value::Object(fields) => fields.iter().map(|(name, v)| name.len() / 32 + count(v)).sum(),
+        Value::String(text) => text.len() / 32,
+        _ => 0,
+    }
+}
+
 fn bind(expr: &mut Expr, parameters: &Parameters, copied: &mut usize) -> Result<()> {
     expr.for_each_child(|child| bind(child, parameters, copied))?;
     let is_literal = |expr: &Expr| matches!(expr, Expr::Literal(_));
@@ -63,8 +94,8 @@ fn bind(expr: &mut Expr, parameters: &Parameters, copied: &mut usize) -> Result<
             let value = parameters.0.get(name).ok_or_else(|| {
                 Error::invalid(format!("query: no value was given for the parameter ${name}"))
             })?;
-            *copied += evaluate::weight(value);
-            if *copied > evaluate::MAX_WORK / 4 {
+            *copied += count(value);
+            if *copied > MAX_VALUES {
                 return Err(Error::invalid(
                     "query: the parameters, counted at each use, are over the limit of 4 million values",
                 ));

@@ -7,7 +7,10 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Comparison, Expr, Function, Quantifier, Test, like};
+use super::{
+    Comparison, Expr, Function, Quantifier, Test, like,
+    spans::{self, Bias},
+};
 use crate::{
     FieldPath, IndexField,
     seam::{Filter, Span, Subject},
@@ -25,9 +28,20 @@ pub struct Pushdown {
 impl Pushdown {
     /// Splits the condition of a [bound](super::Query::bind) query.
     pub fn of(condition: &Expr) -> Self {
+        Self::with(condition, Bias::Superset)
+    }
+
+    /// A filter that matches only documents which the condition keeps, if all that stands between
+    /// the condition and an exact filter is that dates may be stored as text.
+    pub fn subset(condition: &Expr) -> Option<Filter> {
+        let Self { filter, residual } = Self::with(condition, Bias::Subset);
+        residual.is_none().then_some(filter)
+    }
+
+    fn with(condition: &Expr, bias: Bias) -> Self {
         let (mut filters, mut residual) = (Vec::new(), Vec::new());
         for conjunct in conjuncts(condition) {
-            let narrowed = narrow(conjunct, false, None);
+            let narrowed = narrow(conjunct, false, None, bias);
             if !narrowed.exact {
                 residual.push(conjunct.clone());
             }
@@ -55,11 +69,12 @@ type Element<'a> = Option<(&'a str, &'a FieldPath)>;
 
 /// A filter for the documents where `expr` is true or, if `negated`, false. NULL and MISSING are
 /// neither, so negation cannot simply take the complement.
-fn narrow(expr: &Expr, negated: bool, element: Element<'_>) -> Narrowed {
+fn narrow(expr: &Expr, negated: bool, element: Element<'_>, bias: Bias) -> Narrowed {
     match expr {
-        Expr::Not(inner) => narrow(inner, !negated, element),
+        Expr::Not(inner) => narrow(inner, !negated, element, bias),
         Expr::And(operands) | Expr::Or(operands) => {
-            let parts: Vec<_> = operands.iter().map(|e| narrow(e, negated, element)).collect();
+            let parts: Vec<_> =
+                operands.iter().map(|e| narrow(e, negated, element, bias)).collect();
             let is_conjunction = matches!(expr, Expr::And(_)) != negated;
             // Conditions on one element, once apart, could each be met by a different element.
             let separable = !is_conjunction || element.is_none();
@@ -67,13 +82,13 @@ fn narrow(expr: &Expr, negated: bool, element: Element<'_>) -> Narrowed {
             let filters = parts.into_iter().map(|part| part.filter).collect();
             Narrowed { filter: if is_conjunction { all(filters) } else { any(filters) }, exact }
         }
-        _ if element.is_some() || negated => leaf(expr, negated, element).unwrap_or_default(),
+        _ if element.is_some() || negated => leaf(expr, negated, element, bias).unwrap_or_default(),
         Expr::Quantified { quantifier, variable, array, condition } => {
             match (quantifier, array.as_path()) {
                 (Quantifier::Every, _) | (_, None) => Narrowed::default(),
                 (_, Some(array)) => {
                     let Narrowed { filter, exact } =
-                        narrow(condition, false, Some((variable, &array)));
+                        narrow(condition, false, Some((variable, &array)), bias);
                     Narrowed { filter, exact: exact && *quantifier == Quantifier::Any }
                 }
             }
@@ -81,47 +96,56 @@ fn narrow(expr: &Expr, negated: bool, element: Element<'_>) -> Narrowed {
         Expr::Call(Function::ArrayContains, arguments) => {
             let contains = |array: &Expr, wanted| {
                 let subject = Subject::Field(IndexField::Elements(array.as_path()?, None));
-                let filter = Filter::Within(subject, vec![Span::Point(scalar(wanted)?.clone())]);
-                Some(Narrowed { filter, exact: true })
+                let wanted = scalar(wanted)?;
+                let spans = spans::comparing(Comparison::Equal, wanted, bias);
+                let exact = bias == Bias::Subset || spans::are_exact(wanted);
+                Some(Narrowed { filter: Filter::Within(subject, spans), exact })
             };
             match arguments.as_slice() {
                 [array, wanted] => contains(array, wanted).unwrap_or_default(),
                 _ => Narrowed::default(),
             }
         }
-        _ => leaf(expr, negated, element).unwrap_or_default(),
+        _ => leaf(expr, negated, element, bias).unwrap_or_default(),
     }
 }
 
-fn leaf(expr: &Expr, negated: bool, element: Element<'_>) -> Option<Narrowed> {
+fn leaf(expr: &Expr, negated: bool, element: Element<'_>, bias: Bias) -> Option<Narrowed> {
     let mut exact = true;
+    let mut comparing = |op, constant: &Value| {
+        exact &= bias == Bias::Subset || spans::are_exact(constant);
+        spans::comparing(op, constant, bias)
+    };
     let (operand, spans) = match expr {
         Expr::Compare(op, left, right) => {
             let op = if negated { op.negated() } else { *op };
             match scalar(right) {
-                Some(value) => (&**left, comparison_spans(op, value)),
-                None => (&**right, comparison_spans(op.mirrored(), scalar(left)?)),
+                Some(value) => (&**left, comparing(op, value)),
+                None => (&**right, comparing(op.mirrored(), scalar(left)?)),
             }
         }
         Expr::Is(test, operand) => (&**operand, test_spans(*test, negated)),
         Expr::Call(function, arguments) => match (function, arguments.as_slice(), negated) {
-            (Function::Between, [operand, low, high], _) => {
-                let (low, high) = (scalar(low)?.clone(), scalar(high)?.clone());
-                let spans = if negated {
-                    vec![
-                        Span::Range(Unbounded, Excluded(low)),
-                        Span::Range(Excluded(high), Unbounded),
-                    ]
-                } else {
-                    vec![Span::Range(Included(low), Included(high))]
-                };
-                (operand, spans)
+            (Function::Between, [operand, low, high], false) => {
+                let from = comparing(Comparison::GreaterOrEqual, scalar(low)?);
+                (operand, spans::both(&from, &comparing(Comparison::LessOrEqual, scalar(high)?)))
+            }
+            (Function::Between, [operand, low, high], true) => {
+                // A value that does not compare with both ends gives NULL.
+                let (low, high) = (scalar(low)?, scalar(high)?);
+                let below = comparing(Comparison::Less, low);
+                let above = comparing(Comparison::Greater, high);
+                let below = spans::both(&below, &spans::comparable(high, bias));
+                let above = spans::both(&above, &spans::comparable(low, bias));
+                (operand, [below, above].concat())
             }
             (Function::In, [operand, Expr::Literal(Value::Array(items))], false) => {
-                let values = items.iter().filter(|item| !item.is_null());
-                let point =
-                    |value: &Value| Span::can_bound(value).then(|| Span::Point(value.clone()));
-                (operand, values.map(point).collect::<Option<_>>()?)
+                let mut points = Vec::with_capacity(items.len());
+                for item in items.iter().filter(|item| !item.is_null()) {
+                    Span::can_bound(item).then_some(())?;
+                    points.extend(comparing(Comparison::Equal, item));
+                }
+                (operand, points)
             }
             (Function::Like, [operand, Expr::Literal(Value::String(pattern))], false) => {
                 exact = false;
@@ -135,19 +159,6 @@ fn leaf(expr: &Expr, negated: bool, element: Element<'_>) -> Option<Narrowed> {
     // An index cannot tell an element that lacks a field from an array that lacks elements.
     let is_expressible = element.is_none() || !spans.contains(&Span::Missing);
     is_expressible.then_some(Narrowed { filter: Filter::Within(subject, spans), exact })
-}
-
-fn comparison_spans(op: Comparison, value: &Value) -> Vec<Span> {
-    let below = || Span::Range(Unbounded, Excluded(value.clone()));
-    let above = || Span::Range(Excluded(value.clone()), Unbounded);
-    match op {
-        Comparison::Equal => vec![Span::Point(value.clone())],
-        Comparison::NotEqual => vec![below(), above()],
-        Comparison::Less => vec![below()],
-        Comparison::Greater => vec![above()],
-        Comparison::LessOrEqual => vec![Span::Range(Unbounded, Included(value.clone()))],
-        Comparison::GreaterOrEqual => vec![Span::Range(Included(value.clone()), Unbounded)],
-    }
 }
 
 fn test_spans(test: Test, negated: bool) -> Vec<Span> {
@@ -203,8 +214,7 @@ fn all(filters: Vec<Filter>) -> Filter {
             if let Some(Filter::Within(_, earlier)) = joined.get_mut(place)
                 && earlier.len() * spans.len() <= MAX_PAIRS
             {
-                let pairs = earlier.iter().flat_map(|a| spans.iter().map(|b| a.intersect(b)));
-                *earlier = pairs.flatten().collect();
+                *earlier = spans::both(earlier, spans);
                 continue;
             }
         }

@@ -64,6 +64,14 @@ fn expressions_follow_sqlpp() {
         ("t.`a.b`", &Some(json!(1))),
         ("long", &Some(json!(7))),
         (r#"at > {"$date": {"$numberLong": "5"}}"#, &yes),
+        ("at > '2100-01-01T00:00:00Z'", &no),
+        ("at = '2020-01-01T01:00:00+01:00' AND at IN ['2020-01-01T00:00:00.000Z']", &yes),
+        ("at BETWEEN '2019-12-31T00:00:00Z' AND '2020-01-02T00:00:00Z'", &yes),
+        (r#"'2021-01-01T00:00:00Z' > at"#, &yes),
+        ("at > '2019-01-01'", &null),
+        ("NOT (at < 5)", &null),
+        ("at != 5", &yes),
+        (r#"at > {"$oid": "000000000000000000000001"}"#, &null),
         ("at.`$date`", &None),
         ("$1 = 'it''s' AND META(t).id = _id", &yes),
     ] {
@@ -116,6 +124,8 @@ fn a_short_statement_cannot_ask_for_endless_work() {
     let document = Document { key: "k".into(), revision: Revision(1), body };
     for statement in [
         nested("ANY v IN [0, 1, 2, 3, 4, 5, 6, 7, 8, 9] SATISFIES ", "a != a", " END", 20),
+        nested("ANY v IN [0, 1, 2, 3, 4, 5, 6, 7, 8, 9] SATISFIES ", "a LIKE '%x_y%'", " END", 2),
+        nested("ANY v IN [0, 1, 2, 3, 4, 5, 6, 7, 8, 9] SATISFIES ", "LOWER(a) = ''", " END", 2),
         nested("ANY a IN [[a, a, a, a]] SATISFIES ", "FALSE", " END", 20),
     ] {
         let filter = bound(&statement).unwrap().filter.unwrap();

@@ -34,4 +34,10 @@ pub use turns::FenceTurns;
 pub trait Backend: Register + Documents + Admin + std::any::Any {
     /// Finishes writes that are under way and closes connections. Later calls fail.
     async fn close(&self);
+
+    /// Resolves, with the cause, if the back end closes by itself, as an embedded one does when its
+    /// file is deleted or replaced.
+    fn failure(&self) -> futures_util::future::BoxFuture<'static, crate::Error> {
+        Box::pin(std::future::pending())
+    }
 }

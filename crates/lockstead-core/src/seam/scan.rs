@@ -184,7 +184,15 @@ impl<'a> Band<'a> {
         };
         Kind::VALUED.into_iter().filter_map(move |kind| {
             let low = clip(low, kind, Ordering::Less)?;
-            Some(Self { kind, low, high: clip(high, kind, Ordering::Greater)? })
+            let high = clip(high, kind, Ordering::Greater)?;
+            // A kind's least value marks only where that kind begins.
+            match (low, high) {
+                (_, Excluded(edge)) if kind.least() == Some(edge) => None,
+                (Included(edge), _) if kind.least() == Some(edge) => {
+                    Some(Self { kind, low: Unbounded, high })
+                }
+                _ => Some(Self { kind, low, high }),
+            }
         })
     }
 }
@@ -225,10 +233,17 @@ impl Span {
             },
         };
         match (self, other) {
-            (Self::Range(low, high), Self::Range(other_low, other_high)) => Some(Self::Range(
-                tighter(low, other_low, Ordering::Greater),
-                tighter(high, other_high, Ordering::Less),
-            )),
+            (Self::Range(low, high), Self::Range(other_low, other_high)) => {
+                let low = tighter(low, other_low, Ordering::Greater);
+                let high = tighter(high, other_high, Ordering::Less);
+                let is_empty = match (&low, &high) {
+                    (Included(a) | Excluded(a), Included(b) | Excluded(b)) => {
+                        value::compare(a, b).is_gt()
+                    }
+                    _ => false,
+                };
+                (!is_empty).then_some(Self::Range(low, high))
+            }
             (point @ Self::Point(v), span) | (span, point @ Self::Point(v)) => {
                 span.contains(Some(v)).then(|| point.clone())
             }

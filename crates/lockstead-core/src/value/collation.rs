@@ -3,10 +3,10 @@
 //! The embedded store keeps these bytes in its keys and indexes, so they are part of its format.
 //! No value's bytes are a prefix of another's, and none start with `0xFF`.
 
-use std::{cmp::Ordering, fmt};
+use std::{cmp::Ordering, fmt, ops::Bound, sync::LazyLock};
 
 use bson::Bson;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{extended, number::Number};
 
@@ -57,6 +57,40 @@ impl Kind {
                 Some(_) => Self::Other,
             },
         }
+    }
+
+    /// Whether JSON has it too, and not only BSON.
+    pub fn is_json(self) -> bool {
+        self <= Self::Object
+    }
+
+    /// The value that sorts first, of a BSON kind that has one.
+    pub(crate) fn least(self) -> Option<&'static Value> {
+        static LEAST: LazyLock<[Value; 4]> = LazyLock::new(|| {
+            [
+                json!({ "$binary": { "base64": "", "subType": "00" } }),
+                json!({ "$oid": "000000000000000000000000" }),
+                super::date(i64::MIN),
+                json!({ "$timestamp": { "t": 0, "i": 0 } }),
+            ]
+        });
+        LEAST.get((self as usize).checked_sub(Self::Binary as usize)?)
+    }
+
+    /// The stretch of the order that `<` compares a value of this kind with.
+    pub(crate) fn comparable_range(self) -> (Bound<Value>, Bound<Value>) {
+        let before = |next: Self| next.least().cloned().map_or(Bound::Unbounded, Bound::Excluded);
+        let end = match self {
+            Self::Binary => before(Self::ObjectId),
+            Self::ObjectId => before(Self::Date),
+            Self::Date => before(Self::Timestamp),
+            Self::Timestamp => {
+                Bound::Included(json!({ "$timestamp": { "t": u32::MAX, "i": u32::MAX } }))
+            }
+            Self::Other => Bound::Unbounded,
+            _ => before(Self::Binary),
+        };
+        (self.least().cloned().map_or(Bound::Unbounded, Bound::Included), end)
     }
 }
 

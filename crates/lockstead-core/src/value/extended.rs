@@ -88,7 +88,8 @@ pub(super) fn check_name(name: &str) -> Result<()> {
     }
 }
 
-fn parse_marked(fields: Map<String, Value>) -> Result<Bson> {
+fn parse_marked(mut fields: Map<String, Value>) -> Result<Bson> {
+    super::legacy::modernize(&mut fields);
     let name = fields.keys().find(|name| is_marker(name)).cloned().unwrap_or_default();
     Bson::try_from(fields).map_err(|_| {
         let example = match name.as_str() {
@@ -98,7 +99,7 @@ fn parse_marked(fields: Map<String, Value>) -> Result<Bson> {
             name if name.starts_with("$number") => "; give the number as a string, within its type's range",
             _ => "",
         };
-        Error::invalid(format!("the `{name}` value is not valid Extended JSON, version 2{example}"))
+        Error::invalid(format!("the `{name}` value is not valid Extended JSON{example}"))
     })
 }
 

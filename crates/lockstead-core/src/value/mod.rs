@@ -4,17 +4,22 @@
 //! `{"$oid": "…"}`, each with exactly one spelling, so that they survive any store unchanged.
 
 mod collation;
+mod date;
 mod extended;
+mod legacy;
 mod number;
 mod rewrite;
+mod size;
 
 pub use collation::{
     Kind, append_sort_bytes, compare, key_bytes, key_prefix, sort_bytes, sort_prefix,
 };
+pub(crate) use date::{date, day, instant};
 pub use extended::{MAX_DEPTH, from_bson, is_marker, normalize, relaxed, to_bson};
 pub use rewrite::Name;
 pub(crate) use rewrite::rewrite;
 use serde_json::Value;
+pub use size::{parsed_size, size};
 
 /// A field of an object. An Extended JSON value such as a date is a scalar and has none.
 pub fn field<'a>(parent: &'a Value, name: &str) -> Option<&'a Value> {

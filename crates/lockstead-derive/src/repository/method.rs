@@ -8,7 +8,7 @@ use syn::{
 };
 
 use super::{
-    name,
+    arguments, name,
     statement::{self, Form, Parameter, Statement, Verb},
 };
 use crate::{
@@ -85,6 +85,7 @@ pub(super) fn body(
     });
     let span = query.map_or(signature.ident.span(), Spanned::span);
     let checks = statement.paths.iter().map(|path| check_path(document, path, span));
+    let checks = checks.chain(arguments::checks(declaration, document, signature, &statement));
     let (text, row) = (&statement.text, row.map_or_else(|| quote!(#document), |row| quote!(#row)));
     // The arguments become values before the future exists, so that it is `Send` whatever they are.
     Ok(quote! {

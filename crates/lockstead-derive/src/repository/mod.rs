@@ -1,5 +1,6 @@
 //! The output of `#[repository(T)]`: the trait, and its implementation for `Repository<T>`.
 
+mod arguments;
 mod keywords;
 mod method;
 mod name;

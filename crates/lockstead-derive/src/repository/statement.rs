@@ -70,7 +70,10 @@ pub(super) fn parse(
     let at_text = |error| Error::new(span, error);
     let mut query = Query::parse_condition(document.collection.clone(), &text).map_err(at_text)?;
     let mut uses = Uses::default();
-    query.expressions().try_for_each(|expr| uses.collect(expr)).map_err(at_text)?;
+    query
+        .expressions()
+        .try_for_each(|expr| uses.collect(expr, &mut Scope::default()))
+        .map_err(at_text)?;
 
     for (path, is_direct) in &uses.paths {
         let kind = document.stored_field(&path[0], span)?.map(|field| field.kind);
@@ -129,29 +132,44 @@ struct Uses {
     parameters: BTreeSet<String>,
     /// Each path, and whether it was written with dots alone and so passes through no array.
     paths: BTreeSet<(Vec<String>, bool)>,
-    /// The variables in scope, each with the path of its array.
-    variables: Vec<(String, Option<Vec<String>>)>,
 }
 
 impl Uses {
-    fn collect(&mut self, expr: &mut Expr) -> lockstead_core::Result<()> {
-        let path = self.path(expr).filter(|path| !path.is_empty());
+    fn collect(&mut self, expr: &mut Expr, scope: &mut Scope) -> lockstead_core::Result<()> {
+        let path = scope.path(expr).filter(|path| !path.is_empty());
         self.paths.extend(path.map(|path| (path, expr.as_path().is_some())));
-        match expr {
-            Expr::Parameter(name) => self.parameters.extend([name.clone()]),
-            Expr::Quantified { variable, array, condition, .. } => {
-                self.collect(array)?;
-                self.variables.push((variable.clone(), self.path(array)));
-                self.collect(condition)?;
-                self.variables.pop();
-            }
-            _ => expr.for_each_child(|child| self.collect(child))?,
+        if let Expr::Parameter(name) = expr {
+            self.parameters.insert(name.clone());
         }
+        scope.for_each_child(expr, |child, scope| self.collect(child, scope))
+    }
+}
+
+/// The variables that an expression can read, each with the path of its array.
+#[derive(Default)]
+pub(super) struct Scope {
+    variables: Vec<(String, Option<Vec<String>>)>,
+}
+
+impl Scope {
+    /// Visits each direct subexpression with its own scope.
+    pub(super) fn for_each_child(
+        &mut self,
+        expr: &mut Expr,
+        mut visit: impl FnMut(&mut Expr, &mut Self) -> lockstead_core::Result<()>,
+    ) -> lockstead_core::Result<()> {
+        let Expr::Quantified { variable, array, condition, .. } = expr else {
+            return expr.for_each_child(|child| visit(child, self));
+        };
+        visit(array, self)?;
+        self.variables.push((variable.clone(), self.path(array)));
+        visit(condition, self)?;
+        self.variables.pop();
         Ok(())
     }
 
     /// The names that lead to what an expression reads. An element has its array's path.
-    fn path(&self, expr: &Expr) -> Option<Vec<String>> {
+    pub(super) fn path(&self, expr: &Expr) -> Option<Vec<String>> {
         match expr {
             Expr::Document => Some(Vec::new()),
             Expr::Variable(name) => {

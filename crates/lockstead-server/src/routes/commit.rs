@@ -1,11 +1,14 @@
 //! Several writes at once.
 
-use axum::{Json, extract::State};
+use axum::{Json, extract::State, http::HeaderMap};
 use lockstead::{Batch, Key, Value, lock::Fence};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::InService;
+use super::{
+    InService,
+    conditions::{Fences, revision_of},
+};
 use crate::{
     access::Own,
     app::App,
@@ -54,12 +57,13 @@ pub(super) struct Committed {
 
 /// Apply writes together or not at all.
 #[utoipa::path(
-    post, path = "/v1/{service}/commit", tag = "documents", params(InService), request_body = Commit,
+    post, path = "/v1/{service}/commit", tag = "documents", params(InService, Fences), request_body = Commit,
     responses((status = 200, description = "Committed", body = Committed))
 )]
 pub(super) async fn commit(
     Own(service): Own,
     State(app): State<App>,
+    headers: HeaderMap,
     Body(commit): Body<Commit>,
 ) -> Reply<Json<Committed>> {
     if !(1..=Batch::MAX_WRITES).contains(&commit.writes.len())
@@ -70,13 +74,13 @@ pub(super) async fn commit(
             Batch::MAX_WRITES
         )));
     }
-    let mut batch = service.batch();
+    let mut batch = Fences::of(&headers)?.all.iter().fold(service.batch(), Batch::fenced);
     for fence in &commit.fences {
         batch = batch.fenced(fence.parse::<Fence>()?);
     }
     for (place, Write { op, collection, key, document, revision }) in (1..).zip(commit.writes) {
         let (collection, key) = (app.collection(&service, &collection).await?, Key::new(key)?);
-        let revision = revision.map(|text| text.trim_matches('"').parse()).transpose()?;
+        let revision = revision.as_deref().map(revision_of).transpose()?;
         batch = match (op, document, revision) {
             (Operation::Insert, Some(document), None) => batch.insert(&collection, key, document),
             (Operation::Upsert, Some(document), None) => batch.upsert(&collection, key, document),

@@ -5,19 +5,21 @@ use axum::{
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use lockstead::{Collection, Error, ErrorKind, Key, Revision, Service, Value, lock::Fence};
+use lockstead::{Collection, Error, ErrorKind, Key, Revision, Service, Value};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::InService;
+use super::{
+    InService,
+    conditions::{Conditions, Fences, Tags, etag, unmet},
+};
 use crate::{
     access::{Own, Readable},
     app::App,
     extract::{self, Document, Path, Query},
+    memory::Memory,
     problem::{Problem, Reply},
 };
-
-const FENCE: &str = "lockstead-fence";
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -50,94 +52,52 @@ impl Place {
         Error::new(ErrorKind::NotFound, format!("`{}` has no such document", self.collection))
             .into()
     }
-}
 
-/// What a write requires.
-#[derive(IntoParams)]
-#[into_params(parameter_in = Header)]
-pub(super) struct Conditions {
-    /// The ETag that the document must still have, or `*` if it must exist.
-    #[param(rename = "If-Match", nullable = false)]
-    if_match: Option<String>,
-    /// `*` if the document must not exist.
-    #[param(rename = "If-None-Match", nullable = false)]
-    if_none_match: Option<String>,
-    /// The fence of a lock, term or task that must still be held.
-    #[param(rename = "Lockstead-Fence", nullable = false)]
-    fence: Option<String>,
-}
-
-fn unmet(detail: impl Into<String>) -> Problem {
-    Problem::new(StatusCode::PRECONDITION_FAILED, "conflict", detail)
-}
-
-fn etag(revision: Revision) -> [(header::HeaderName, String); 1] {
-    [(header::ETAG, format!("\"{revision}\""))]
-}
-
-impl Conditions {
-    /// A condition that cannot be read is refused, and never ignored.
-    fn of(headers: &HeaderMap) -> Reply<Self> {
-        let text = |name: &str| {
-            let values = headers.get_all(name).iter().map(|value| value.to_str());
-            let values: Vec<_> = values
-                .collect::<Result<_, _>>()
-                .map_err(|_| Problem::invalid(format!("{name} is not text")))?;
-            Reply::Ok((!values.is_empty()).then(|| values.join(",")))
-        };
-        Ok(Self {
-            if_match: text("if-match")?,
-            if_none_match: text("if-none-match")?,
-            fence: text(FENCE)?,
-        })
+    /// The collection, with the fences that the request has.
+    async fn fenced(&self, app: &App, service: &Service, headers: &HeaderMap) -> Reply<Collection> {
+        let fences = Fences::of(headers)?.all;
+        let collection = app.collection(service, &self.collection).await?;
+        Ok(fences.iter().fold(collection, |collection, fence| collection.fenced(fence)))
     }
+}
 
-    async fn collection(&self, app: &App, service: &Service, place: &Place) -> Reply<Collection> {
-        let mut fences =
-            self.fence.iter().flat_map(|list| list.split(',')).map(str::parse::<Fence>);
-        let collection = app.collection(service, &place.collection).await?;
-        Ok(fences.try_fold(collection, |collection, fence| {
-            fence.map(|fence| collection.fenced(fence))
-        })?)
-    }
+const OTHER_ETAG: &str = "the document does not have that ETag";
 
-    /// The revision that the write is to replace, if it is conditional on one.
-    async fn revision(&self, collection: &Collection, key: &Key) -> Reply<Option<Revision>> {
-        let Some(list) = &self.if_match else { return Ok(None) };
-        let tags: Vec<_> = list.split(',').map(|tag| tag.trim().trim_matches('"')).collect();
-        if let [one] = tags[..]
-            && let Ok(revision) = one.parse()
-        {
-            return Ok(Some(revision));
-        }
-        let current = collection.get(key).await?.map(|document| document.revision);
-        let is_named = |revision: &Revision| {
-            tags.iter().any(|tag| *tag == "*" || tag.parse() == Ok(*revision))
-        };
-        current
-            .filter(is_named)
-            .map(Some)
-            .ok_or_else(|| unmet("the document does not have that ETag"))
+/// Which of some revisions a write is to replace.
+async fn current_among(listed: &[Revision], collection: &Collection, key: &Key) -> Reply<Revision> {
+    if let [only] = listed {
+        return Ok(*only);
     }
+    let current = collection.get(key).await?.map(|document| document.revision);
+    current.filter(|current| listed.contains(current)).ok_or_else(|| unmet(OTHER_ETAG))
 }
 
 fn of_conditional(error: Error) -> Problem {
-    if error.kind() == ErrorKind::Conflict { unmet(error.to_string()) } else { error.into() }
+    match error.kind() {
+        ErrorKind::Conflict | ErrorKind::NotFound => unmet(error.to_string()),
+        _ => error.into(),
+    }
 }
 
 /// Read a document. Another service gets its public fields, and no ETag.
 #[utoipa::path(
     get, path = "/v1/{service}/collections/{collection}/documents/{key}", tag = "documents",
-    params(InService, Place, Spelling),
-    responses((status = 200, description = "The document, with its key as `_id`", body = Object, headers(("ETag" = String))))
+    params(InService, Place, Spelling, Conditions),
+    responses(
+        (status = 200, description = "The document, with its key as `_id`", body = Object, headers(("ETag" = String))),
+        (status = 304, description = "It still has the ETag in If-None-Match", headers(("ETag" = String)))
+    )
 )]
 pub(super) async fn get_document(
     reader: Readable,
     State(app): State<App>,
     Path(place): Path<Place>,
     Query(spelling): Query<Spelling>,
+    headers: HeaderMap,
+    memory: Memory,
 ) -> Reply<Response> {
     let key = place.key(spelling)?;
+    let Conditions { if_match, if_none_match } = Conditions::of(&headers)?;
     let (found, is_own) = match reader {
         Readable::Own(service) => {
             (app.collection(&service, &place.collection).await?.get(key).await?, true)
@@ -145,15 +105,22 @@ pub(super) async fn get_document(
         Readable::Public(view) => (view.get(&place.collection, key).await?, false),
     };
     let document = found.ok_or_else(|| place.missing())?;
-    let (etag, json) =
-        (is_own.then(|| etag(document.revision)), [(header::CONTENT_TYPE, "application/json")]);
-    Ok((etag, json, document.to_line()?).into_response())
+    let revision = is_own.then_some(document.revision);
+    if if_match.is_some_and(|tags| !tags.include(revision)) {
+        return Err(unmet(OTHER_ETAG));
+    }
+    if if_none_match.is_some_and(|tags| tags.include(revision)) {
+        return Ok((StatusCode::NOT_MODIFIED, revision.map(etag), ()).into_response());
+    }
+    memory.hold(3 * document.body.as_str().len()).await?;
+    let json = [(header::CONTENT_TYPE, "application/json")];
+    Ok((revision.map(etag), json, document.to_line()?).into_response())
 }
 
 /// Store a document. It is durable when the reply comes.
 #[utoipa::path(
     put, path = "/v1/{service}/collections/{collection}/documents/{key}", tag = "documents",
-    params(InService, Place, Spelling, Conditions),
+    params(InService, Place, Spelling, Conditions, Fences),
     request_body(content = Object, content_type = "application/json"),
     responses((status = 204, description = "Stored", headers(("ETag" = String))))
 )]
@@ -165,18 +132,20 @@ pub(super) async fn put_document(
     headers: HeaderMap,
     Document(body): Document,
 ) -> Reply<Response> {
-    let (key, conditions, body) =
-        (place.key(spelling)?, Conditions::of(&headers)?, extract::parse::<Value>(&body)?);
-    let collection = conditions.collection(&app, &service, &place).await?;
-    let revision = match (
-        conditions.if_none_match.as_deref(),
-        conditions.revision(&collection, &key).await?,
-    ) {
+    let key = place.key(spelling)?;
+    let Conditions { if_match, if_none_match } = Conditions::of(&headers)?;
+    let body = extract::parse::<Value>(&body)?;
+    let collection = place.fenced(&app, &service, &headers).await?;
+    let revision = match (if_none_match, if_match) {
         (None, None) => collection.upsert(key, body).await?,
-        (None, Some(revision)) => {
+        (None, Some(Tags::Any)) => {
+            collection.replace_existing(key, body).await.map_err(of_conditional)?
+        }
+        (None, Some(Tags::Revisions(listed))) => {
+            let revision = current_among(&listed, &collection, &key).await?;
             collection.replace(key, body, revision).await.map_err(of_conditional)?
         }
-        (Some("*"), None) => collection.insert(key, body).await.map_err(of_conditional)?,
+        (Some(Tags::Any), None) => collection.insert(key, body).await.map_err(of_conditional)?,
         (Some(_), _) => {
             return Err(Problem::invalid("on a write, If-None-Match is `*`, and stands alone"));
         }
@@ -187,7 +156,7 @@ pub(super) async fn put_document(
 /// Delete a document.
 #[utoipa::path(
     delete, path = "/v1/{service}/collections/{collection}/documents/{key}", tag = "documents",
-    params(InService, Place, Spelling, Conditions),
+    params(InService, Place, Spelling, Conditions, Fences),
     responses((status = 204, description = "Deleted"))
 )]
 pub(super) async fn delete_document(
@@ -201,10 +170,15 @@ pub(super) async fn delete_document(
     if conditions.if_none_match.is_some() {
         return Err(Problem::invalid("a deletion takes no If-None-Match"));
     }
-    let collection = conditions.collection(&app, &service, &place).await?;
-    match conditions.revision(&collection, &key).await? {
-        Some(revision) => collection.delete_at(key, revision).await.map_err(of_conditional)?,
-        None => collection.delete(key).await?.then_some(()).ok_or_else(|| place.missing())?,
+    let collection = place.fenced(&app, &service, &headers).await?;
+    match conditions.if_match {
+        Some(Tags::Revisions(listed)) => {
+            let revision = current_among(&listed, &collection, &key).await?;
+            collection.delete_at(key, revision).await.map_err(of_conditional)?;
+        }
+        _ if collection.delete(key).await? => {}
+        Some(Tags::Any) => return Err(unmet(place.missing().detail)),
+        None => return Err(place.missing()),
     }
     Ok(StatusCode::NO_CONTENT)
 }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Watching a holder that looks dead outlasts the wait that was asked for, but not by more than this.
-const OVERTIME: Duration = Duration::from_secs(35);
+const OVERTIME: Duration = Duration::from_secs(50);
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,6 +1,7 @@
 //! The routes, and the OpenAPI document that is made from them.
 
 mod commit;
+mod conditions;
 mod documents;
 mod elections;
 mod health;
@@ -9,6 +10,7 @@ pub(crate) mod locks;
 mod query;
 mod runs;
 mod storage;
+mod strict;
 mod tasks;
 
 use axum::{Json, Router, http::StatusCode, middleware, routing::get};
@@ -19,7 +21,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     app::App,
-    dashboard, metrics,
+    dashboard, memory, metrics,
     problem::{self, Problem},
 };
 
@@ -62,6 +64,7 @@ pub(crate) fn router(app: &App) -> Router {
         .routes(routes!(query::query))
         .routes(routes!(commit::commit))
         .routes(routes!(storage::declare))
+        .routes(routes!(storage::withdraw_declaration))
         .routes(routes!(storage::await_storage))
         .routes(routes!(locks::inspect_lock))
         .routes(routes!(locks::acquire))
@@ -99,6 +102,11 @@ pub(crate) fn router(app: &App) -> Router {
         "the route does not take this method",
     );
     router
+        .route_layer(middleware::from_fn_with_state(
+            strict::Routes::of(&api),
+            strict::refuse_ignored,
+        ))
+        .route_layer(middleware::from_fn_with_state(App::clone(app), memory::account_for))
         .route("/openapi.json", get(Json(api)))
         .merge(dashboard::pages())
         .fallback(no_route)
@@ -118,15 +126,19 @@ fn completed(mut api: Value) -> Value {
             json!({ "description": description, "content": content });
     }
     let paths = api["paths"].as_object_mut().into_iter().flatten();
-    let guarded =
-        paths.filter(|(path, _)| path.starts_with("/v1/") || path.starts_with("/operator/"));
-    for operation in guarded
-        .flat_map(|(_, item)| item.as_object_mut().into_iter().flat_map(|item| item.values_mut()))
-    {
-        operation["security"] = json!([{ "token": [] }]);
-        for (status, _) in problem::STATUSES {
-            operation["responses"][status.to_string()] =
-                json!({ "$ref": format!("#/components/responses/{status}") });
+    for (path, item) in paths {
+        let is_guarded = path.starts_with("/v1/") || path.starts_with("/operator/");
+        for operation in item.as_object_mut().into_iter().flat_map(|item| item.values_mut()) {
+            if is_guarded {
+                operation["security"] = json!([{ "token": [] }]);
+            }
+            // Any route refuses a parameter that it does not know.
+            for (status, _) in
+                problem::STATUSES.iter().filter(|(status, _)| is_guarded || *status == 400)
+            {
+                operation["responses"][status.to_string()] =
+                    json!({ "$ref": format!("#/components/responses/{status}") });
+            }
         }
     }
     api

@@ -2,7 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use axum::{Json, extract::State, http::StatusCode};
+use axum::{
+    Json,
+    extract::State,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
 use futures_util::{StreamExt, TryStreamExt};
 use lockstead::{
     Value,
@@ -16,6 +21,7 @@ use crate::{
     access::Own,
     app::App,
     extract::{Body, Path, Query},
+    memory::Memory,
     problem::Reply,
 };
 
@@ -99,15 +105,19 @@ pub(super) async fn get_run(
     State(app): State<App>,
     Path(Named { name }): Path<Named>,
     Query(Wait { wait_ms }): Query<Wait>,
-) -> Reply<Json<RunWithResults>> {
+    memory: Memory,
+) -> Reply<Response> {
     let (run, wait) = (service.workflows().run(name), app.wait(wait_ms));
     let status = match if wait.is_zero() { None } else { app.up_to(wait, run.wait()).await? } {
         Some(ended) => ended?,
         None => run.status().await?,
     };
-    let results =
-        if status.state == RunState::Damaged { BTreeMap::new() } else { run.results().await? };
-    Ok(Json(RunWithResults { status, results }))
+    let mut held = memory.account().empty();
+    let results = match status.state {
+        RunState::Damaged => BTreeMap::new(),
+        _ => run.results_within(&mut held).await?,
+    };
+    Ok(Json(RunWithResults { status, results }).into_response())
 }
 
 /// Remove a run that has ended.

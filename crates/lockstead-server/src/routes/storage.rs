@@ -1,7 +1,10 @@
 //! Declaring storage, and waiting for it.
 
-use axum::{Json, extract::State};
-use lockstead::schema::{CollectionSpec, Readiness, TypeTag};
+use axum::{Json, extract::State, http::StatusCode};
+use lockstead::{
+    Error, ErrorKind,
+    schema::{CollectionSpec, Readiness, TypeTag},
+};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -78,6 +81,22 @@ pub(super) async fn declare(
     let collection = service.declare_for_all(spec).await?;
     let ready = app.up_to(app.wait(wait_ms), collection.ready()).await?.transpose()?;
     Ok(Json(Storage { ready: ready.is_some() }))
+}
+
+/// Withdraw a declaration that was made here. Its storage stays until `lockstead apply --prune` removes it.
+#[utoipa::path(
+    delete, path = "/v1/{service}/collections/{collection}/declaration", tag = "storage",
+    params(InService, InCollection), responses((status = 204, description = "Withdrawn"))
+)]
+pub(super) async fn withdraw_declaration(
+    Own(service): Own,
+    Path(InCollection { collection }): Path<InCollection>,
+) -> Reply<StatusCode> {
+    if service.withdraw_declaration(&collection).await? {
+        return Ok(StatusCode::NO_CONTENT);
+    }
+    Err(Error::new(ErrorKind::NotFound, format!("`{collection}` was not declared over HTTP"))
+        .into())
 }
 
 /// Say whether all of the service's declared storage can be used. Storage that has failed is a problem.

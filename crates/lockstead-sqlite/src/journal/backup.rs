@@ -1,6 +1,6 @@
 //! Whole copies of a store: making one, checking one, and putting one in a store's place.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use lockstead_core::{Error, ErrorKind, Result};
 use rusqlite::{
@@ -16,7 +16,9 @@ use super::{
 };
 use crate::{
     error::{Failure, Outcome},
-    file::StoreFile,
+    file::{self, StoreFile},
+    permissions,
+    pool::{Pool, Purpose},
 };
 
 /// Every row but the file's own record, in an order that does not depend on how it was copied.
@@ -34,11 +36,15 @@ const CONTENTS: [&str; 7] = [
 pub(super) fn with_file<T>(path: &Path, work: impl FnOnce(&Connection) -> Outcome<T>) -> Result<T> {
     let file = StoreFile::at(path)?;
     let run = || {
-        let missing =
-            || Error::new(ErrorKind::NotFound, format!("there is no store at {}", path.display()));
-        work(&file.connect_existing()?.ok_or_else(missing)?)
+        let connection = file.connect_existing()?.ok_or_else(|| no_store(path))?;
+        file::tidy_on_close(&connection)?;
+        work(&connection)
     };
     run().map_err(|failure: Failure| failure.describe(path))
+}
+
+fn no_store(path: &Path) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no store at {}", path.display()))
 }
 
 /// Copies one snapshot of a store to a new file, while writers go on.
@@ -72,7 +78,8 @@ fn checksum(connection: &Connection, local: &Local) -> Outcome<String> {
 }
 
 /// Writes a backup. It replaces an earlier one, and nothing else.
-pub(super) fn write(store: &Path, path: &Path) -> Result<Standing> {
+pub(super) fn write(pool: &Arc<Pool>, path: &Path) -> Result<Standing> {
+    let store = &pool.file.path;
     let is_backup = || {
         let role = with_file(path, |existing| Ok(Local::read(existing)?.role));
         matches!(role, Ok(Role::Backup { .. }))
@@ -85,7 +92,8 @@ pub(super) fn write(store: &Path, path: &Path) -> Result<Standing> {
     }
     let staging = Staging::beside(path)?;
     let staged = staging.path("backup.db");
-    with_file(store, |store| copy(store, &staged))?;
+    let copied = pool.read(Purpose::Scan, |connection| copy(connection, &staged).map(Some))?;
+    copied.ok_or_else(|| no_store(store))?;
     let standing = with_file(&staged, |backup| {
         // Or else its first reader would, and so break the checksum.
         log::mark_synced(backup)?;
@@ -94,10 +102,7 @@ pub(super) fn write(store: &Path, path: &Path) -> Result<Standing> {
         Local { role, ..local }.write(backup)?;
         Standing::read(backup)
     })?;
-    // Whoever may not read the store may not read its backup.
-    std::fs::metadata(store)
-        .and_then(|store| std::fs::set_permissions(&staged, store.permissions()))
-        .map_err(|error| super::file_error(path, &error))?;
+    permissions::inherit(&staged, store).map_err(|error| super::file_error(path, &error))?;
     publish(&staged, path).map(|()| standing)
 }
 
@@ -120,20 +125,22 @@ pub(super) fn check(connection: &Connection, path: &Path) -> Outcome<()> {
 /// the old or the new. `permit` runs once no other write can come in between.
 pub(super) fn install(
     staged: &Connection,
-    target: &StoreFile,
+    target: &Arc<Pool>,
     permit: impl FnOnce(&Connection) -> Outcome<()>,
-) -> Outcome<()> {
-    let (mut writing, reading) = (target.connect_or_create()?, target.connect_or_create()?);
-    writing.pragma_update(None, "synchronous", target.synchronous(true))?;
-    let transfer = Backup::new(staged, &mut writing)?;
-    let step = |pages, expected| {
-        if transfer.step(pages)? == expected {
-            return Outcome::Ok(());
-        }
-        Err(Error::unavailable("another process is stalled in a write; resume or end it").into())
-    };
-    // A store has several pages, so this takes the write lock and commits nothing.
-    step(1, StepResult::More)?;
-    permit(&reading)?;
-    step(-1, StepResult::Done)
+) -> Result<()> {
+    target.write(|writing| {
+        writing.set_durable(&target.file, true)?;
+        let transfer = Backup::new(staged, writing)?;
+        let step = |pages, expected| {
+            if transfer.step(pages)? == expected {
+                return Outcome::Ok(());
+            }
+            Err(Error::unavailable("another process is stalled in a write; resume or end it")
+                .into())
+        };
+        // A store has several pages, so this takes the write lock and commits nothing.
+        step(1, StepResult::More)?;
+        target.read(Purpose::Read, permit)?;
+        step(-1, StepResult::Done)
+    })
 }

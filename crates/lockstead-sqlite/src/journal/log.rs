@@ -169,7 +169,7 @@ mod tests {
     #[test]
     fn old_entries_are_pruned_and_the_rest_stay_gapless() {
         let file = StoreFile::scratch().unwrap();
-        let connection = file.connect_or_create().unwrap();
+        let connection = file.create().unwrap();
         let (mut head, local) = (
             Head::read(&connection).unwrap(),
             Local { retained_bytes: 10_000, ..Local::default() },

@@ -13,13 +13,13 @@ pub(crate) mod staging;
 pub(crate) mod standing;
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use lockstead_core::{Error, ErrorKind, Result, Revision, locked};
+use lockstead_core::{Error, ErrorKind, Result, Revision, locked, seam::Step};
 use rusqlite::Connection;
 use tokio::{sync::watch, time::Instant};
 
@@ -31,11 +31,7 @@ pub use self::{
     standing::{DEFAULT_RETENTION, Following, Role, Standing},
 };
 use self::{replay::Replay, standing::Local};
-use crate::{
-    error::{Outcome, closed},
-    file::StoreFile,
-    readers::Readers,
-};
+use crate::{anchor::Anchor, error::Outcome, permissions, pool::Pool, readers::Readers, space};
 
 /// SQLite cannot signal another process, so a wait looks at the journal's end this often.
 const POLL: Duration = Duration::from_millis(10);
@@ -47,19 +43,11 @@ pub type Rewrite = fn(&str, &str) -> Option<String>;
 #[derive(Clone)]
 pub struct Journal(Arc<Shared>);
 
-/// Fields drop in order: the connection closes before a scratch file goes.
 struct Shared {
-    /// For writes that are not commits of this store's own, and so bypass its writer.
-    link: Mutex<Link>,
+    /// Held for writes that are not commits of this store's own, and so bypass its writer.
+    writing: Mutex<()>,
     readers: Arc<Readers>,
     committed: watch::Receiver<()>,
-    file: Arc<StoreFile>,
-}
-
-enum Link {
-    Idle,
-    Open(Connection),
-    Closed,
 }
 
 /// How far a [replay](Journal::replay) got.
@@ -89,17 +77,30 @@ fn transact<T>(
 }
 
 impl Journal {
-    pub(crate) fn new(
-        file: Arc<StoreFile>,
-        readers: Arc<Readers>,
-        committed: watch::Receiver<()>,
-    ) -> Self {
-        Self(Arc::new(Shared { link: Mutex::new(Link::Idle), readers, committed, file }))
+    pub(crate) fn new(readers: Arc<Readers>, committed: watch::Receiver<()>) -> Self {
+        Self(Arc::new(Shared { writing: Mutex::default(), readers, committed }))
     }
 
     /// The store's file.
     pub fn path(&self) -> &Path {
-        &self.0.file.path
+        &self.0.readers.pool.file.path
+    }
+
+    /// Fails with [`Closed`](ErrorKind::Closed) if the store has been shut down, or if its file is no
+    /// longer the one at its path.
+    pub async fn check_open(&self) -> Result<()> {
+        self.read(|_| Ok(())).await
+    }
+
+    /// Fails unless the store's disk has room for a write.
+    pub async fn check_room(&self) -> Result<()> {
+        self.with_pool(|pool| space::check_room(pool)).await
+    }
+
+    /// Takes away from the store's files whatever access the file `source` does not give. Without
+    /// one, it takes away that of users outside their group.
+    pub async fn restrict_to(&self, source: Option<PathBuf>) -> Result<()> {
+        self.with_pool(move |pool| restrict(&pool.file.path, source.as_deref())).await
     }
 
     /// The store's role and position.
@@ -201,6 +202,7 @@ impl Journal {
                 return Err(not_a_replica(&replay.local.role).into());
             };
             let mut is_forked = false;
+            let mut has_dropped = false;
             for entry in entries {
                 let (entry, position) = (entry.as_ref(), replay.head.position);
                 if is_forked || entry.position > position + 1 {
@@ -209,15 +211,20 @@ impl Journal {
                 is_forked = if entry.position <= position {
                     log::hash_at(connection, entry.position)?.is_some_and(|own| own != entry.hash)
                 } else {
+                    has_dropped |= entry.operations().iter().any(is_drop);
                     !replay.follow(entry)?
                 };
             }
             let replayed = Replayed { position: replay.head.position, is_forked };
             note(&mut following, replayed);
             replay.local.role = Role::Replica(following);
-            replay.finish().map(|()| replayed)
+            replay.finish().map(|()| (replayed, has_dropped))
         });
-        write.await
+        let (replayed, has_dropped) = write.await?;
+        if has_dropped {
+            self.reclaim_space().await;
+        }
+        Ok(replayed)
     }
 
     /// Makes the store a primary in an epoch of its own, if `permit` agrees. Returns the last
@@ -238,13 +245,33 @@ impl Journal {
     /// Moves what it can from SQLite's log into the store's file, so that once nobody uses the store
     /// the file alone holds it. Whatever is left stays safe in the log.
     pub async fn fold_log(&self) {
-        let file = Arc::clone(&self.0.file);
-        let _ = tokio::task::spawn_blocking(move || file.fold_log()).await;
+        let _ = self.with_pool(|pool| Ok(pool.with_anchor(Anchor::fold_log))).await;
+    }
+
+    pub(crate) async fn reclaim_space(&self) {
+        let reclaim = |pool: &Arc<Pool>| {
+            space::reclaim(pool);
+            Ok(())
+        };
+        let _ = self.with_pool(reclaim).await;
     }
 
     pub(crate) async fn close(&self) {
         let shared = Arc::clone(&self.0);
-        let _ = tokio::task::spawn_blocking(move || *locked(&shared.link) = Link::Closed).await;
+        let close = move || {
+            let _writing = locked(&shared.writing);
+            shared.readers.pool.close();
+        };
+        let _ = tokio::task::spawn_blocking(close).await;
+    }
+
+    /// Runs work that blocks.
+    async fn with_pool<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Arc<Pool>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let pool = Arc::clone(&self.0.readers.pool);
+        blocking(move || work(&pool)).await
     }
 
     /// Reads one snapshot. A store that has not been created yet gives the default.
@@ -260,24 +287,26 @@ impl Journal {
         write: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
         let shared = Arc::clone(&self.0);
-        blocking(move || {
-            let (mut link, file) = (locked(&shared.link), &shared.file);
-            // After a failure the connection is dropped, and with it the open transaction.
-            let connection = match std::mem::replace(&mut *link, Link::Idle) {
-                Link::Idle => file.connect_to_write().map_err(file.blame())?,
-                Link::Open(connection) => connection,
-                Link::Closed => {
-                    *link = Link::Closed;
-                    return Err(closed());
-                }
-            };
-            let begin = format!("PRAGMA synchronous = {}; BEGIN IMMEDIATE", file.synchronous(true));
-            let value = transact(&connection, &begin, write).map_err(file.blame())?;
-            *link = Link::Open(connection);
-            Ok(value)
+        self.with_pool(move |pool| {
+            let _writing = locked(&shared.writing);
+            pool.write(|connection| {
+                connection.set_durable(&pool.file, true)?;
+                transact(connection, "BEGIN IMMEDIATE", write)
+            })
         })
         .await
     }
+}
+
+fn is_drop(operation: &Operation) -> bool {
+    use Step::{DropCollection, DropIndex, DropNamespace};
+    matches!(operation, Operation::Schema(DropCollection(_) | DropIndex(..) | DropNamespace))
+}
+
+fn restrict(store: &Path, source: Option<&Path>) -> Result<()> {
+    permissions::restrict(store, source).map_err(|error| {
+        file_error(store, &error).context("the store cannot be made as private as its source")
+    })
 }
 
 impl AsRef<Self> for Entry {

@@ -1,6 +1,6 @@
 //! What a journal does with whole copies of its store.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
 use lockstead_core::{Error, ErrorKind, Result};
 use rusqlite::Connection;
@@ -10,18 +10,22 @@ use super::{
     backup::{self, with_file},
     blocking, compare, log, not_a_replica,
     replay::Replay,
+    restrict,
     staging::{self, Staging},
     standing::Local,
     take_over, transact,
 };
-use crate::error::{Failure, Outcome};
+use crate::{
+    error::{Failure, Outcome},
+    pool::Purpose,
+};
 
 impl Journal {
     /// Writes a consistent, checksummed copy of the store to `path`, while writers go on. The file
     /// appears whole or not at all, and replaces only an earlier backup.
     pub async fn backup(&self, path: impl Into<PathBuf>) -> Result<Standing> {
-        let (file, path) = (Arc::clone(&self.0.file), path.into());
-        blocking(move || backup::write(&file.path, &path)).await
+        let path = path.into();
+        self.with_pool(move |pool| backup::write(pool, &path)).await
     }
 
     /// A backup that a replica can start from: nothing in it can be lost from this store.
@@ -38,8 +42,7 @@ impl Journal {
         &self,
         work: impl FnOnce(PathBuf) -> F,
     ) -> Result<T> {
-        let file = Arc::clone(&self.0.file);
-        let staging = blocking(move || Staging::beside(&file.path)).await?;
+        let staging = self.with_pool(|pool| Staging::beside(&pool.file.path)).await?;
         let outcome = work(staging.folder().to_owned()).await;
         // Large files take long to delete.
         let _ = tokio::task::spawn_blocking(move || drop(staging)).await;
@@ -48,18 +51,17 @@ impl Journal {
 
     /// Removes such folders as killed processes have left, as far as it can.
     pub async fn sweep_staging(&self) {
-        let file = Arc::clone(&self.0.file);
-        let _ = blocking(move || Ok(file.path.parent().map(staging::sweep))).await;
+        let _ = self.with_pool(|pool| Ok(pool.file.path.parent().map(staging::sweep))).await;
     }
 
     /// Checks that a snapshot is whole and continues `source`, and makes it this replica's contents.
     /// The snapshot is used up.
     pub async fn install(&self, snapshot: PathBuf, source: Standing) -> Result<()> {
-        let (file, mut own) = (Arc::clone(&self.0.file), self.read(Local::read).await?);
+        let mut own = self.read(Local::read).await?;
         if let Role::Replica(following) = &mut own.role {
             (following.divergence, following.was_primary) = (None, false);
         }
-        blocking(move || {
+        self.with_pool(move |pool| {
             with_file(&snapshot, |staged| {
                 // The next transfer may go better.
                 let broken =
@@ -74,7 +76,7 @@ impl Journal {
                     Role::Replica(_) => Ok(()),
                     other => Err(not_a_replica(&other).into()),
                 };
-                Ok(backup::install(staged, &file, is_still_replica).map_err(file.blame())?)
+                Ok(backup::install(staged, pool, is_still_replica)?)
             })
         })
         .await
@@ -88,8 +90,8 @@ impl Journal {
         replaces: bool,
         rewrite: Rewrite,
     ) -> Result<Standing> {
-        let file = Arc::clone(&self.0.file);
-        blocking(move || {
+        self.with_pool(move |pool| {
+            let file = &pool.file;
             let is_free = |target: &Connection| {
                 if replaces || log::last_position(target)? == 0 {
                     return Ok(());
@@ -98,18 +100,18 @@ impl Journal {
                 Err(Error::new(ErrorKind::Conflict, format!("{} {fault}", file.path.display()))
                     .into())
             };
-            let existing = file.connect_existing().map_err(file.blame())?;
-            existing.iter().try_for_each(is_free).map_err(file.blame())?;
+            pool.read(Purpose::Read, is_free)?;
             let staging = Staging::beside(&file.path)?;
             let staged = staging.path("restored.db");
             with_file(&from, |backup| {
                 backup::check(backup, &from)?;
                 backup::copy(backup, &staged)
             })?;
+            restrict(&file.path, Some(&from))?;
             with_file(&staged, |staged| {
                 let standing =
                     transact(staged, "BEGIN", |staged| take_over(staged, rewrite, true))?;
-                backup::install(staged, &file, is_free).map_err(file.blame())?;
+                backup::install(staged, pool, is_free)?;
                 Ok(standing)
             })
         })

@@ -18,6 +18,7 @@ use crate::{
 pub(super) const CASES: Cases = named_async![
     a_detached_hold_outlives_its_process_and_ends_with_its_renewals,
     a_dead_clients_lock_is_free_after_one_lease_although_nobody_waits,
+    tries_that_come_far_apart_free_a_dead_holders_lock_one_lease_after_the_first,
     a_repeated_request_keeps_its_place_or_gets_its_grant,
     dropping_a_repeated_request_releases_nothing,
     a_late_or_doubted_release_frees_no_successor,
@@ -66,6 +67,24 @@ async fn a_dead_clients_lock_is_free_after_one_lease_although_nobody_waits(world
     world.pass(Duration::from_secs(1)).await;
     assert!(other.service.lock("l").try_acquire().await.unwrap().token() > token);
     assert_eq!(gateway.store.counters().deposed_holders, 1);
+}
+
+async fn tries_that_come_far_apart_free_a_dead_holders_lock_one_lease_after_the_first(
+    world: &World,
+) {
+    let [dead, gateway] = world.clients().await;
+    let _guard = dead.service.lock("l").acquire().await.unwrap();
+    dead.faults.cut_off();
+    let try_once = async || {
+        let lock = gateway.service.lock("l");
+        world.start(async move { lock.acquire_detached("r", Duration::ZERO).await }).await
+    };
+    for _ in 0..2 {
+        assert_fails(try_once().await.await, Busy, "has it");
+        world.pass(LEASE / 2).await;
+    }
+    let last = try_once().await;
+    assert!(!last.is_pending() && last.await.is_ok());
 }
 
 async fn a_repeated_request_keeps_its_place_or_gets_its_grant(world: &World) {

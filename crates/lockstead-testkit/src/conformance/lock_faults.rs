@@ -210,10 +210,11 @@ async fn polling_stands_in_for_lost_notifications(world: &World) {
 }
 
 async fn a_try_takes_over_only_from_a_holder_that_it_has_seen_dead(world: &World) {
-    let [dead, trier] = world.clients().await;
+    let [dead, early, trier] = world.clients().await;
     let guard = dead.service.lock("l").permits(1).acquire().await.unwrap();
     dead.faults.cut_off();
-    assert_fails(trier.service.lock("l").try_acquire().await, Busy, "has it");
+    assert_fails(early.service.lock("l").try_acquire().await, Busy, "has it");
+    early.store.shutdown().await.unwrap();
 
     world.pass(LEASE + 5 * POLL).await;
     // A dead holder's count of permits binds nobody.
@@ -244,12 +245,14 @@ async fn an_outage_shorter_than_a_failover_costs_nothing_and_a_long_one_ends_the
 }
 
 async fn a_wait_shorter_than_the_lease_still_takes_over_from_the_dead(world: &World) {
-    let [dead, hasty] = world.clients().await;
+    let [dead, early, hasty] = world.clients().await;
     let guard = dead.service.lock("l").acquire().await.unwrap();
     dead.collection("items").fenced(&guard).upsert("k", lockstead::json!({})).await.unwrap();
     dead.faults.cut_off();
     let lock = hasty.service.lock("l");
-    assert_fails(world.until(lock.acquire_within(POLL)).await.0, Busy, "gave up");
+    let refused = world.until(early.service.lock("l").acquire_within(POLL)).await.0;
+    assert_fails(refused, Busy, "gave up");
+    early.store.shutdown().await.unwrap();
 
     world.pass(LEASE).await;
     let (taken, waited) = world.until(lock.acquire_within(POLL)).await;

@@ -268,7 +268,7 @@ async fn shutdown_releases_everything(world: &World) {
 
     leaving.store.shutdown().await.unwrap();
     assert!(!guard.is_held());
-    assert_fails(waiting.await, Invalid, "shut down");
+    assert_fails(waiting.await, lockstead::ErrorKind::Closed, "shut down");
     other.release().await.unwrap();
     assert!(staying.service.locks().await.unwrap().is_empty());
 }

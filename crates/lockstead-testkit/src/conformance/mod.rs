@@ -8,6 +8,7 @@ mod fences;
 mod lock_faults;
 mod locks;
 mod manager;
+mod placement;
 mod queries;
 mod random_queries;
 mod register;
@@ -40,6 +41,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("documents", documents::CASES),
     ("schema", schema::CASES),
     ("manager", manager::CASES),
+    ("placement", placement::CASES),
     ("queries", queries::CASES),
     ("queries", random_queries::CASES),
     ("views", views::CASES),

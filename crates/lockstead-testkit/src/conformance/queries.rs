@@ -18,6 +18,7 @@ pub(super) const CASES: Cases = named_async![
     missing_null_and_empty_values_are_told_apart,
     a_null_key_is_not_missing,
     dates_and_object_ids_compare_and_sort,
+    rfc_3339_text_compares_with_dates_and_nothing_else_does,
     ties_go_by_key_in_the_direction_of_the_last_term,
     paging_through_ties_shows_each_row_once_while_others_are_inserted,
     every_kind_of_read_sees_the_write_before_it,
@@ -88,6 +89,31 @@ async fn dates_and_object_ids_compare_and_sort(world: &World) {
     assert_keys(&client, "ORDER BY v LIMIT 9", "oid1 oid2 ancient early late").await;
     assert_keys(&client, r#"WHERE v > {"$date": "2020-01-01T00:00:00Z"}"#, "late").await;
     assert_keys(&client, r#"WHERE v = {"$oid": "0a0000000000000000000000"}"#, "oid1").await;
+}
+
+async fn rfc_3339_text_compares_with_dates_and_nothing_else_does(world: &World) {
+    let documents = r#"{"_id": "date", "v": {"$date": "2020-01-01T12:00:00Z"}} {"_id": "number", "v": 7}
+        {"_id": "oid", "v": {"$oid": "ff0000000000000000000000"}} {"_id": "text", "v": "2020-01-01T07:00:00-05:00"}"#;
+    let client = with_and_without_index(world, documents).await;
+    for (condition, expected) in [
+        ("v > '2100-01-01T00:00:00Z'", ""),
+        ("v > '2020-01-01T12:59:59+01:00'", "date"),
+        ("v = '2020-01-01T13:00:00+01:00'", "date"),
+        ("v BETWEEN '2020-01-01T11:00:00Z' AND '2020-01-01T12:00:00Z'", "date"),
+        (r#"v = {"$date": "2020-01-01T12:00:00Z"}"#, "date text"),
+        (r#"v < {"$date": "2020-01-01T11:00:00Z"}"#, ""),
+        (r#"NOT (v < {"$date": "2020-01-01T11:00:00Z"})"#, "date text"),
+        (r#"v != {"$date": "2020-01-01T12:00:00Z"}"#, "number oid"),
+        ("v > '2019-01-01'", "text"),
+        ("v > 0", "number text"),
+        (r#"v < {"$oid": "ffffffffffffffffffffffff"}"#, "oid"),
+    ] {
+        assert_keys(&client, &format!("WHERE {condition}"), expected).await;
+        let counted =
+            rows(&client.service, &format!("SELECT COUNT(*) AS n FROM indexed WHERE {condition}"))
+                .await;
+        assert_eq!(counted[0]["n"], expected.split_whitespace().count(), "{condition}");
+    }
 }
 
 async fn ties_go_by_key_in_the_direction_of_the_last_term(world: &World) {

@@ -154,6 +154,9 @@ impl Generator {
             {"$numberDouble": "-Infinity"}, {"$symbol": "a"}, {"$oid": "000000000000000000000001"},
             {"$date": "2020-01-01T00:00:00Z"}, {"$date": {"$numberLong": "-1"}},
             {"$binary": {"base64": "AQ==", "subType": "00"}}, {"$timestamp": {"t": 1, "i": 1}},
+            "2020-01-01T00:00:00Z", "2019-12-31T19:00:00-05:00", "2020-01-02T09:00:00+23:00", "2020-01-01",
+            {"$date": "2020-01-01T00:00:00Z"}, {"$date": "2020-01-01T11:00:00Z"}, {"$date": "2031-01-01T00:00:00Z"},
+            {"$oid": "000000000000000000000000"}, {"$binary": {"base64": "", "subType": "00"}},
         ]);
         let odd = json!([null, null, true, false, {"$minKey": 1}, {"$regularExpression": {"pattern": "a", "options": ""}}]);
         let pool = match self.rng.random_range(0..10) {

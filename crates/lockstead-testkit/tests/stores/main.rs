@@ -4,6 +4,7 @@
 
 mod couchbase;
 mod embedded;
+mod embedded_disk;
 mod fixtures;
 mod kubernetes;
 mod mongo;
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
     });
     couchbase::add(&mut suite);
     embedded::add(&mut suite);
+    embedded_disk::add(&mut suite);
     fixtures::add(&mut suite);
     mongo::add(&mut suite, &mongod);
     replication::add(&mut suite);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use lockstead_core::{Error, Result};
 
 use super::{
-    Fence, Intent, Lock, LockId, LockTable,
+    Fence, Intent, Lock, LockId,
     contender::{Purpose, Request},
     guard::Hold,
 };
@@ -64,7 +64,7 @@ impl Lock {
             .table
             .with_slot(&self.id, |slot| slot.update(|lock| lock.send_errand(purpose, token)))?;
         match tokio::time::timeout(self.table.patience, answer).await {
-            Ok(answer) => answer.map_err(|_| LockTable::closed())?,
+            Ok(answer) => answer.map_err(|_| Error::shut_down())?,
             Err(_) => Err(Error::unavailable("the store did not answer; it is safe to retry")),
         }
     }

@@ -38,7 +38,7 @@ impl Hold {
             let mut is_watching = false;
             let Grant { token, deadline } = loop {
                 if let Some(answer) = table.until(give_up_at, &mut grant).await {
-                    break answer.map_err(|_| LockTable::closed())??;
+                    break answer.map_err(|_| Error::shut_down())??;
                 }
                 // A takeover has moments when the place is unknown, which must not end it.
                 match claim.is_behind_only_the_dead().or(is_watching.then_some(true)) {

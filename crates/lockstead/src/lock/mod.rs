@@ -36,7 +36,7 @@ pub(crate) use self::{
     fence::delete as delete_fence,
     id::LockId,
     record::token_after,
-    sweep::{carry_floor, delete_fences_of},
+    sweep::{FLOOR_KEY, carry_floor, delete_fences_of, has_any_record},
     table::{LockSettings, LockTable},
 };
 pub use self::{

@@ -28,7 +28,7 @@ use crate::{
     stored::{self, Format},
 };
 
-const FLOOR_KEY: &str = "floor";
+pub(crate) const FLOOR_KEY: &str = "floor";
 
 /// How often a service is swept, by whichever process gets to it.
 const INTERVAL: Duration = Duration::from_secs(300);
@@ -101,6 +101,13 @@ pub(super) fn pages<'a>(
     range: [&'a str; 2],
 ) -> impl Stream<Item = Result<Vec<Record>>> + Unpin + 'a {
     stored::pages(&table.backend, &table.namespace, range, PAGE)
+}
+
+/// Whether any lock has been used in a table's namespace.
+pub(crate) async fn has_any_record(table: &LockTable) -> Result<bool> {
+    let mut locks = stored::pages(&table.backend, &table.namespace, LOCK_KEYS, 1);
+    let has_lock = locks.try_next().await?.is_some_and(|page| !page.is_empty());
+    Ok(has_lock || read_floor(table).await?.0.is_some())
 }
 
 /// Makes every token that `target` grants from now on higher than any that `source` has granted.

@@ -167,7 +167,7 @@ impl LockTable {
     ) -> Result<T> {
         let mut slots = locked(&self.slots);
         if self.is_closed() {
-            return Err(Self::closed());
+            return Err(Error::shut_down());
         }
         Ok(change(slots.entry(id.key()).or_insert_with_key(|key| {
             let contender = Mutex::new(Contender::new(id.clone(), Arc::clone(&self.client)));
@@ -179,8 +179,11 @@ impl LockTable {
 
     /// Whoever stores records also helps to remove them.
     pub(crate) fn start_sweeping(self: &Arc<Self>) {
-        self.sweeper
-            .get_or_init(|| tokio::spawn(sweep::keep_swept(Arc::downgrade(self))).abort_handle());
+        self.sweeper.get_or_init(|| {
+            let sweep = sweep::keep_swept(Arc::downgrade(self));
+            let watch = end_holds_on_failure(Arc::downgrade(self), self.backend.clone());
+            tokio::spawn(futures_util::future::join(sweep, watch)).abort_handle()
+        });
     }
 
     pub(crate) fn clock(&self) -> &Arc<dyn Clock> {
@@ -300,10 +303,6 @@ impl LockTable {
         self.is_closed.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn closed() -> Error {
-        Error::invalid("the store has been shut down")
-    }
-
     fn stop_tasks(&self) {
         [&self.listener, &self.sweeper]
             .into_iter()
@@ -315,6 +314,15 @@ impl LockTable {
 impl Drop for LockTable {
     fn drop(&mut self) {
         self.stop_tasks();
+    }
+}
+
+/// A holder would otherwise go on until its next renewal, while a new store grants its lock again.
+async fn end_holds_on_failure(table: Weak<LockTable>, backend: Deadlines) {
+    let error = backend.failure().await;
+    let Some(table) = table.upgrade() else { return };
+    for slot in locked(&table.slots).values() {
+        slot.update(|contender| contender.on_failure(&error, table.patience));
     }
 }
 

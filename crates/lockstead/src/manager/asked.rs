@@ -16,8 +16,8 @@ use super::{
 };
 use crate::{
     schema::{
-        ApplyEvent, CollectionSpec, Item, PublishedView, Resource, State, declaration_key,
-        lockable_key, view_key,
+        ApplyEvent, CollectionSpec, Declarers, Item, PublishedView, Resource, State,
+        declaration_key, lockable_key, view_key,
     },
     stored,
 };
@@ -63,15 +63,22 @@ impl Keeper {
                 match round.await {
                     Err(error) if error.is_transient() => trouble = Some(error.to_string()),
                     outcome => {
-                        let Outcome { items, created: fresh, .. } = outcome?;
+                        let Outcome { items, created: fresh, kept_views, .. } = outcome?;
                         for item in fresh {
                             if !created.contains(&item.resource) {
                                 report(ApplyEvent::Created(&item));
                                 created.push(item.resource);
                             }
                         }
+                        let service = self.name.as_str();
+                        let kept = kept_views.iter().map(|view| {
+                            format!(
+                                "{} is not declared here, and stays public until it is pruned",
+                                view.describe(service)
+                            )
+                        });
                         for warning in
-                            items.iter().flat_map(|item| item.warnings(self.name.as_str()))
+                            items.iter().flat_map(|item| item.warnings(service)).chain(kept)
                         {
                             if warned.insert(warning.clone()) {
                                 tracing::warn!("{warning}");
@@ -162,7 +169,8 @@ impl Keeper {
                         Step::DropIndex(collection.clone(), name.clone())
                     }
                     Resource::PublicView { collection, .. } => {
-                        self.republish(&CollectionSpec::new(collection.clone())).await?;
+                        self.republish(&CollectionSpec::new(collection.clone()), Declarers::NONE)
+                            .await?;
                         continue;
                     }
                     _ => continue,
@@ -176,9 +184,9 @@ impl Keeper {
 
     /// Replaces a collection's public view, if one is published. The manager never does that for a
     /// view that it has published before, lest an old version bring its own back.
-    pub(crate) async fn republish(&self, spec: &CollectionSpec) -> Result<()> {
+    pub(crate) async fn republish(&self, spec: &CollectionSpec, by: Declarers) -> Result<()> {
         let (backend, key, view) =
-            (&self.cluster.backend, view_key(&spec.name), PublishedView::of(spec));
+            (&self.cluster.backend, view_key(&spec.name), PublishedView::of(spec, by));
         while let Some(record) = backend.read(|b| b.get_record(&self.namespace, &key)).await?
             && record.value != stored::encode(&view)
         {

@@ -310,9 +310,14 @@ mod tests {
         }
 
         fn steps(&mut self, seconds: u64, spec: CollectionSpec, actual: &Actual) -> Vec<Vec<Step>> {
-            let items = plan(&Provision::default(), &[&spec], actual).unwrap();
+            let items = plan(
+                &Provision::default(),
+                &[Wanted { spec: spec.clone(), declarers: Default::default() }],
+                actual,
+            )
+            .unwrap();
             let (needs, now) = (
-                needs(&[Wanted { spec, is_declared: false }], false).unwrap(),
+                needs(&[Wanted { spec, declarers: Default::default() }], false).unwrap(),
                 Duration::from_secs(seconds),
             );
             let look = Look {

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     environment::Presence,
     locked,
-    schema::{CollectionSpec, Provision},
+    schema::{CollectionSpec, Declarers, Provision},
     stored,
 };
 
@@ -40,14 +40,14 @@ const FIRST_CHECK: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Wanted {
     pub spec: CollectionSpec,
-    /// If not, it may be declared elsewhere, and only its existence is this process's business.
-    pub is_declared: bool,
+    /// With none, it may be declared elsewhere, and only its existence is this process's business.
+    pub declarers: Declarers,
 }
 
 impl Wanted {
     fn with(&self, other: &Self) -> Option<Self> {
         let spec = self.spec.merged(&other.spec).ok()?;
-        Some(Self { spec, is_declared: self.is_declared || other.is_declared })
+        Some(Self { spec, declarers: self.declarers.and(other.declarers) })
     }
 }
 
@@ -200,7 +200,7 @@ impl Keeper {
             tokio::select! {
                 biased;
                 _ = status.changed() => {}
-                _ = stopped.wait_for(|stopped| *stopped) => return Err(crate::lock::LockTable::closed()),
+                _ = stopped.wait_for(|stopped| *stopped) => return Err(Error::shut_down()),
             }
         }
     }

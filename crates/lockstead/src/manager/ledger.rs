@@ -14,7 +14,7 @@ use crate::{
     stored::{Format, millis},
 };
 
-pub(super) const LEDGER_KEY: &str = "schema/ledger";
+pub(crate) const LEDGER_KEY: &str = "schema/ledger";
 
 /// How often a failed or stuck index is dropped and created again.
 pub(super) const MAX_HEALS: u32 = 3;
@@ -54,7 +54,7 @@ pub(super) fn label(item: &Item) -> String {
 /// `narrows` is what the store says of its indexes. It affects only labels.
 pub(super) fn needs(wanted: &[Wanted], narrows: bool) -> Result<Vec<Need>> {
     let mut needs = Vec::new();
-    for Wanted { spec, is_declared } in wanted {
+    for Wanted { spec, declarers } in wanted {
         let source = &spec.source;
         let mut add =
             |id: String, label: String| needs.push(Need { id, label, source: source.clone() });
@@ -68,7 +68,7 @@ pub(super) fn needs(wanted: &[Wanted], narrows: bool) -> Result<Vec<Need>> {
         if spec.lockable {
             add(format!("{source} locks"), format!("{source} locks"));
         }
-        if *is_declared {
+        if declarers.any() {
             let view = serde_json::json!([source, spec.tag, BTreeSet::from_iter(&spec.public)])
                 .to_string();
             add(

@@ -22,7 +22,7 @@ use tokio::sync::Notify;
 pub(crate) use self::{
     budget::BudgetTable,
     keeper::{Keeper, Wanted},
-    ledger::Ledger,
+    ledger::{LEDGER_KEY, Ledger},
     turn::Cluster,
 };
 pub use self::{

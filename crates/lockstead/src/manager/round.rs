@@ -69,6 +69,8 @@ pub(super) struct Outcome {
     /// The last look at each collection that was looked at.
     pub items: Vec<Item>,
     pub created: Vec<Item>,
+    /// The public views that were declared elsewhere, and stay although the declaration has none.
+    pub kept_views: Vec<Item>,
     /// The messages of the failures that this round recorded.
     pub given_up: Vec<String>,
     /// The collections that this store or these credentials cannot provide.
@@ -200,6 +202,10 @@ impl Keeper {
             let (mut items, observed) = self.survey(&wanted, true, wants_user).await?;
             let needs = needs(&wanted, observed.narrows_indexes)?;
             *can_record |= observed.namespace == NamespaceState::Ready;
+            if occasion == Occasion::Apply && number == 0 {
+                outcome.kept_views =
+                    items.iter().filter(|item| is_kept_view(item)).cloned().collect();
+            }
             items.retain(|item| {
                 item.state != State::Undeclared
                     && (occasion == Occasion::Apply || !is_superseded(item, &needs, ledger))
@@ -407,6 +413,10 @@ impl Keeper {
         }
         Ok(outcome.created.len() > before)
     }
+}
+
+fn is_kept_view(item: &Item) -> bool {
+    item.state == State::Undeclared && matches!(item.resource, Resource::PublicView { .. })
 }
 
 /// Whether a view has been published before and replaced since, as by a newer version.

@@ -29,7 +29,7 @@ impl Keeper {
         if with_user && self.provision.password_env.is_some() {
             actual.user = Some(backend.manage(|b| b.observe_user(namespace)).await?);
         }
-        for Wanted { spec, .. } in wanted.iter().filter(|one| one.is_declared) {
+        for Wanted { spec, .. } in wanted.iter().filter(|one| one.declarers.any()) {
             // A look at everything lists the views below.
             let view = only.then(|| view_key(&spec.name));
             for key in view.into_iter().chain(spec.lockable.then(|| lockable_key(&spec.source))) {
@@ -42,8 +42,7 @@ impl Keeper {
                 stored::pages(backend, namespace, VIEW_KEYS, 512).try_concat().await?;
             actual.records.extend(views.into_iter().map(|record| (record.key.clone(), record)));
         }
-        let specs: Vec<_> = wanted.iter().map(|one| &one.spec).collect();
-        Ok((plan(&self.provision, &specs, &actual)?, actual.storage))
+        Ok((plan(&self.provision, wanted, &actual)?, actual.storage))
     }
 
     /// A fresh look at everything, with what the ledger knows about it.

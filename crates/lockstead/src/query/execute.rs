@@ -1,21 +1,19 @@
 //! Finding a query's documents: ask the back end to narrow and sort what it can, and do the rest.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures_util::{StreamExt, stream};
 use lockstead_core::{
-    Document, Error, Result,
-    query::{Expr, Pushdown, Query, Row},
-    seam::{Position, Rows, Run, Scan, SortField, Sorted},
-    value,
+    Result,
+    query::{Expr, Pushdown},
+    seam::{Filter, Position, Rows, Run, Scan, SortField, Sorted},
 };
 
-use super::Selection;
-
-/// The most that a sort may hold in memory, of documents and the values that they are sorted by.
-const MAX_SORT_BYTES: usize = 2 << 30;
-
-type Batches = BoxStream<'static, Result<Vec<Document>>>;
+use super::{
+    Selection,
+    cursor::{Cursor, Sieve},
+    sort::{Place, Sort},
+};
 
 /// How many rows to skip, and the most to return.
 pub(super) type Window = (u64, Option<u64>);
@@ -57,215 +55,58 @@ impl Selection {
 
     /// How many documents meet the condition, whatever `LIMIT` and `OFFSET` say.
     pub async fn count(&self) -> Result<u64> {
-        let (service, source) = (&self.collection.service, &self.collection.spec().source);
         let (scan, residual) = self.scan((0, None), None);
-        if residual.is_none()
-            && let Some(count) = service
-                .backend()
-                .read(|b| b.count(service.namespace(), source, &scan.filter))
-                .await?
-        {
+        if let Some(count) = self.count_natively(&scan.filter, residual.is_none()).await? {
             return Ok(count);
         }
         let (runs, condition) = self.start(&Scan { order: None, ..scan }, residual).await?;
+        let batches = stream::iter(runs).flat_map(|run| run.batches).boxed();
+        let sieve = Arc::new(Sieve { condition, start: None });
+        let mut cursor = Cursor::new(batches, sieve, (0, None), &self.memory);
         let mut count = 0;
-        for mut run in runs {
-            while let Some(batch) = run.batches.try_next().await? {
-                for document in &batch {
-                    count += u64::from(keeps(condition.as_ref(), document)?);
-                }
-            }
+        while cursor.next().await?.is_some() {
+            count += 1;
         }
         Ok(count)
     }
 
-    /// The documents of a window of the result, in order, from just after a position.
-    pub(super) async fn matches(&self, window: Window, after: Option<Position>) -> Result<Batches> {
-        if window.1 == Some(0) {
-            return Ok(stream::empty().boxed());
+    /// The count, if the back end can give it. With a filter that matches too much it still can, if
+    /// one that matches too little gives the same.
+    async fn count_natively(&self, filter: &Filter, is_exact: bool) -> Result<Option<u64>> {
+        let (service, source) = (&self.collection.service, &self.collection.spec().source);
+        let count = async |filter: &Filter| {
+            service.backend().read(|b| b.count(service.namespace(), source, filter)).await
+        };
+        if is_exact {
+            return count(filter).await;
         }
-        let start = after.as_ref().map(|after| Place::of(&self.query, after).bytes);
-        let (scan, residual) = self.scan(window, after);
-        let (mut runs, condition) = self.start(&scan, residual).await?;
-        let sieve = Sieve { query: start.is_some().then(|| self.query.clone()), condition, start };
-        let is_in_order = matches!(runs.as_slice(), [Run { sorted: Sorted::Fully, .. }]);
-        Ok(match runs.pop_if(|_| is_in_order) {
-            Some(run) => windowed(run.batches, sieve, window),
-            None => {
-                let wanted = scan.wanted.unwrap_or(usize::MAX);
-                let sorted = sort(&self.query, runs, &sieve, wanted, MAX_SORT_BYTES).await?;
-                let batches = stream::iter(sorted.into_values()).ready_chunks(256).map(Ok);
-                windowed(batches.boxed(), Sieve::default(), window)
-            }
-        })
-    }
-}
-
-pub(super) fn keeps(condition: Option<&Expr>, document: &Document) -> Result<bool> {
-    condition.map_or(Ok(true), |condition| Row::new(document)?.satisfies(condition))
-}
-
-/// What a scanned document must pass.
-#[derive(Default)]
-struct Sieve {
-    condition: Option<Expr>,
-    /// The place to start after, with the query that defines places.
-    start: Option<Vec<u8>>,
-    query: Option<Query>,
-}
-
-impl Sieve {
-    fn passes(&self, document: &Document) -> Result<bool> {
-        if let (Some(start), Some(query)) = (&self.start, &self.query)
-            && Place::of(query, &position(query, document)?).bytes <= *start
-        {
-            return Ok(false);
-        }
-        keeps(self.condition.as_ref(), document)
-    }
-}
-
-/// Sieves documents that are in order, and stops reading at the window's end.
-fn windowed(batches: Batches, sieve: Sieve, (offset, limit): Window) -> Batches {
-    let state = (batches, sieve, offset, limit.unwrap_or(u64::MAX));
-    let batches = stream::try_unfold(state, async |(mut batches, sieve, mut skip, mut left)| {
-        let Some(batch) = (if left > 0 { batches.try_next().await? } else { None }) else {
+        let Some(subset) = self.query.filter.as_ref().and_then(Pushdown::subset) else {
             return Ok(None);
         };
-        let mut kept = Vec::with_capacity(batch.len());
-        for document in batch {
-            if left > 0 && sieve.passes(&document)? {
-                if skip > 0 {
-                    skip -= 1;
-                } else {
-                    left -= 1;
-                    kept.push(document);
-                }
-            }
-        }
-        // A sorted result is always ready, and must not keep other tasks from running.
-        tokio::task::coop::consume_budget().await;
-        Ok(Some((kept, (batches, sieve, skip, left))))
-    });
-    batches.boxed()
-}
-
-/// The first `wanted` documents of all runs, by place. A run is read only while it can still add one.
-async fn sort(
-    query: &Query,
-    runs: Vec<Run>,
-    sieve: &Sieve,
-    wanted: usize,
-    room: usize,
-) -> Result<BTreeMap<Vec<u8>, Document>> {
-    let (mut best, mut bytes) = (BTreeMap::<Vec<u8>, Document>::new(), 0);
-    'runs: for Run { mut batches, sorted } in runs {
-        let mut taken = 0;
-        while let Some(batch) = batches.try_next().await? {
-            for document in batch {
-                let place = Place::of(query, &position(query, &document)?);
-                if best.len() == wanted
-                    && best
-                        .last_key_value()
-                        .is_some_and(|(last, _)| place.leading(sorted) > last.as_slice())
-                {
-                    continue 'runs;
-                }
-                if !sieve.passes(&document)? {
-                    continue;
-                }
-                let body = document.body.unparsed();
-                bytes += place.bytes.len() + body.as_str().len();
-                best.insert(place.bytes, Document { body, ..document });
-                if best.len() > wanted
-                    && let Some((place, dropped)) = best.pop_last()
-                {
-                    bytes -= place.len() + dropped.body.as_str().len();
-                }
-                if bytes > room {
-                    let limit = room >> 30;
-                    return Err(Error::invalid(format!(
-                        "the sort would hold over {limit} GiB; add a LIMIT, or read it a page at a time"
-                    )));
-                }
-                taken += 1;
-                if sorted == Sorted::Fully && taken == wanted {
-                    continue 'runs;
-                }
-            }
-        }
-    }
-    Ok(best)
-}
-
-pub(super) fn position(query: &Query, document: &Document) -> Result<Position> {
-    let terms = query
-        .order
-        .split_last()
-        .filter(|(last, _)| last.expr == Expr::Key)
-        .map_or(&*query.order, |(_, rest)| rest);
-    let values =
-        if terms.is_empty() { Vec::new() } else { Row::new(document)?.sort_values(terms)? };
-    Ok(Position { values, key: document.key.clone() })
-}
-
-/// A position as bytes that sort in the query's order.
-struct Place {
-    bytes: Vec<u8>,
-    term_ends: Vec<usize>,
-}
-
-impl Place {
-    fn of(query: &Query, position: &Position) -> Self {
-        let (mut bytes, mut term_ends) = (Vec::with_capacity(64), vec![0]);
-        let mut finish = |bytes: &mut Vec<u8>, descending: bool| {
-            let start = term_ends.last().copied().unwrap_or(0);
-            // No value's bytes are a prefix of another's, so inverting them reverses their order.
-            bytes.iter_mut().skip(start).filter(|_| descending).for_each(|byte| *byte = !*byte);
-            term_ends.push(bytes.len());
-        };
-        for (term, value) in query.order.iter().zip(&position.values) {
-            value::append_sort_bytes(value.as_ref(), &mut bytes);
-            finish(&mut bytes, term.descending);
-        }
-        bytes.extend(position.key.as_bytes());
-        finish(&mut bytes, query.descending_keys());
-        Self { bytes, term_ends }
+        let (at_most, at_least) = tokio::try_join!(count(filter), count(&subset))?;
+        Ok(at_most.filter(|_| at_most == at_least))
     }
 
-    /// The part that a run is sorted by. No later document of the run has a lesser one.
-    fn leading(&self, sorted: Sorted) -> &[u8] {
-        match sorted {
-            Sorted::Fully => &self.bytes,
-            Sorted::Leading(terms) => {
-                &self.bytes[..self.term_ends.get(terms).copied().unwrap_or(0)]
-            }
+    /// The documents of a window of the result, in order, from just after a position.
+    pub(super) async fn matches(&self, window: Window, after: Option<Position>) -> Result<Cursor> {
+        let cursor = |batches, sieve| Cursor::new(batches, sieve, window, &self.memory);
+        if window.1 == Some(0) {
+            return Ok(cursor(stream::empty().boxed(), Arc::default()));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use futures_util::FutureExt;
-    use lockstead_core::{Body, Key, Revision};
-
-    use super::*;
-
-    #[test]
-    fn the_values_that_a_sort_goes_by_count_towards_its_limit() {
-        let statement = format!("SELECT a FROM items ORDER BY LOWER('{}')", "x".repeat(1000));
-        let query: Query = statement.parse().unwrap();
-        let held = |wanted| {
-            let documents = (0..10).map(|key| Document {
-                key: Key::new(key.into()).unwrap(),
-                revision: Revision(1),
-                body: Body::stored("{}".into()),
-            });
-            let batches = stream::iter([Ok(documents.collect())]).boxed();
-            let runs = vec![Run { batches, sorted: Sorted::Leading(0) }];
-            sort(&query, runs, &Sieve::default(), wanted, 5000).now_or_never().unwrap()
-        };
-        assert_eq!(held(3).unwrap().len(), 3);
-        assert!(held(10).unwrap_err().to_string().contains("add a LIMIT"));
+        let start = after
+            .as_ref()
+            .map(|after| (Place::of(&self.query, after).bytes, Arc::clone(&self.query)));
+        let (scan, residual) = self.scan(window, after);
+        let (mut runs, condition) = self.start(&scan, residual).await?;
+        let sieve = Arc::new(Sieve { condition, start });
+        let is_in_order = matches!(runs.as_slice(), [Run { sorted: Sorted::Fully, .. }]);
+        if let Some(run) = runs.pop_if(|_| is_in_order) {
+            return Ok(cursor(run.batches, sieve));
+        }
+        let mut sort = Sort::new(scan.wanted.unwrap_or(usize::MAX), &self.memory);
+        for run in runs {
+            sort.add(run, &self.query, &sieve).await?;
+        }
+        Ok(cursor(sort.into_batches(), Arc::default()))
     }
 }

@@ -2,19 +2,25 @@
 //!
 //! Write a statement for [`Service::query`], or build one from [`Collection::query`] and [`field`].
 
+mod cursor;
+mod evaluator;
 mod execute;
 mod explain;
 mod page;
 mod public;
+mod sort;
+
+use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 pub use lockstead_core::query::{Expr, OrderTerm, Parameters, Query, escape_like, field, key};
 use lockstead_core::{
-    Document, Error, ErrorKind, Result,
-    query::{Projection, Row},
+    Document, Error, ErrorKind, MemoryAccount, Result,
+    query::{Meter, Projection, Row},
 };
 use serde_json::Value;
 
+use self::{cursor::Sieve, evaluator::Evaluator};
 pub use self::{explain::Explanation, page::Page, public::PublicView};
 use crate::{Collection, Service};
 
@@ -22,7 +28,8 @@ use crate::{Collection, Service};
 #[derive(Clone)]
 pub struct Selection {
     collection: Collection,
-    query: Query,
+    query: Arc<Query>,
+    memory: MemoryAccount,
     /// Whether results are cut down to the collection's public fields.
     is_public: bool,
 }
@@ -63,7 +70,8 @@ impl Collection {
         }
         let query = query.bind(&Parameters::new())?;
         query.window()?;
-        Ok(Selection { collection: self.clone(), query, is_public: false })
+        let memory = MemoryAccount::default();
+        Ok(Selection { collection: self.clone(), query: query.into(), memory, is_public: false })
     }
 }
 
@@ -73,19 +81,24 @@ impl Selection {
         self.collection.require().await
     }
 
+    /// The same query, which reserves the memory that it uses, and fails if that is refused.
+    #[must_use]
+    pub fn within(self, memory: MemoryAccount) -> Self {
+        Self { memory, ..self }
+    }
+
     /// The same query, cut off after `rows` rows unless its own limit is lower.
     pub(crate) fn at_most(&self, rows: u32) -> Result<Self> {
         let mut selection = self.clone();
         if self.query.window()?.1.is_none_or(|limit| limit > rows.into()) {
-            selection.query = selection.query.limit(rows);
+            selection.query = Query::clone(&self.query).limit(rows).into();
         }
         Ok(selection)
     }
 
     /// The documents behind the rows, all at once.
     pub(crate) async fn all_documents(&self) -> Result<Vec<Document>> {
-        let documents = self.matches(self.query.window()?, None).await?.try_concat().await?;
-        documents.into_iter().map(|document| self.visible(document)).collect()
+        self.documents().await?.try_collect().await
     }
 
     /// Streams the result, one JSON object a row. Only a sort holds rows in memory.
@@ -100,8 +113,16 @@ impl Selection {
             let row = (offset == 0 && limit != Some(0)).then(|| Ok(named.collect()));
             return Ok(stream::iter(row).boxed());
         }
-        let selection = self.clone();
-        Ok(self.documents().await?.map(move |document| selection.project(&document?)).boxed())
+        Ok(self.matches(self.query.window()?, None).await?.map(self.clone().into(), Self::project))
+    }
+
+    /// The same [rows](Self::rows) as JSON text, which takes far less memory.
+    pub async fn rows_as_json(&self) -> Result<BoxStream<'static, Result<String>>> {
+        if self.query.is_count() {
+            return Ok(self.rows().await?.map_ok(|row| row.to_string()).boxed());
+        }
+        let cursor = self.matches(self.query.window()?, None).await?;
+        Ok(cursor.map(self.clone().into(), Self::project_as_json))
     }
 
     /// The whole result.
@@ -111,10 +132,11 @@ impl Selection {
 
     /// Streams the documents behind the rows, whatever the query selects from them.
     pub async fn documents(&self) -> Result<BoxStream<'static, Result<Document>>> {
-        let selection = self.clone();
-        let batches = self.matches(self.query.window()?, None).await?;
-        let documents = batches.map_ok(|batch| stream::iter(batch).map(Ok)).try_flatten();
-        Ok(documents.map(move |document: Result<_>| selection.visible(document?)).boxed())
+        let cursor = self.matches(self.query.window()?, None).await?;
+        Ok(match self.is_public {
+            true => cursor.map(self.clone().into(), Self::visible),
+            false => cursor.documents(),
+        })
     }
 
     /// Deletes the documents behind the rows, one by one, and returns how many it deleted. One that
@@ -139,25 +161,34 @@ impl Selection {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 result => return result.map(|()| true),
             }
-            match self.collection.get(&document.key).await? {
-                Some(current) if execute::keeps(self.query.filter.as_ref(), &current)? => {
-                    document = current
-                }
-                _ => return Ok(false),
+            let Some(current) = self.collection.get(&document.key).await? else { return Ok(false) };
+            let sieve = Arc::new(Sieve { condition: self.query.filter.clone(), start: None });
+            if !Evaluator::new(&self.memory).run(&sieve, &current, Sieve::passes).await? {
+                return Ok(false);
             }
+            document = current;
         }
         self.collection.delete_at(&document.key, document.revision).await.map(|()| true)
     }
 
-    fn project(&self, document: &Document) -> Result<Value> {
-        Row::new(document)?.project(&self.query.projection)
+    fn project(&self, document: &Document, meter: &Meter) -> Result<Value> {
+        let project = |document| Row::new(document)?.metered(meter).project(&self.query.projection);
+        if self.is_public { project(&self.visible(document, meter)?) } else { project(document) }
     }
 
-    fn visible(&self, document: Document) -> Result<Document> {
-        if self.is_public {
-            public::pruned(document, &self.collection.spec().public)
-        } else {
-            Ok(document)
+    fn project_as_json(&self, document: &Document, meter: &Meter) -> Result<String> {
+        let row = self.project(document, meter)?;
+        // The text grows by doubling.
+        meter.reserve(lockstead_core::value::size(&row))?;
+        Ok(row.to_string())
+    }
+
+    /// What the caller may see of a document.
+    pub(crate) fn visible(&self, document: &Document, meter: &Meter) -> Result<Document> {
+        if !self.is_public {
+            return Ok(document.clone());
         }
+        meter.reserve(lockstead_core::value::size(document.body.json()?))?;
+        public::pruned(document, &self.collection.spec().public)
     }
 }

@@ -1,16 +1,17 @@
 //! Paging by cursor. A cursor is a place in the order, so writes between pages shift no row.
 
+use std::sync::Arc;
+
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use futures_util::TryStreamExt;
 use lockstead_core::{
-    Document, Error, IndexField, Key, Result,
+    Error, IndexField, Key, Result,
     query::Expr,
     seam::{Position, Span, Subject},
     value,
 };
 use serde_json::{Value, json};
 
-use super::{Selection, execute::position};
+use super::{Selection, evaluator::Evaluation, sort::position};
 
 /// Some rows of a result.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,22 +28,20 @@ impl Selection {
 
     /// Up to `size` rows: the first ones, or those after the page that gave `cursor`.
     pub async fn page(&self, size: usize, cursor: Option<&str>) -> Result<Page<Value>> {
-        self.page_of(size, cursor, |document| self.project(&document), |_| false).await
+        self.page_of(size, cursor, Self::project, |_| Ok(false)).await
     }
 
-    /// A [page](Self::page) that also ends with the row that takes it past `bytes` of JSON.
-    pub async fn page_within(
+    /// A [page](Self::page) of JSON text, which also ends with the row that takes it past `bytes`.
+    pub async fn page_as_json(
         &self,
         size: usize,
-        mut bytes: usize,
+        bytes: usize,
         cursor: Option<&str>,
-    ) -> Result<Page<Value>> {
+    ) -> Result<Page<String>> {
         // Rows, not documents: a row can be far larger, and a document's size may be internal.
-        let fills = |row: &Value| {
-            bytes = bytes.saturating_sub(row.to_string().len());
-            bytes == 0
-        };
-        self.page_of(size, cursor, |document| self.project(&document), fills).await
+        let mut held = self.memory.empty();
+        let fills = |row: &String| held.grow(row.len()).map(|()| held.bytes() >= bytes);
+        self.page_of(size, cursor, Self::project_as_json, fills).await
     }
 
     /// Whether it can be paged, which it cannot with a LIMIT, an OFFSET or a count.
@@ -51,12 +50,12 @@ impl Selection {
     }
 
     /// A page of what `row_of` makes of each document, which ends early with a row that `fills` it.
-    pub(crate) async fn page_of<T>(
+    pub(crate) async fn page_of<T: Send + 'static>(
         &self,
         size: usize,
         cursor: Option<&str>,
-        row_of: impl Fn(Document) -> Result<T>,
-        mut fills: impl FnMut(&T) -> bool,
+        row_of: Evaluation<Self, T>,
+        mut fills: impl FnMut(&T) -> Result<bool>,
     ) -> Result<Page<T>> {
         if !(1..=Self::MAX_PAGE).contains(&size) {
             return Err(Error::invalid(format!("a page has 1 to {} rows", Self::MAX_PAGE)));
@@ -67,17 +66,17 @@ impl Selection {
         let foreign =
             || Error::invalid("the cursor is not from this query; start again without one");
         let after = cursor.map(|cursor| self.decode(cursor).ok_or_else(foreign)).transpose()?;
-        let mut batches = self.matches((0, Some(size as u64 + 1)), after).await?;
-        let (mut rows, mut ends_with) = (Vec::new(), None);
-        while let Some(batch) = batches.try_next().await? {
-            for document in batch {
-                if let Some(last) = &ends_with {
-                    let next = Some(self.encode(position(&self.query, last)?));
-                    return Ok(Page { rows, next });
-                }
-                let row = row_of(self.visible(document.clone())?)?;
-                ends_with = (fills(&row) || rows.len() + 1 == size).then_some(document);
-                rows.push(row);
+        let mut matches = self.matches((0, Some(size as u64 + 1)), after).await?;
+        let (selection, mut rows) = (Arc::new(self.clone()), Vec::new());
+        while let Some(document) = matches.next().await? {
+            let row = matches.evaluate(&selection, &document, row_of).await?;
+            let is_full = fills(&row)? || rows.len() + 1 == size;
+            rows.push(row);
+            if is_full {
+                let end = matches.evaluate(&self.query, &document, position).await?;
+                drop(document);
+                let next = matches.next().await?.map(|_| self.encode(end));
+                return Ok(Page { rows, next });
             }
         }
         Ok(Page { rows, next: None })

@@ -3,8 +3,6 @@
 //! A query may filter and sort only on paths that are wholly public, so it runs on the real
 //! documents and cannot depend on anything else in them. Results are made from pruned documents.
 
-use std::sync::Arc;
-
 use lockstead_core::{
     Body, CollectionName, Document, Error, ErrorKind, FieldPath, Key, Result, Revision,
     query::{Expr, Parameters, Projection, Query},
@@ -15,7 +13,7 @@ use serde_json::{Map, Value};
 use super::Selection;
 use crate::{
     Collection, Service,
-    schema::{CollectionSpec, PublishedView, view_key},
+    schema::{CollectionSpec, Declarers, PublishedView, view_key},
     service::Known,
     stored,
 };
@@ -57,7 +55,7 @@ impl PublicView {
         collection
             .get(key)
             .await?
-            .map(|document| pruned(document, &collection.spec().public))
+            .map(|document| pruned(&document, &collection.spec().public))
             .transpose()
     }
 
@@ -80,10 +78,7 @@ impl PublicView {
             public: view.public,
             ..CollectionSpec::new(name.clone())
         };
-        Ok(Collection::new(
-            service.clone(),
-            Arc::new(Known { spec, is_declared: true, lockable: Default::default() }),
-        ))
+        Ok(Collection::new(service.clone(), Known::new(spec, Declarers::CODE)))
     }
 }
 
@@ -106,12 +101,16 @@ fn check(expr: &mut Expr, public: &[FieldPath], is_result: bool) -> Result<()> {
     ))
 }
 
-pub(super) fn pruned(document: Document, public: &[FieldPath]) -> Result<Document> {
+pub(super) fn pruned(document: &Document, public: &[FieldPath]) -> Result<Document> {
     let (source, mut kept) = (document.body.json()?, Value::Object(Map::new()));
     for (path, value) in public.iter().filter_map(|path| Some((path, path.find(source)?))) {
         // Every parent was an object in the source, so indexing only ever meets objects and nulls.
         *path.names().iter().fold(&mut kept, |parent, name| &mut parent[name]) = value.clone();
     }
     // A real revision may be a hash of the whole body, against which guesses could be checked.
-    Ok(Document { key: document.key, revision: Revision(0), body: Body::stored(kept.to_string()) })
+    Ok(Document {
+        key: document.key.clone(),
+        revision: Revision(0),
+        body: Body::stored(kept.to_string()),
+    })
 }

@@ -150,6 +150,7 @@ impl Follower {
             if may_enlist {
                 self.enlist(&own, &feed.standing, relation).await?;
                 self.has_followed.store(true, Relaxed);
+                self.journal.restrict_to(self.transport.file()).await?;
                 self.journal.sweep_staging().await;
             }
             let following = self.journal.standing().await?.following().cloned().unwrap_or_default();

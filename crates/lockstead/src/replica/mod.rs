@@ -27,7 +27,7 @@ mod transport;
 
 use std::{any::Any, path::Path};
 
-use lockstead_core::{Error, Result};
+use lockstead_core::{Error, ErrorKind, Result};
 use lockstead_sqlite::SqliteBackend;
 pub use lockstead_sqlite::journal::{
     Comparison, DEFAULT_RETENTION, Difference, Entry, Feed, Following, Hash, History, Journal,
@@ -40,23 +40,46 @@ pub use self::{
     promote::Promotion,
     transport::{FileTransport, LocalTransport, Transport},
 };
-use crate::{Store, grants};
+use crate::{Store, deadlines::Deadlines, grants};
+
+/// The journal of a back end, if it is an embedded one.
+pub(crate) fn journal_of(backend: &Deadlines) -> Option<Journal> {
+    let file: &SqliteBackend = (backend.if_connected()? as &dyn Any).downcast_ref()?;
+    Some(file.journal().clone())
+}
 
 impl Store {
     /// The journal of an embedded store. Other stores replicate by themselves, and have none.
     pub fn journal(&self) -> Result<Journal> {
-        let backend = self.home_backend().map(|backend| backend as &dyn Any);
-        let file = backend.and_then(<dyn Any>::downcast_ref::<SqliteBackend>).ok_or_else(|| {
+        journal_of(self.home_backend()).ok_or_else(|| {
             Error::invalid(
                 "only an embedded store has a journal; use the database's own replication and backups, or `copy`",
             )
-        })?;
-        Ok(file.journal().clone())
+        })
+    }
+
+    /// Fails with [`Conflict`](ErrorKind::Conflict) if this store's data may be stale or wrong: if it
+    /// is an unhealthy replica, or a primary that has been demoted.
+    pub async fn check_current(&self) -> Result<()> {
+        let Ok(journal) = self.journal() else { return Ok(()) };
+        let fault = match journal.standing().await?.role {
+            Role::Replica(following) => following
+                .complaint(self.clock().wall())
+                .map(|why| format!("this store is an unhealthy replica: {why}")),
+            Role::Demoted { .. } => {
+                Some("this store was demoted, and lacks its successor's commits".into())
+            }
+            Role::Primary | Role::Backup { .. } => None,
+        };
+        fault.map_or(Ok(()), |fault| Err(Error::new(ErrorKind::Conflict, fault)))
     }
 
     /// Writes a consistent, checksummed copy of an embedded store while writers go on. The file
     /// appears whole or not at all, and replaces only an earlier backup.
+    ///
+    /// A store that is not [current](Self::check_current) is refused. [`Journal::backup`] takes any.
     pub async fn backup(&self, file: impl AsRef<Path>) -> Result<Standing> {
+        self.check_current().await?;
         self.journal()?.backup(file.as_ref()).await
     }
 

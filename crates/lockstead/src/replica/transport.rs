@@ -1,7 +1,6 @@
 //! How a follower reaches its source.
 
 use std::{
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -38,6 +37,11 @@ pub trait Transport: Send + Sync {
         None
     }
 
+    /// The source's file, if it is on this machine. A replica is made no more open than that.
+    fn file(&self) -> Option<PathBuf> {
+        None
+    }
+
     /// Lets go of whatever it has open.
     async fn close(&self) {}
 }
@@ -58,6 +62,10 @@ impl<T: Transport + ?Sized> Transport for Arc<T> {
 
     fn source(&self) -> Option<String> {
         T::source(self)
+    }
+
+    fn file(&self) -> Option<PathBuf> {
+        T::file(self)
     }
 
     async fn close(&self) {
@@ -101,13 +109,16 @@ impl Transport for LocalTransport {
         self.0.fold_log().await;
         Ok(standing)
     }
+
+    fn file(&self) -> Option<PathBuf> {
+        Some(self.0.path().to_owned())
+    }
 }
 
 /// Follows a file that other processes write to.
 pub struct FileTransport {
     path: PathBuf,
-    /// The file as it was last opened, with its device and inode.
-    open: tokio::sync::Mutex<Option<((u64, u64), SqliteBackend)>>,
+    open: tokio::sync::Mutex<Option<SqliteBackend>>,
 }
 
 impl FileTransport {
@@ -118,35 +129,52 @@ impl FileTransport {
         Ok(Self { path, open: tokio::sync::Mutex::default() })
     }
 
-    /// An open connection would go on reading a file that has been deleted or replaced.
-    async fn current(&self) -> Result<LocalTransport> {
+    /// Makes a call to the store that is at the path now.
+    async fn call<T>(&self, call: impl AsyncFnOnce(LocalTransport) -> Result<T>) -> Result<T> {
         let mut open = self.open.lock().await;
-        let found = tokio::fs::metadata(&self.path).await.map_err(|error| {
-            // Holding on to a deleted file's log would keep a new store from taking its place.
+        if let Some(backend) = open.as_ref()
+            && backend.journal().check_open().await.is_err()
+        {
+            backend.close().await;
             *open = None;
-            Error::unavailable(format!("cannot reach the source {}: {error}", self.path.display()))
-        })?;
-        let identity = (found.dev(), found.ino());
-        let (_, backend) = match open.take().filter(|(opened, _)| *opened == identity) {
-            Some(same) => open.insert(same),
-            None => open.insert((identity, SqliteBackend::open(&self.path).await?)),
+        }
+        let backend = match open.as_ref() {
+            Some(backend) => backend,
+            None => {
+                tokio::fs::metadata(&self.path).await.map_err(|error| {
+                    Error::unavailable(format!(
+                        "cannot reach the source {}: {error}",
+                        self.path.display()
+                    ))
+                })?;
+                open.insert(SqliteBackend::open(&self.path).await?)
+            }
         };
-        Ok(LocalTransport(backend.journal().clone()))
+        let source = LocalTransport(backend.journal().clone());
+        drop(open);
+        call(source).await.map_err(|error| match error.kind() {
+            ErrorKind::Closed => Error::unavailable("the source's file was deleted or replaced"),
+            _ => error,
+        })
     }
 }
 
 #[async_trait::async_trait]
 impl Transport for FileTransport {
     async fn fetch(&self, after: u64, wait: Duration) -> Result<Feed> {
-        self.current().await?.fetch(after, wait).await
+        self.call(async |source| source.fetch(after, wait).await).await
     }
 
     async fn snapshot(&self, to: &Path) -> Result<()> {
-        self.current().await?.snapshot(to).await
+        self.call(async |source| source.snapshot(to).await).await
     }
 
     async fn demote(&self, successor: u64) -> Result<Standing> {
-        self.current().await?.demote(successor).await
+        self.call(async |source| source.demote(successor).await).await
+    }
+
+    fn file(&self) -> Option<PathBuf> {
+        Some(self.path.clone())
     }
 
     fn source(&self) -> Option<String> {
@@ -154,7 +182,7 @@ impl Transport for FileTransport {
     }
 
     async fn close(&self) {
-        if let Some((_, backend)) = self.open.lock().await.take() {
+        if let Some(backend) = self.open.lock().await.take() {
             backend.close().await;
         }
     }

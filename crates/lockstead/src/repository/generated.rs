@@ -10,8 +10,11 @@ pub use lockstead_derive::implement_repository;
 use serde::Serialize;
 use serde_json::Value;
 
-pub use super::shape::{Field, Opaque, Probe, Shape};
 use super::{Document, Matches, Repository, Row};
+pub use super::{
+    shape::{Field, Opaque, Probe, Shape},
+    types::{Different, FieldProbe, Holds, Role, Type},
+};
 use crate::json::exact;
 
 /// The query of one method, parsed on first use.

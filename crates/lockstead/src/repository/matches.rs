@@ -7,10 +7,7 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt, stream::BoxStream};
-use lockstead_core::{
-    Error, Result,
-    query::{Expr, Projection, Query},
-};
+use lockstead_core::{Error, Result};
 
 use super::{Document, Stored, codec};
 use crate::query::{Explanation, Page, Selection};
@@ -100,7 +97,10 @@ impl<R: Row> Matches<R> {
 
     /// Up to `size` rows: the first ones, or those after the page that gave `cursor`.
     pub async fn page(&self, size: usize, cursor: Option<&str>) -> Result<Page<R>> {
-        self.selection.page_of(size, cursor, R::from_document, |_| false).await
+        let row_of = |selection: &Selection, document: &_, meter: &_| {
+            R::from_document(selection.visible(document, meter)?)
+        };
+        self.selection.page_of(size, cursor, row_of, |_| Ok(false)).await
     }
 
     /// Streams the rows. Only a sort holds them in memory.
@@ -136,22 +136,4 @@ impl<R> Stream for Rows<R> {
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<R>>> {
         self.0.poll_next_unpin(context)
     }
-}
-
-/// Checks that a query returns whole documents, and makes `T`'s key field stand for the key.
-pub(super) fn typed<T: Document>(mut query: Query) -> Result<Query> {
-    fn resolve_key(expr: &mut Expr, key_field: &str) -> Result<()> {
-        if matches!(expr, Expr::Field(parent, name) if **parent == Expr::Document && name == key_field)
-        {
-            *expr = Expr::Key;
-        }
-        expr.for_each_child(|child| resolve_key(child, key_field))
-    }
-    if !matches!(query.projection.as_slice(), [Projection::Fields(Expr::Document)]) {
-        return Err(Error::invalid(
-            "a typed query returns whole documents; select fields through the untyped collection",
-        ));
-    }
-    query.expressions().try_for_each(|expr| resolve_key(expr, T::KEY_FIELD))?;
-    Ok(query)
 }

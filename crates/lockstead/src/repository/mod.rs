@@ -11,9 +11,11 @@ pub mod generated;
 mod locked;
 mod matches;
 mod merge;
+mod names;
 mod public;
 mod shape;
 mod stored;
+mod types;
 
 use std::{borrow::Borrow, marker::PhantomData};
 
@@ -217,10 +219,13 @@ impl<T: Document> Repository<T> {
         self.select(self.query().filter(condition))
     }
 
-    /// The documents of a query, which selects them whole. It names fields as they are stored, and
-    /// the key's field stands for the key.
+    /// The documents of a query, which selects them whole. It names fields as they are stored or as
+    /// Rust does, and the key's field stands for the key. A field that `T` lacks is an error.
     pub fn select(&self, query: Query) -> Result<Matches<T>> {
-        self.collection.select(matches::typed::<T>(query)?).map(Matches::new)
+        let tag = self.collection.spec().tag.as_ref().map(|tag| tag.field.as_str());
+        self.collection
+            .select(names::typed::<T>(query, names::Unknown::Refuse { tag })?)
+            .map(Matches::new)
     }
 
     async fn read(&self, key: Key) -> Result<Option<Stored<T>>> {

@@ -3,7 +3,10 @@
 use lockstead_core::{CollectionName, Result, query::Query};
 use serde::Serialize;
 
-use super::{Document, Matches, codec, matches::typed};
+use super::{
+    Document, Matches, codec,
+    names::{Unknown, typed},
+};
 use crate::query::PublicView;
 
 impl PublicView {
@@ -23,6 +26,6 @@ impl PublicView {
         narrow: impl FnOnce(Query) -> Query,
     ) -> Result<Matches<T>> {
         let query = narrow(Query::from(T::COLLECTION.parse::<CollectionName>()?));
-        self.select(typed::<T>(query)?).await.map(Matches::new)
+        self.select(typed::<T>(query, Unknown::Leave)?).await.map(Matches::new)
     }
 }

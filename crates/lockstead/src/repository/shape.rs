@@ -3,6 +3,8 @@
 
 use std::marker::PhantomData;
 
+use super::types::{Class, Classified, Type};
+
 /// A struct whose stored field names are known. [Derive](macro@crate::Fields) it.
 pub trait Fields {
     #[doc(hidden)]
@@ -23,6 +25,10 @@ pub struct Shape {
 pub struct Field {
     /// The name that it is written under.
     pub name: &'static str,
+    /// Its name in Rust.
+    pub rust_name: &'static str,
+    /// What it is stored as.
+    pub stored_as: Type,
     /// Other names that it is read from.
     pub aliases: &'static [&'static str],
     /// The shape of its value or its elements, if that is known.
@@ -38,10 +44,18 @@ impl<T: Fields> Probe<T> {
     pub const SHAPE: Option<&'static Shape> = Some(T::SHAPE);
 }
 
+impl<T: Classified + ?Sized> Probe<T> {
+    /// What `T` is stored as.
+    pub const TYPE: Type = T::TYPE;
+}
+
 /// The fallback of [`Probe`].
 pub trait Opaque {
     /// No shape.
     const SHAPE: Option<&'static Shape> = None;
+
+    /// No known class.
+    const TYPE: Type = Type::of(Class::Other);
 }
 
 impl<T: ?Sized> Opaque for Probe<T> {}
@@ -63,6 +77,22 @@ impl Shape {
                 })
             }
         }
+    }
+
+    /// What the field at `path` is stored as, so far as shapes are known.
+    pub const fn type_at(&self, path: &[&str]) -> Type {
+        let [name, rest @ ..] = path else { return Type::ANY };
+        match self.field(name) {
+            Some(field) if rest.is_empty() => field.stored_as,
+            Some(Field { shape: Some(shape), .. }) => shape.type_at(rest),
+            _ => Type::ANY,
+        }
+    }
+
+    /// The first field, flattened ones included, that passes a test.
+    pub(super) fn find(&self, is_it: &impl Fn(&Field) -> bool) -> Option<&'static Field> {
+        let flattened = || self.flattened.iter().flatten().find_map(|shape| shape.find(is_it));
+        self.fields.iter().find(|field| is_it(field)).or_else(flattened)
     }
 
     pub(super) const fn field(&self, name: &str) -> Option<&'static Field> {
@@ -175,7 +205,7 @@ mod tests {
     use super::*;
 
     const fn field(name: &'static str, shape: Option<&'static Shape>) -> Field {
-        Field { name, aliases: &[], shape }
+        Field { name, rust_name: name, stored_as: Type::ANY, aliases: &[], shape }
     }
 
     const PLACE: Shape =

@@ -38,7 +38,7 @@ impl Service {
 
     /// How every piece of this service's storage stands, from a fresh look at the store.
     pub async fn status(&self) -> Result<Vec<Item>> {
-        self.keeper().status(&self.declared()).await
+        self.keeper().status(&self.declared_or_shared().await?).await
     }
 
     /// The same as [`status`](Self::status), but fails if the store cannot do or hold what is
@@ -56,13 +56,15 @@ impl Service {
         timeout: Duration,
         report: impl FnMut(ApplyEvent<'_>) + Send,
     ) -> Result<()> {
-        self.keeper().apply(&self.declared(), timeout, report).await
+        self.placement().check().await?;
+        self.keeper().apply(&self.declared_or_shared().await?, timeout, report).await?;
+        self.placement().apply().await
     }
 
     /// Removes [undeclared](super::State::Undeclared) items of an earlier [`plan`](Self::plan), with
     /// their documents, and returns those that it removed. It touches nothing else.
     pub async fn prune(&self, doomed: &[Item]) -> Result<Vec<Item>> {
-        self.keeper().prune(&self.declared(), doomed).await
+        self.keeper().prune(&self.declared_or_shared().await?, doomed).await
     }
 
     /// How the manager last found this service's storage, and how its budget has been spent. Unlike
@@ -119,6 +121,7 @@ impl Collection {
                 self.name()
             ))
         };
+        self.service.placement().check().await?;
         // Each caller waits by itself, or the last would wait out the deadlines of all before it.
         let ready = async {
             loop {
@@ -175,7 +178,7 @@ impl Collection {
         if !observe(Some(std::slice::from_ref(source))).await?.collections.is_empty() {
             return Ok(());
         }
-        let advice = if self.known.is_declared {
+        let advice = if self.known.declarers.any() {
             "; it is declared, so `lockstead apply` creates it".to_owned()
         } else {
             suggestion(

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use futures_util::TryStreamExt;
-use lockstead_core::{CollectionName, IndexSpec, Result};
+use lockstead_core::{CollectionName, IndexField, IndexSpec, Result};
 
 use super::{PublishedView, VIEW_KEYS, inventory::StoredCollection, lockable_key};
 use crate::{Service, Store, stored};
@@ -35,14 +35,10 @@ impl Service {
         }
         for StoredCollection { spec, differences, mut undeclarable, .. } in inventory.collections {
             let name = &spec.name;
-            let key = if name.as_str().contains('.') { quoted(name) } else { name.to_string() };
-            let _ = writeln!(text, "\n[services.{service}.collections.{key}]");
-
-            let is_whole = |(own, view): &mut (CollectionName, PublishedView)| {
-                own == name && view.source == *name && view.tag.is_none()
-            };
-            for (_, view) in views.extract_if(.., is_whole) {
-                let _ = writeln!(text, "public = {}", list(&view.public));
+            let _ = writeln!(text, "\n[services.{service}.collections.{}]", table_key(name));
+            for (_, view) in views.extract_if(.., |(own, view)| own == name && view.source == *name)
+            {
+                text.push_str(&view_lines(name, &view));
             }
             if stored::fetch(self.backend(), self.namespace(), &lockable_key(name)).await?.is_some()
             {
@@ -63,9 +59,17 @@ impl Service {
                 let _ = writeln!(text, "# {service}: {difference}. A manifest does not say that.");
             }
         }
-        for (name, PublishedView { source, .. }) in views {
-            let view = format!("`{name}` is a public view of one type in `{source}`");
-            let _ = writeln!(text, "\n# {service}: {view}. Declare it by hand.");
+        for (name, view) in views {
+            // A table of this name may have been written for a physical collection.
+            let table = format!("[services.{service}.collections.{}]", table_key(&name));
+            let _ = match text.contains(&table) {
+                true => writeln!(
+                    text,
+                    "\n# {service}: `{name}` is also a public view of `{}`. Declare it by hand.",
+                    view.source
+                ),
+                false => write!(text, "\n{table}\n{}", view_lines(&name, &view)),
+            };
         }
         Ok(())
     }
@@ -87,7 +91,24 @@ impl Service {
 
 fn line(IndexSpec { name, shape }: &IndexSpec) -> String {
     let unique = if shape.unique { ", unique = true" } else { "" };
-    format!("{{ name = {}, fields = {}{unique} }},", quoted(name), list(&shape.fields))
+    let fields: Vec<_> = shape.fields.iter().map(IndexField::to_declaration).collect();
+    format!("{{ name = {}, fields = {}{unique} }},", quoted(name), list(&fields))
+}
+
+fn table_key(name: &CollectionName) -> String {
+    if name.as_str().contains('.') { quoted(name) } else { name.to_string() }
+}
+
+/// The lines of a collection's table that declare its view.
+fn view_lines(name: &CollectionName, view: &PublishedView) -> String {
+    let mut lines = String::new();
+    if view.source != *name {
+        let _ = writeln!(lines, "source = {}", quoted(&view.source));
+    }
+    if let Some(tag) = view.tag.as_ref().and_then(|tag| toml::Value::try_from(tag).ok()) {
+        let _ = writeln!(lines, "type = {tag}");
+    }
+    lines + &format!("public = {}\n", list(&view.public))
 }
 
 fn quoted(item: &impl ToString) -> String {

@@ -45,7 +45,11 @@ impl Manifest {
     #[must_use]
     pub fn on_one_cluster(mut self) -> Self {
         self.clusters.clear();
-        self.services.values_mut().for_each(|service| service.cluster = None);
+        for (name, service) in &mut self.services {
+            service.cluster = None;
+            // Said outright, since the target may have a note that the service had moved away.
+            service.bucket.get_or_insert_with(|| name.clone());
+        }
         self
     }
 
@@ -126,7 +130,7 @@ struct CollectionTable {
 #[serde(deny_unknown_fields)]
 struct IndexTable {
     name: Spanned<IndexName>,
-    fields: Vec<IndexField>,
+    fields: Vec<String>,
     #[serde(default)]
     unique: bool,
 }
@@ -197,8 +201,11 @@ impl FromStr for Manifest {
             let mut collections = Vec::new();
             for (name, CollectionTable { source, tag, indexes, public, lockable }) in tables {
                 let index = |IndexTable { name, fields, unique }| {
-                    let shape =
-                        IndexShape::new(fields, unique).map_err(|e| at(name.span().start, e))?;
+                    let fields = fields.iter().map(|field| IndexField::from_declaration(field));
+                    let shape = fields
+                        .collect::<Result<_>>()
+                        .and_then(|fields| IndexShape::new(fields, unique))
+                        .map_err(|e| at(name.span().start, e))?;
                     Ok(IndexSpec { name: name.into_inner(), shape })
                 };
                 let indexes = indexes.into_iter().map(index).collect::<Result<_>>()?;
@@ -263,6 +270,10 @@ mod tests {
             (
                 index("name = 'i', fields = ['a[]', 'b[]']"),
                 "line 3: an index has at most one array field",
+            ),
+            (
+                index("name = 'i', fields = ['a DESC']"),
+                "line 3: \"a DESC\" would index a field of that very name: an index serves both directions",
             ),
             (index("name = 'i', fields = ['a..b']"), "line 3: \"a..b\" is not a field path"),
             (

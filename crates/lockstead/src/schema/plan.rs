@@ -14,8 +14,11 @@ use lockstead_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{CollectionSpec, Provision, TypeTag};
-use crate::stored::{self, Format};
+use super::{CollectionSpec, Declarers, Provision, TypeTag};
+use crate::{
+    manager::Wanted,
+    stored::{self, Format},
+};
 
 /// One piece of storage.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -202,13 +205,20 @@ pub(crate) struct PublishedView {
     pub source: CollectionName,
     pub tag: Option<TypeTag>,
     pub public: Vec<FieldPath>,
+    /// Where its publisher had the declaration from. Older records do not say.
+    #[serde(default, skip_serializing_if = "stored::is_default")]
+    pub by: Declarers,
 }
 
 impl PublishedView {
-    pub(crate) fn of(spec: &CollectionSpec) -> Self {
+    pub(crate) fn of(spec: &CollectionSpec, by: Declarers) -> Self {
         let mut public = spec.public.clone();
         public.sort();
-        Self { format: Format, source: spec.source.clone(), tag: spec.tag.clone(), public }
+        Self { format: Format, source: spec.source.clone(), tag: spec.tag.clone(), public, by }
+    }
+
+    fn shows_the_same_as(&self, other: &Self) -> bool {
+        (&self.source, &self.tag, &self.public) == (&other.source, &other.tag, &other.public)
     }
 }
 
@@ -226,9 +236,10 @@ pub(crate) fn lockable_key(source: &CollectionName) -> String {
 /// Every declared and every observed piece of storage, each before what depends on it.
 pub(crate) fn plan(
     provision: &Provision,
-    desired: &[&CollectionSpec],
+    wanted: &[Wanted],
     observed: &Actual,
 ) -> Result<Vec<Item>> {
+    let desired: Vec<_> = wanted.iter().map(|one| &one.spec).collect();
     let Observed { namespace, narrows_indexes, collections, unnameable } = &observed.storage;
     let sources: BTreeSet<_> =
         desired.iter().map(|spec| &spec.source).chain(collections.keys()).collect();
@@ -281,12 +292,12 @@ pub(crate) fn plan(
         }
         items.push(item);
 
-        let wanted = specs
+        let declared = specs
             .iter()
             .map(|spec| spec.physical_indexes(*narrows_indexes))
             .collect::<Result<Vec<_>>>()?;
         let indexes = existing.map_or(&[][..], |existing| &existing.indexes);
-        items.extend(plan_indexes(source, &wanted.concat(), indexes)?);
+        items.extend(plan_indexes(source, &declared.concat(), indexes)?);
         if let Some(existing) = existing {
             add_build(source, &mut items[first..], existing);
         }
@@ -300,17 +311,8 @@ pub(crate) fn plan(
                 observed,
             ));
         }
-        for spec in specs {
-            let key = view_key(&spec.name);
-            // A view that is no longer declared is published as empty, which withdraws it.
-            if !spec.public.is_empty() || observed.records.contains_key(&key) {
-                let view = PublishedView::of(spec);
-                let resource = Resource::PublicView {
-                    collection: spec.name.clone(),
-                    fields: view.public.clone(),
-                };
-                items.push(published(resource, key, stored::encode(&view), observed));
-            }
+        for one in wanted.iter().filter(|one| one.spec.source == *source) {
+            items.extend(plan_view(one, observed)?);
         }
     }
     for name in unnameable {
@@ -352,6 +354,37 @@ fn add_build(collection: &CollectionName, items: &mut [Item], existing: &Observe
     if let Some(first) = unbuilt.first_mut() {
         first.action = Some(Action::Step(step));
     }
+}
+
+/// The item for a collection's public view, if it has or needs one.
+///
+/// A view is withdrawn by publishing an empty one. A declaration without public fields does that only
+/// if it is from everywhere that the view was: a manifest's silence does not undo what code has said.
+fn plan_view(Wanted { spec, declarers }: &Wanted, observed: &Actual) -> Result<Option<Item>> {
+    let key = view_key(&spec.name);
+    let over = observed.records.get(&key).cloned();
+    let current: Option<PublishedView> = over.as_ref().map(stored::decode).transpose()?;
+    let view = PublishedView::of(spec, *declarers);
+    let resource = |view: &PublishedView| Resource::PublicView {
+        collection: spec.name.clone(),
+        fields: view.public.clone(),
+    };
+    let may_withdraw = |current: &PublishedView| {
+        current.public.is_empty() || current.by.any() && declarers.includes(current.by)
+    };
+    Ok(match current {
+        None if view.public.is_empty() => None,
+        Some(current) if current.shows_the_same_as(&view) => {
+            Some(Item::new(resource(&view), State::Ready, None))
+        }
+        Some(current) if view.public.is_empty() && !may_withdraw(&current) => {
+            Some(Item::new(resource(&current), State::Undeclared, None))
+        }
+        _ => {
+            let publish = Action::Publish { key, value: stored::encode(&view), over };
+            Some(Item::new(resource(&view), State::Missing, Some(publish)))
+        }
+    })
 }
 
 fn published(resource: Resource, key: String, value: String, observed: &Actual) -> Item {
@@ -430,6 +463,32 @@ fn plan_indexes(
 mod tests {
     use super::*;
 
+    fn declared(spec: &CollectionSpec) -> [Wanted; 1] {
+        [Wanted { spec: spec.clone(), declarers: Declarers::MANIFEST }]
+    }
+
+    #[test]
+    fn silence_withdraws_a_view_only_where_it_was_declared() {
+        let (manifest, code) = (Declarers::MANIFEST, Declarers::CODE);
+        let silent = CollectionSpec::new("beers".parse().unwrap());
+        let public = CollectionSpec { public: vec!["name".parse().unwrap()], ..silent.clone() };
+        for (published_by, declarers, expected) in [
+            (manifest, manifest, State::Missing),
+            (code, manifest.and(code), State::Missing),
+            (code, manifest, State::Undeclared),
+            (Declarers::SHARED, manifest.and(code), State::Undeclared),
+            (Declarers::NONE, manifest, State::Undeclared),
+        ] {
+            let key = view_key(&silent.name);
+            let value = stored::encode(&PublishedView::of(&public, published_by));
+            let record =
+                Record { key: key.clone(), version: lockstead_core::seam::Version(1), value };
+            let actual = Actual { records: [(key, record)].into(), ..Actual::default() };
+            let item = plan_view(&Wanted { spec: silent.clone(), declarers }, &actual).unwrap();
+            assert_eq!(item.unwrap().state, expected, "{published_by:?}, {declarers:?}");
+        }
+    }
+
     fn beers(fields: &[&str]) -> CollectionSpec {
         CollectionSpec::new("beers".parse().unwrap()).index("by_style", fields).unwrap()
     }
@@ -447,7 +506,7 @@ mod tests {
                 .collections
                 .insert(spec.name.clone(), ObservedCollection::keyed(vec![index]));
         }
-        let items = plan(&Provision::default(), &[spec], &actual).unwrap();
+        let items = plan(&Provision::default(), &declared(spec), &actual).unwrap();
         items
             .into_iter()
             .map(|item| (item.resource.to_string(), item.state, item.action.is_some()))
@@ -503,7 +562,7 @@ mod tests {
         };
         let mut actual = Actual::default();
         actual.storage.collections.insert(spec.name.clone(), existing);
-        let items = plan(&Provision::default(), &[&spec], &actual).unwrap();
+        let items = plan(&Provision::default(), &declared(&spec), &actual).unwrap();
         let actions: Vec<_> = items.into_iter().filter_map(|item| item.action).collect();
         let build = Step::BuildIndexes(spec.name, vec!["by_style".into(), "by_abv".into()]);
         assert_eq!(actions, [Action::Step(build)]);
@@ -514,7 +573,7 @@ mod tests {
         let provision = Provision { password_env: Some("P".into()), ..Provision::default() };
         let mut actual = Actual { user: Some(UserState::WithoutAccess), ..Actual::default() };
         actual.storage.namespace = NamespaceState::Absent;
-        let items = plan(&provision, &[&beers(&["style"])], &actual).unwrap();
+        let items = plan(&provision, &declared(&beers(&["style"])), &actual).unwrap();
         let names: Vec<_> = items.iter().map(|item| item.resource.to_string()).collect();
         assert_eq!(names, ["namespace", "collection", "index by_style (style)", "user"]);
     }

@@ -7,9 +7,10 @@ use lockstead_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::CollectionSpec;
+use super::{CollectionSpec, Declarers};
 use crate::{
     Collection, Service,
+    manager::Wanted,
     stored::{self, Format},
 };
 
@@ -69,7 +70,7 @@ impl Service {
             );
             if let Outcome::Applied(_) = write.await? {
                 let collection = self.redeclare(whole);
-                self.keeper().republish(collection.spec()).await?;
+                self.keeper().republish(collection.spec(), collection.known.declarers).await?;
                 return Ok(collection);
             }
         }
@@ -77,15 +78,45 @@ impl Service {
 
     /// [Adopts](Self::adopt) every collection that has been declared for all.
     pub async fn adopt_all(&self) -> Result<()> {
-        let mut pages = stored::pages(self.backend(), self.namespace(), KEYS, 128);
-        while let Some(page) = pages.try_next().await? {
-            for record in page {
-                if let Declaration { spec: Some(spec), .. } = stored::decode(&record)? {
-                    self.redeclare(self.over_manifest(&spec)?);
-                }
-            }
+        for spec in self.shared_declarations().await? {
+            self.redeclare(self.over_manifest(&spec)?);
         }
         Ok(())
+    }
+
+    /// Withdraws a [declaration for all](Self::declare_for_all), and says whether there was one. Its
+    /// storage stays until it is [pruned](Self::prune).
+    pub async fn withdraw_declaration(&self, name: &str) -> Result<bool> {
+        let key = declaration_key(&name.parse()?);
+        let existed = stored::fetch(self.backend(), self.namespace(), &key).await?.is_some();
+        if existed {
+            let _ = self.backend().write(|b| b.delete_record(self.namespace(), &key, None)).await?;
+        }
+        Ok(existed)
+    }
+
+    async fn shared_declarations(&self) -> Result<Vec<CollectionSpec>> {
+        let records: Vec<_> =
+            stored::pages(self.backend(), self.namespace(), KEYS, 128).try_concat().await?;
+        let specs = records.iter().map(|record| Ok(stored::decode::<Declaration>(record)?.spec));
+        specs.filter_map(Result::transpose).collect()
+    }
+
+    /// What this process declares together with what has been declared for all, which it does not
+    /// adopt by this. Where the two disagree, this process's declaration counts.
+    pub(crate) async fn declared_or_shared(&self) -> Result<Vec<Wanted>> {
+        let mut wanted = self.declared();
+        for mut shared in self.shared_declarations().await? {
+            let Some(own) = wanted.iter_mut().find(|own| own.spec.name == shared.name) else {
+                wanted.push(Wanted { spec: shared, declarers: Declarers::SHARED });
+                continue;
+            };
+            shared.public.retain(|_| own.spec.public.is_empty());
+            if let Ok(spec) = own.spec.extended(&shared) {
+                *own = Wanted { spec, declarers: own.declarers.and(Declarers::SHARED) };
+            }
+        }
+        Ok(wanted)
     }
 
     /// A collection, with whatever has been [declared for all](Self::declare_for_all) about it.

@@ -27,6 +27,39 @@ pub struct CollectionSpec {
     pub lockable: bool,
 }
 
+/// Where a process has its declaration of a collection from. With none, it only uses the collection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Declarers {
+    pub manifest: bool,
+    pub code: bool,
+    /// A declaration that is kept in the store, such as one that was made over HTTP.
+    pub shared: bool,
+}
+
+impl Declarers {
+    pub(crate) const NONE: Self = Self { manifest: false, code: false, shared: false };
+    pub(crate) const MANIFEST: Self = Self { manifest: true, ..Self::NONE };
+    pub(crate) const CODE: Self = Self { code: true, ..Self::NONE };
+    pub(crate) const SHARED: Self = Self { shared: true, ..Self::NONE };
+
+    pub(crate) fn any(self) -> bool {
+        self != Self::NONE
+    }
+
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            manifest: self.manifest || other.manifest,
+            code: self.code || other.code,
+            shared: self.shared || other.shared,
+        }
+    }
+
+    pub(crate) fn includes(self, other: Self) -> bool {
+        self.and(other) == self
+    }
+}
+
 /// A top-level field that says which type a document is, such as Spring Data's `_class`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -95,7 +128,8 @@ impl CollectionSpec {
     }
 
     fn with_index(mut self, name: &str, fields: &[&str], unique: bool) -> Result<Self> {
-        let fields = fields.iter().map(|field| field.parse()).collect::<Result<_>>()?;
+        let fields =
+            fields.iter().copied().map(IndexField::from_declaration).collect::<Result<_>>()?;
         self.indexes
             .push(IndexSpec { name: name.parse()?, shape: IndexShape::new(fields, unique)? });
         Ok(self)

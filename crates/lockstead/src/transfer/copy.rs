@@ -3,7 +3,7 @@
 //! It keeps no notes: what the target already has is compared and left, so it resumes after any
 //! interruption. The source is read twice, and must read the same both times.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use lockstead_core::{
@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::{
     Collection, Service, grants, lock,
     manager::Wanted,
-    schema::StoredCollection,
+    schema::{Declarers, StoredCollection},
     stored::{self, Format},
 };
 
@@ -108,7 +108,9 @@ impl Service {
     ///
     /// The target may hold part of an earlier copy. Any other document in those collections is a
     /// [`Conflict`](ErrorKind::Conflict) before anything is written, unless `replaces`, which
-    /// overwrites or deletes it.
+    /// overwrites or deletes it. The same goes for runs. Other collections and their views stay.
+    ///
+    /// A service that has nothing stored is [`NotFound`](ErrorKind::NotFound).
     pub async fn copy_to(
         &self,
         target: &Self,
@@ -116,8 +118,16 @@ impl Service {
         progress: impl FnMut(CopyProgress<'_>) + Send,
     ) -> Result<Copied> {
         let _dependents = (self.dependent(), target.dependent());
-        let copy =
-            Copy { source: self, target, replaces, is_distinct: false, progress }.run().await;
+        let copy = Copy {
+            source: self,
+            target,
+            replaces,
+            is_distinct: false,
+            spared: HashSet::new(),
+            progress,
+        }
+        .run()
+        .await;
         copy.map_err(|error| error.context(format_args!("copying `{}`", self.name())))
     }
 
@@ -138,6 +148,8 @@ struct Copy<'a, P> {
     target: &'a Service,
     replaces: bool,
     is_distinct: bool,
+    /// The target's records about collections that the source does not have.
+    spared: HashSet<String>,
     progress: P,
 }
 
@@ -151,13 +163,18 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
             )));
         }
         let names: Vec<_> = inventory.collections.iter().map(|one| one.spec.name.clone()).collect();
+        if names.is_empty() {
+            self.check_source_is_meant().await?;
+        }
+        #[cfg(feature = "embedded")]
+        self.restrict_target().await?;
         let mut copied = Copied::default();
         let wanted = storage(inventory.collections, &mut copied.left_out);
         let mut resumed = Vec::new();
         for Wanted { spec, .. } in &wanted {
             resumed.push(self.clear_the_way(&spec.name).await?);
         }
-        self.clear_records().await?;
+        self.clear_records(&names).await?;
         self.target.keeper().ready(&wanted, false).await?;
         self.check_distinct().await?;
 
@@ -182,13 +199,41 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
                 (self.tally(source, &spec.name).await?, self.tally(target, &spec.name).await?);
             verify(&format!("`{}`", spec.name), tally, now, copy)?;
         }
-        let (now, copy) = (tally_records(self.source).await?, tally_records(self.target).await?);
+        let (now, copy) =
+            (self.tally_records(self.source).await?, self.tally_records(self.target).await?);
         verify("its runs and views", records, now, copy)?;
         if !self.source.observe_all().await?.collections.keys().eq(&names) {
             return Err(changed("its collections"));
         }
         lock::carry_floor(self.source.table(), self.target.table()).await?;
         Ok(copied)
+    }
+
+    /// A mistyped store or environment reads as a service without collections and runs. It may have
+    /// had a lock taken in it by the same mistake, so that is no reason to remove anything.
+    async fn check_source_is_meant(&mut self) -> Result<()> {
+        let (source, namespace) = (self.source, self.source.namespace());
+        if source.records().try_next().await?.is_some() {
+            return Ok(());
+        }
+        let is_used = lock::has_any_record(source.table()).await?;
+        if is_used && self.target.records().try_next().await?.is_none() {
+            return Ok(());
+        }
+        let fault =
+            format!("the source has no collections or runs in {namespace}, so nothing was copied");
+        Err(Error::new(
+            ErrorKind::NotFound,
+            format!("{fault}; check the store and the environment"),
+        ))
+    }
+
+    #[cfg(feature = "embedded")]
+    async fn restrict_target(&self) -> Result<()> {
+        use crate::replica::journal_of;
+        let Some(target) = journal_of(self.target.backend()) else { return Ok(()) };
+        let source = journal_of(self.source.backend());
+        target.restrict_to(source.map(|source| source.path().to_owned())).await
     }
 
     /// Two URLs can name one store, and whoever believes in that copy deletes the only one.
@@ -238,12 +283,18 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         Ok(documents > 0)
     }
 
-    async fn clear_records(&mut self) -> Result<()> {
+    async fn clear_records(&mut self, collections: &[CollectionName]) -> Result<()> {
         let (source, target) = (self.source, self.target);
         let mut records = target.records();
         while let Some((key, value)) = records.try_next().await? {
             let original = stored::fetch(source.backend(), source.namespace(), &key).await?;
-            if original.and_then(|record| grants::dropped(&key, &record.value)) != Some(value) {
+            let is_of_another = collection_of(&key)
+                .is_some_and(|name| collections.iter().all(|copied| copied.as_str() != name));
+            if original.is_none() && is_of_another {
+                self.spared.insert(key);
+            } else if original.and_then(|record| grants::dropped(&key, &record.value))
+                != Some(value)
+            {
                 self.permit_removal(&format!("the record {key:?}")).await?;
                 let _ = target
                     .backend()
@@ -287,6 +338,18 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         Ok(tally)
     }
 
+    async fn tally_records(&mut self, service: &Service) -> Result<Tally> {
+        let (mut records, mut tally) = (service.records(), Tally::default());
+        while let Some((key, value)) = records.try_next().await? {
+            if let Some(value) =
+                grants::dropped(&key, &value).filter(|_| !self.spared.contains(&key))
+            {
+                tally.add(digest([key.as_bytes(), value.as_bytes()]), 0);
+            }
+        }
+        Ok(tally)
+    }
+
     async fn tally(&mut self, service: &Service, name: &CollectionName) -> Result<Tally> {
         let (mut batches, mut tally) = (batches(&service.physical(name)).await?, Tally::default());
         while let Some(batch) = batches.try_next().await? {
@@ -316,19 +379,14 @@ fn storage(collections: Vec<StoredCollection>, left_out: &mut Vec<String>) -> Ve
         for index in spec.indexes.iter_mut().filter(|index| !index.shape.unique) {
             index.shape.unique_among.clear();
         }
-        wanted.push(Wanted { spec, is_declared: false });
+        wanted.push(Wanted { spec, declarers: Declarers::NONE });
     }
     wanted
 }
 
-async fn tally_records(service: &Service) -> Result<Tally> {
-    let add = async |mut tally: Tally, (key, value): (String, String)| {
-        if let Some(value) = grants::dropped(&key, &value) {
-            tally.add(digest([key.as_bytes(), value.as_bytes()]), 0);
-        }
-        Ok(tally)
-    };
-    service.records().try_fold(Tally::default(), add).await
+/// The collection that a record such as `schema/view/beers` is about.
+fn collection_of(key: &str) -> Option<&str> {
+    Some(key.strip_prefix("schema/")?.split_once('/')?.1)
 }
 
 fn verify(what: &str, copied: Tally, source: Tally, target: Tally) -> Result<()> {

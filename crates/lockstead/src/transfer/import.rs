@@ -9,7 +9,7 @@ use lockstead_core::{
 };
 use tokio::sync::mpsc;
 
-use super::{decoded, reader::JsonReader};
+use super::format::{Place, Source};
 use crate::{Collection, schema::CollectionSpec};
 
 const BATCH_DOCUMENTS: usize = 10_000;
@@ -93,7 +93,7 @@ impl From<ImportFailure> for Error {
 }
 
 struct Parsed {
-    line: u64,
+    place: Place,
     key: Key,
     body: Body,
 }
@@ -106,8 +106,8 @@ enum Fate {
 }
 
 impl Collection {
-    /// Imports a JSON array or JSON lines, Extended JSON included, and calls `progress` after each
-    /// batch. `input` is read on a thread of its own.
+    /// Imports a JSON array, JSON lines or a `mongodump`'s BSON, plain or in gzip, and calls `progress`
+    /// after each batch. `input` is read on a thread of its own.
     pub async fn import(
         &self,
         input: impl Read + Send + 'static,
@@ -152,20 +152,23 @@ impl Collection {
 
 /// Sends batches, then `None` or the error that ended the file.
 fn parse(
-    input: impl Read,
+    input: impl Read + 'static,
     spec: &CollectionSpec,
     key_field: Option<&FieldPath>,
     batches: &mpsc::Sender<Result<Option<Vec<Parsed>>>>,
 ) {
-    let mut reader = JsonReader::new(decoded(input));
+    let mut reader = match Source::open(input) {
+        Ok(reader) => reader,
+        Err(error) => return drop(batches.blocking_send(Err(error))),
+    };
     let (mut batch, mut bytes, mut ordinal) = (Vec::new(), 0, 0);
     let ending = loop {
         ordinal += 1;
         let next = reader.next().and_then(|next| {
-            let Some((line, json)) = next else { return Ok(None) };
-            let (key, body) = identify(json, spec, key_field, ordinal)
-                .map_err(|e| e.context(format!("line {line}")))?;
-            Ok(Some(Parsed { line, key, body }))
+            let Some((place, json)) = next else { return Ok(None) };
+            let (key, body) =
+                identify(json, spec, key_field, ordinal).map_err(|e| e.context(place))?;
+            Ok(Some(Parsed { place, key, body }))
         });
         let Ok(Some(document)) = next else { break next.map(|_| None) };
         bytes += document.body.as_str().len();
@@ -229,13 +232,13 @@ impl Run<'_> {
         let mut stuck = 0;
         while let Some(first) = batch.first() {
             let (done, refusal) = self.load(batch, &fates).await?;
-            let line = batch.get(done).unwrap_or(first).line;
+            let place = batch.get(done).unwrap_or(first).place;
             batch = &batch[done..];
             // A key can be taken and freed again between a look and a write, but not for ever.
             stuck = if done == 0 { stuck + 1 } else { 0 };
             match refusal {
                 Some(error) if error.kind() != ErrorKind::Conflict || stuck > 3 => {
-                    return Err(error.context(format!("line {line}")));
+                    return Err(error.context(place));
                 }
                 _ if batch.is_empty() => {}
                 // The store only paused, so the remaining fates stand.
@@ -282,7 +285,7 @@ impl Run<'_> {
         let keys = batch.iter().map(|document| &document.key);
         let mut taken = self.collection.digests(keys, |found| digest(&found.body)).await?;
         let mut fates = Vec::new();
-        for Parsed { line, key, body } in batch {
+        for Parsed { place, key, body } in batch {
             fates.push(match taken.get(key) {
                 None => Fate::Store,
                 Some(stored) if *stored == digest(body) => Fate::Unchanged,
@@ -293,7 +296,7 @@ impl Run<'_> {
                     let advice = "choose --on-conflict skip or replace";
                     return Err(Error::new(
                         ErrorKind::Conflict,
-                        format!("line {line}: the key {key} {fault}; {advice}"),
+                        format!("{place}: the key {key} {fault}; {advice}"),
                     ));
                 }
                 Some(_) => break,
@@ -305,11 +308,11 @@ impl Run<'_> {
 
     /// The way that waits for document locks and spares other types' documents.
     async fn replace_one_by_one(&mut self, batch: &[Parsed]) -> Result<()> {
-        for Parsed { line, key, body } in batch {
+        for Parsed { place, key, body } in batch {
             self.collection.write(key.clone(), Expect::Anything, body.clone()).await.map_err(
                 |error| {
                     self.in_doubt = u64::from(error.is_in_doubt());
-                    error.context(format!("line {line}"))
+                    error.context(place)
                 },
             )?;
             self.imported.stored += 1;

@@ -1,6 +1,8 @@
 //! Import, export and copy. All stream, so memory does not grow with the data.
 
 mod copy;
+mod dump;
+mod format;
 mod import;
 mod reader;
 

@@ -114,7 +114,7 @@ impl<R: Read> JsonReader<R> {
         self.buffer.drain(..std::mem::take(&mut self.start));
         let wanted = self.buffer.len().max(CHUNK_BYTES).min(MAX_TEXT_BYTES + 1 - self.buffer.len());
         let read = self.input.by_ref().take(wanted as u64).read_to_end(&mut self.buffer);
-        Ok(read.map_err(|e| Error::invalid(format!("cannot read the input: {e}")))? > 0)
+        Ok(read.map_err(super::format::unreadable)? > 0)
     }
 
     fn consume(&mut self, length: usize) {
@@ -129,6 +129,18 @@ impl<R: Read> JsonReader<R> {
         Error::invalid(format!("line {}, column {}: {fault}", self.line, self.column + 1))
     }
 
+    /// Whether the line of an error has a value such as `ObjectId("…")`.
+    fn has_shell_syntax(&self, error: &serde_json::Error) -> bool {
+        let mut lines = self.buffer[self.start..].split(|byte| *byte == b'\n');
+        let line = lines.nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+        let rest = String::from_utf8_lossy(&rest[..rest.len().min(40)]);
+        error.is_syntax()
+            && ["ObjectId(", "ISODate(", "NumberLong(", "NumberInt("]
+                .iter()
+                .any(|call| rest.contains(call))
+    }
+
     fn syntax_error(&self, error: &serde_json::Error) -> Error {
         let message = error.to_string();
         let fault = match message.rsplit_once(" at line ").map_or(&*message, |(fault, _)| fault) {
@@ -137,6 +149,9 @@ impl<R: Read> JsonReader<R> {
             }
             "invalid unicode code point" => {
                 "the text is not valid UTF-8; save the file as UTF-8".to_owned()
+            }
+            _ if self.has_shell_syntax(error) => {
+                "this is the mongo shell's syntax, and not JSON; export with mongoexport".to_owned()
             }
             fault if error.is_data() => fault.to_owned(),
             fault => format!("broken JSON: {fault}"),
@@ -205,6 +220,7 @@ mod tests {
             ),
             (b"[{},\n{}", "line 2, column 3: the file ends before"),
             (b"{}\n{\"a\":\"x", "line 2, column 1: the file ends inside"),
+            (b"{\"_id\": ObjectId(\"5\")}", "line 1, column 9: this is the mongo shell's syntax"),
             (b"[{},\n5]", "line 2, column 1: expected a document"),
             (b"{},\n{}", "line 1, column 3: documents separated by commas"),
             (b"{\"a\":\"\xe9\"}", "not valid UTF-8"),

@@ -32,6 +32,9 @@ pub enum Consequence {
     Continue,
     /// No further attempt, and the run stops.
     Stop,
+    /// The work never began, so this was no attempt. The task is ready again, even if it is not
+    /// idempotent, and the worker should pause before it claims another.
+    NotStarted,
 }
 
 impl Failure {
@@ -148,7 +151,7 @@ impl Attempt {
         match workflows.renew_lease(self.fence(), progress).await {
             Ok(valid_for) => deadline.extend_to(self.0.times_out.min(sent + valid_for)),
             Err(error) => {
-                if error.kind() == ErrorKind::LockLost {
+                if error.kind() == ErrorKind::LockLost || error.ends_holds() {
                     deadline.cut_short();
                 }
                 return Err(error);

@@ -17,7 +17,7 @@ use super::{
     transition::{Answer, Request, Wish, deposed},
 };
 use crate::{
-    lock::{Fence, LockId, LockTable, check_lease, grace},
+    lock::{Fence, LockId, check_lease, grace},
     stored::{self, random_id},
 };
 
@@ -163,7 +163,7 @@ impl Workflows {
         loop {
             let offered = engine.offered.notified();
             if engine.table.is_closed() {
-                return Err(LockTable::closed());
+                return Err(Error::shut_down());
             }
             let offer = engine.board().take(&claimant.kind, engine.wall());
             match offer {

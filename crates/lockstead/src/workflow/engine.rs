@@ -116,7 +116,7 @@ impl Engine {
         let replies = requests.map(|request| {
             let (reply, answer) = oneshot::channel();
             board.cell(live).queue.push(Pending { request, reply: Some(reply) });
-            async { answer.await.unwrap_or_else(|_| Err(LockTable::closed())) }
+            async { answer.await.unwrap_or_else(|_| Err(Error::shut_down())) }
         });
         self.drive(&mut board, live);
         replies

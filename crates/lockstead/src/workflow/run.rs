@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstead_core::{Error, ErrorKind, Result, suggestion};
+use lockstead_core::{Error, ErrorKind, MemoryAccount, Reservation, Result, suggestion, value};
 use serde_json::Value;
 
 use super::{RunState, RunStatus, Workflows, lifecycle::Snapshot};
@@ -79,10 +79,19 @@ impl Run {
 
     /// Every result so far, by task.
     pub async fn results(&self) -> Result<BTreeMap<String, Value>> {
+        self.results_within(&mut MemoryAccount::default().empty()).await
+    }
+
+    /// The same [results](Self::results), with a reservation that grows to cover them and their text.
+    pub async fn results_within(
+        &self,
+        memory: &mut Reservation,
+    ) -> Result<BTreeMap<String, Value>> {
         let (engine, mut results) = (self.workflows.engine(), BTreeMap::new());
         let run = engine.snapshot(&self.id, false).await?;
         for (task, slot) in run.plan.tasks().iter().zip(&run.state().tasks) {
             let result = engine.result(run.plan.definition.root, slot).await?;
+            memory.grow(3 * result.as_ref().map_or(0, value::size))?;
             results.extend(result.map(|result| (task.id.clone(), result)));
         }
         Ok(results)

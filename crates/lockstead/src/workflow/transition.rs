@@ -131,9 +131,7 @@ impl Live {
             }
             Request::Unclaim(token) => {
                 if let Some((place, _)) = self.claim_mut(*token) {
-                    let slot = &mut self.tasks[place];
-                    slot.make_ready(&plan.tasks()[place], Duration::ZERO, wall);
-                    (slot.attempts, slot.started) = (slot.attempts.saturating_sub(1), None);
+                    self.tasks[place].give_back(&plan.tasks()[place], wall);
                 }
                 Ok(Answer::Nothing)
             }
@@ -220,11 +218,15 @@ impl Live {
                     wall,
                 );
             }
+            Err(Failure { message, consequence: Consequence::NotStarted }) => {
+                slot.error = Some(shortened(message));
+                slot.give_back(task, wall);
+            }
             Err(Failure { message, consequence }) => {
                 let stops = match consequence {
-                    Consequence::Retry | Consequence::GiveUp => task.on_failure == OnFailure::Stop,
                     Consequence::Continue => false,
                     Consequence::Stop => true,
+                    _ => task.on_failure == OnFailure::Stop,
                 };
                 let may_retry = *consequence == Consequence::Retry;
                 slot.fail(task, message, may_retry, Stage::Failed { stops }, wall);
@@ -352,6 +354,13 @@ impl Slot {
         // One that need not wait must not depend on the clock of whoever claims it.
         let due = if wait.is_zero() { 0 } else { millis(wall + wait) };
         self.stage = Stage::Ready { kind: task.task_type(), priority: task.priority, due };
+    }
+
+    /// Undoes a claim whose work never began.
+    fn give_back(&mut self, task: &Task, wall: Duration) {
+        self.make_ready(task, Duration::ZERO, wall);
+        self.attempts = self.attempts.saturating_sub(1);
+        self.started = None;
     }
 
     fn close(&mut self, stage: Stage, wall: Duration) {

@@ -17,6 +17,9 @@ pub const MAX_CONCURRENCY: usize = 4096;
 /// How long a worker waits before it asks a failing store again.
 const RETRY: Duration = Duration::from_millis(500);
 
+/// How long a worker waits after it could not start a task.
+const NOT_STARTED_PAUSE: Duration = Duration::from_secs(1);
+
 type Ending = Result<Value, Failure>;
 type Handler = Arc<dyn Fn(Attempt) -> BoxFuture<'static, Ending> + Send + Sync>;
 
@@ -121,6 +124,7 @@ impl Worker {
         let mut ending = tokio::select! {
             () = stop => Ok(()),
             () = dependent.stopping() => Ok(()),
+            error = self.workflows.0.backend().failure() => Err(error),
             Some(Ok(failed)) = hands.join_next() => failed,
         };
         draining.send_replace(true);
@@ -154,8 +158,15 @@ impl Hand {
                 claimed => claimed?,
             };
             while let Some(attempt) = next.take() {
-                if let Some(ending) = self.execute(&attempt).await {
-                    next = self.report(&attempt, ending).await?;
+                match self.execute(&attempt).await {
+                    Some(Err(failure)) if failure.consequence == Consequence::NotStarted => {
+                        tracing::warn!("{}; the task is given back", failure.message);
+                        self.report(&attempt, Err(failure), false).await?;
+                        // Other workers get a chance at it.
+                        self.workflows.engine().table.sleep(NOT_STARTED_PAUSE).await;
+                    }
+                    Some(ending) => next = self.report(&attempt, ending, true).await?,
+                    None => {}
                 }
             }
         }
@@ -184,6 +195,10 @@ impl Hand {
         let ended = tokio::select! {
             biased;
             () = attempt.lost() => None,
+            _ = table.backend.failure() => {
+                shared.deadline.cut_short();
+                None
+            }
             ended = work.join_next() => ended,
             never = renew => never,
         };
@@ -208,9 +223,14 @@ impl Hand {
     }
 
     /// Records an ending, however long the store is away. Returns the next attempt, if that came with it.
-    async fn report(&self, attempt: &Attempt, mut ending: Ending) -> Result<Option<Attempt>> {
+    async fn report(
+        &self,
+        attempt: &Attempt,
+        mut ending: Ending,
+        wants_next: bool,
+    ) -> Result<Option<Attempt>> {
         loop {
-            let next = (!*self.draining.borrow()).then_some(&self.claimant);
+            let next = (wants_next && !*self.draining.borrow()).then_some(&self.claimant);
             match self.workflows.complete_and_claim(attempt.fence(), &ending, next).await {
                 Err(error) if error.is_transient() => drop(self.pause(&error).await),
                 Err(error) if error.kind() == ErrorKind::Invalid && ending.is_ok() => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lockstead::{
-    Error, Result,
+    Environment, Error, Result,
     election::{KubeLease, kubernetes::check_lease_name},
 };
 
@@ -11,7 +11,7 @@ use crate::arguments::Qualified;
 
 #[derive(clap::Args)]
 pub struct Kubernetes {
-    /// Use the Kubernetes Lease named SERVICE.NAME. `run` fences a store only if one is named
+    /// Use the Kubernetes Lease named SERVICE.NAME, with a suffix outside `main`. `run` fences a store only if one is named
     #[arg(long)]
     kubernetes: bool,
     /// Use the Lease of this name instead, such as one that other programs compete for
@@ -23,16 +23,25 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
+    pub fn is_used(&self) -> bool {
+        self.kubernetes
+    }
+
+    pub fn has_own_name(&self) -> bool {
+        self.lease_name.is_some()
+    }
+
     /// The Lease, if the election is held on one.
     pub async fn seat(
         &self,
         election: &Qualified<String>,
+        environment: &Environment,
         ttl: Duration,
     ) -> Result<Option<KubeLease>> {
         if !self.kubernetes {
             return Ok(None);
         }
-        let name = self.lease_name.clone().map_or_else(|| lease_name(election), Ok)?;
+        let name = self.lease_name.clone().map_or_else(|| lease_name(election, environment), Ok)?;
         let mut builder = KubeLease::builder(name).lease(ttl);
         if let Some(namespace) = &self.namespace {
             builder = builder.namespace(namespace);
@@ -42,8 +51,9 @@ impl Kubernetes {
 }
 
 /// A service's name has no dot and nothing is rewritten, so two elections never share a Lease.
-fn lease_name(election: &Qualified<String>) -> Result<String> {
-    let name = format!("{}.{}", election.service, election.name);
+fn lease_name(election: &Qualified<String>, environment: &Environment) -> Result<String> {
+    let suffix = environment.tag().map(|tag| format!(".env-{tag}")).unwrap_or_default();
+    let name = format!("{}.{}{suffix}", election.service, election.name);
     check_lease_name(&name)
         .map_err(|error| Error::invalid(format!("{error}; or choose one with --lease-name")))?;
     Ok(name)

@@ -1,6 +1,6 @@
 //! `lockstead elect run`.
 
-use std::{ffi::OsString, time::Duration};
+use std::time::Duration;
 
 use lockstead::{Environment, election::Election};
 
@@ -9,7 +9,7 @@ use crate::{
     arguments::Qualified,
     context::Options,
     failure::Outcome,
-    supervise::{self, Ending, Signals, supervise},
+    supervise::{self, Ending, Job, Signals, supervise},
 };
 
 #[derive(clap::Args)]
@@ -20,14 +20,14 @@ pub struct Args {
     #[arg(long, default_value = "45s", value_parser = humantime::parse_duration, value_name = "DURATION")]
     ttl: Duration,
     #[command(flatten)]
-    kubernetes: Kubernetes,
-    #[arg(last = true, required = true)]
-    command: Vec<OsString>,
+    pub kubernetes: Kubernetes,
+    #[command(flatten)]
+    job: Job,
 }
 
 impl Args {
     pub async fn run(self, options: Options) -> Outcome {
-        let seat = self.kubernetes.seat(&self.election, self.ttl).await?;
+        let seat = self.kubernetes.seat(&self.election, &options.env, self.ttl).await?;
         let outcome = match seat.clone() {
             // The default store is a local file, which would fence nothing across pods.
             Some(seat) if options.store.is_none() => {
@@ -60,7 +60,7 @@ impl Args {
         let mut signals = Signals::listen().await?;
         loop {
             let leadership = signals.interrupt(election.campaign()).await??;
-            match supervise(&self.command, environment, &*leadership, &mut signals).await? {
+            match supervise(&self.job, environment, &*leadership, &mut signals).await? {
                 Ending::Exited(outcome) => {
                     if let Err(error) = leadership.resign().await {
                         tracing::warn!("{error}");

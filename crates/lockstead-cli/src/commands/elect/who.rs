@@ -14,12 +14,14 @@ pub struct Args {
     #[arg(value_name = "SERVICE/NAME")]
     election: Qualified<String>,
     #[command(flatten)]
-    kubernetes: Kubernetes,
+    pub kubernetes: Kubernetes,
 }
 
 impl Args {
     pub async fn run(self, options: Options) -> Outcome {
-        if let Some(seat) = self.kubernetes.seat(&self.election, DEFAULT_LEASE).await? {
+        if let Some(seat) =
+            self.kubernetes.seat(&self.election, &options.env, DEFAULT_LEASE).await?
+        {
             return self.show(Election::on(seat), options.json).await;
         }
         options

@@ -1,9 +1,6 @@
 //! `lockstead lock run`.
 
-use std::{
-    ffi::OsString,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use lockstead::{
     Error, ErrorKind,
@@ -14,7 +11,7 @@ use crate::{
     arguments::Qualified,
     context::Context,
     failure::Outcome,
-    supervise::{Ending, Signals, supervise},
+    supervise::{Ending, Job, Signals, supervise},
 };
 
 #[derive(clap::Args)]
@@ -36,8 +33,8 @@ pub struct Args {
     /// Take one of N places
     #[arg(long, value_name = "N")]
     permits: Option<u32>,
-    #[arg(last = true, required = true)]
-    command: Vec<OsString>,
+    #[command(flatten)]
+    job: Job,
 }
 
 impl Args {
@@ -55,10 +52,11 @@ impl Args {
         let mut signals = Signals::listen().await?;
         let guard = signals.interrupt(acquire(&lock, self.wait.unwrap_or(Duration::MAX))).await??;
         // Closing the store releases the lock.
-        match supervise(&self.command, &context.environment, &guard, &mut signals).await? {
+        match supervise(&self.job, &context.environment, &guard, &mut signals).await? {
             Ending::Exited(outcome) => outcome,
             Ending::Lost { .. } => {
-                let cause = "its lease or maximum hold ran out, or somebody broke it";
+                let cause =
+                    "its lease or maximum hold ran out, somebody broke it, or the store has gone";
                 let message = format!(
                     "lost the lock {:?} and stopped the command: {cause}",
                     self.lock.to_string()

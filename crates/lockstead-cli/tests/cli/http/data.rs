@@ -8,6 +8,7 @@ use crate::{Cases, shell::Shell};
 
 pub const CASES: Cases = named![
     http_writes_are_conditional_and_numbers_exact,
+    http_conditions_are_honoured_or_refused,
     http_services_see_only_each_others_public_fields,
     http_pages_are_bounded_by_their_rows_and_not_by_hidden_fields,
     http_declarations_reach_every_instance,
@@ -27,7 +28,7 @@ fn http_writes_are_conditional_and_numbers_exact(shell: &Shell) {
     };
     let numbers =
         json!({ "_id": "a/b", "n": 9007199254740993_i64, "limits": [i64::MIN, i64::MAX] });
-    put(("If-Match", "*"), &numbers).fails(412, "ETag");
+    put(("If-Match", "*"), &numbers).fails(412, "does not exist");
     let etag = put(("If-None-Match", "*"), &numbers).etag.unwrap();
     put(("If-None-Match", "*"), &numbers).fails(412, "already exists");
     let read = api.own("GET collections/items/documents/a%2Fb", NULL);
@@ -59,6 +60,50 @@ fn http_writes_are_conditional_and_numbers_exact(shell: &Shell) {
     );
     api.own("DELETE collections/items/documents/1?json_key=true", NULL).is(204);
     api.own("DELETE collections/items/documents/2", NULL).fails(404, "no such document");
+}
+
+fn http_conditions_are_honoured_or_refused(shell: &Shell) {
+    let api = Api::start(shell, "");
+    let send = |method: &str, header: (&str, &str)| {
+        let body = if method == "PUT" {
+            json!({ "n": rand::random::<u32>() }).to_string()
+        } else {
+            String::new()
+        };
+        api.send(
+            "catalog",
+            &format!("{method} catalog/collections/items/documents/k"),
+            &[header],
+            body,
+        )
+    };
+    send("DELETE", ("If-Match", "*")).is(412);
+    send("PUT", ("If-None-Match", "*")).is(204);
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| (0..5).for_each(|_| drop(send("PUT", ("If-Match", "*")).is(204))));
+        }
+    });
+    let etag = send("GET", ("If-Match", "*")).etag.unwrap();
+    let unchanged = send("GET", ("If-None-Match", &format!("W/{etag}")));
+    assert_eq!((unchanged.status, unchanged.etag), (304, Some(etag.clone())));
+    send("PUT", ("If-Match", &format!("W/{etag}"))).is(204);
+    send("GET", ("If-None-Match", &etag)).is(200);
+    send("GET", ("If-Match", &etag)).fails(412, "ETag");
+    send("PUT", ("If-Unmodified-Since", "Sat, 01 Jan 2000 00:00:00 GMT"))
+        .fails(400, "cannot be conditional");
+
+    api.own("PUT collections/items/documents/k?fence=x", json!({})).fails(400, "Lockstead-Fence");
+    api.own("POST locks/l/acquire?env=feature", NULL).fails(400, "no query parameter `env`");
+    api.own("GET runs/r?wait=5", NULL).fails(400, "it takes `wait_ms`");
+    let grant = api.own("POST locks/l/acquire", NULL).is(200);
+    api.own("POST locks/l/release", json!({ "token": grant["token"] })).is(204);
+    let fence = [("Lockstead-Fence", grant["fence"].as_str().unwrap())];
+    let commit = json!({ "writes": [{ "op": "delete", "collection": "items", "key": "k" }] });
+    api.send("catalog", "POST catalog/commit", &fence, commit.to_string()).is(410);
+    api.send("catalog", "POST catalog/runs/r/cancel", &fence, String::new()).is(400);
+    api.own("PUT collections/c", json!({ "indexes": [{ "name": "i", "fields": ["total DESC"] }] }))
+        .fails(400, "both directions");
 }
 
 fn http_services_see_only_each_others_public_fields(shell: &Shell) {

@@ -3,6 +3,7 @@
 mod coordination;
 mod dashboard;
 mod data;
+mod limits;
 mod operation;
 mod peers;
 
@@ -23,9 +24,16 @@ use crate::{
 pub const ON_EACH_STORE: [Cases; 2] = [data::CASES, coordination::CASES];
 
 pub fn add(suite: &mut Suite) {
-    for (name, case) in [operation::CASES, coordination::EMBEDDED_CASES].concat() {
+    for (name, case) in [operation::CASES, limits::CASES, coordination::EMBEDDED_CASES].concat() {
         suite.add(format!("http::{name}"), &[], move || case(&Shell::embedded()));
     }
+    suite.add(
+        "http::a_full_disk_is_not_ready_until_it_has_room".into(),
+        &["unshare", "curl"],
+        || {
+            limits::a_full_disk_is_not_ready_until_it_has_room(&Shell::embedded());
+        },
+    );
     peers::add(suite);
     dashboard::add(suite);
 }

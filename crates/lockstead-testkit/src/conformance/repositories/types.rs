@@ -3,7 +3,9 @@
 use lockstead::{
     DateTime, Document,
     ErrorKind::{Conflict, Invalid},
-    ObjectId, Result, json, repository,
+    Fields, ObjectId, Result, json,
+    query::field,
+    repository,
 };
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,7 @@ pub(in crate::conformance) const CASES: Cases = named_async![
     get_find_and_count_agree_about_whose_a_document_is,
     numbers_are_exact_or_refused,
     dates_and_object_ids_are_fields_keys_and_arguments,
+    the_builder_takes_rusts_names_and_refuses_unknown_ones,
 ];
 
 macro_rules! cider {
@@ -175,4 +178,42 @@ async fn dates_and_object_ids_are_fields_keys_and_arguments(world: &World) {
     assert_eq!(*stored.body.json().unwrap(), typed);
     assert_eq!(events.find_by_at_after_order_by_at_desc(old.at).await.unwrap(), [recent, epoch]);
     assert_eq!(events.find_by_id_and_cause(old.id, old.cause).await.unwrap(), Some(old));
+}
+
+#[derive(Serialize, Deserialize, Fields)]
+#[serde(rename_all = "camelCase")]
+struct Step {
+    exit_code: i32,
+}
+
+#[derive(Serialize, Deserialize, Document)]
+#[document(collection = "jobs", type = "job")]
+#[serde(rename_all = "camelCase")]
+struct Job {
+    #[document(key)]
+    job_id: String,
+    env_id: String,
+    all_steps: Vec<Step>,
+}
+
+async fn the_builder_takes_rusts_names_and_refuses_unknown_ones(world: &World) {
+    let jobs = world.client().await.service.repository::<Job>().await.unwrap();
+    let job =
+        Job { job_id: "j".into(), env_id: "e".into(), all_steps: vec![Step { exit_code: 3 }] };
+    jobs.insert(&job).await.unwrap();
+    for condition in [
+        field("env_id").eq("e"),
+        field("envId").eq("e"),
+        field("job_id").eq("j"),
+        field("_class").eq("job"),
+        field("all_steps").any(|step| step.dot("exit_code").eq(3)),
+    ] {
+        assert_eq!(jobs.find(condition).unwrap().count().await.unwrap(), 1);
+    }
+    assert_fails(jobs.find(field("envid").eq("e")), Invalid, "did you mean `envId`?");
+    assert_fails(
+        jobs.select(jobs.query().order_by(field("all_steps.code").asc())),
+        Invalid,
+        "`Step` stores no field",
+    );
 }

@@ -84,6 +84,9 @@ pub(super) struct Contender {
     /// Whether a detached hold was last granted or renewed here. It is then watched until it goes,
     /// so that a dead client's lock is free after one lease, whether or not anybody waits.
     minds_detached: bool,
+    /// When the leases run out of those whom the last waiter found in its way. They are watched until
+    /// then even if it has given up, or callers that only try would each start counting anew.
+    watch_until: Option<Duration>,
     view: Option<View>,
     /// The latest notification, which proves the grants in it even if the view is newer.
     notice: Option<(Version, LockRecord)>,
@@ -108,6 +111,7 @@ impl Contender {
             tickets: Vec::new(),
             errands: Vec::new(),
             minds_detached: false,
+            watch_until: None,
             view: None,
             notice: None,
             sightings: HashMap::new(),
@@ -187,7 +191,14 @@ impl Contender {
         self.expire_tickets(now);
         self.adopt_notice(now);
         let needs_proof = self.settle();
-        if self.is_idle() && !self.minds_detached {
+        if self.tickets.iter().any(Ticket::is_waiting) {
+            let entries = self.view.iter().flat_map(|view| &view.record.entries);
+            self.watch_until =
+                entries.filter_map(|entry| self.expiry(entry)).max().or(self.watch_until);
+        } else if self.tickets.iter().any(Ticket::is_holding) {
+            self.watch_until = None;
+        }
+        if self.is_idle() && !self.minds_detached && self.watch_until.is_none() {
             let until = *self.idle_since.get_or_insert(now) + LINGER;
             return if now < until { Step::Sleep(until) } else { Step::Exit };
         }
@@ -206,8 +217,13 @@ impl Contender {
             Some(step) => step,
             None if needs_proof => Step::Confirm,
             None if poll_at.is_some_and(|at| at <= now) => Step::Peek,
+            None if self.watch_until.take_if(|until| *until <= now).is_some() => Step::Sleep(now),
             None => Step::Sleep(
-                self.next_alarm(now).chain(poll_at).min().unwrap_or(now + self.client.poll),
+                self.next_alarm(now)
+                    .chain(poll_at)
+                    .chain(self.watch_until)
+                    .min()
+                    .unwrap_or(now + self.client.poll),
             ),
         }
     }
@@ -302,6 +318,7 @@ impl Contender {
         let failing_since = *self.failing_since.get_or_insert(now);
         self.view = None;
         self.minds_detached &= error.is_transient();
+        self.watch_until.take_if(|until| !error.is_transient() || *until <= now);
         let gives_up =
             |errand: &mut Errand| !error.is_transient() || now >= errand.asked + patience;
         self.errands.extract_if(.., gives_up).for_each(|errand| errand.answer(Err(error.clone())));

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use lockstead_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     time::{Clock, Deadline},
 };
 use tokio::sync::oneshot;
@@ -138,6 +138,10 @@ impl Ticket {
         matches!(self.phase, Phase::Waiting(_))
     }
 
+    pub(super) fn is_holding(&self) -> bool {
+        matches!(self.phase, Phase::Holding { .. })
+    }
+
     pub(super) fn is_leaving(&self) -> bool {
         matches!(self.phase, Phase::Leaving { .. })
     }
@@ -210,9 +214,7 @@ impl Ticket {
     pub(super) fn fail(&mut self, error: Error, now: Duration) {
         match &mut self.phase {
             // A primary that has made way takes no renewal ever again, and its successor grants anew.
-            Phase::Holding { deadline, .. } if error.kind() == ErrorKind::Denied => {
-                deadline.cut_short()
-            }
+            Phase::Holding { deadline, .. } if error.ends_holds() => deadline.cut_short(),
             Phase::Holding { .. } => {}
             Phase::Leaving { done, .. } => {
                 done.drain(..).for_each(|done| drop(done.send(error.clone())))

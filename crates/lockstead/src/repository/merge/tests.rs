@@ -56,7 +56,13 @@ fn an_absent_option_stays_absent_and_a_default_is_written() {
 fn a_field_that_was_read_from_an_alias_is_written_there() {
     const SHAPE: Shape = Shape {
         name: "Renamed",
-        fields: &[Field { name: "new", aliases: &["old"], shape: None }],
+        fields: &[Field {
+            name: "new",
+            rust_name: "new",
+            stored_as: crate::repository::types::Type::ANY,
+            aliases: &["old"],
+            shape: None,
+        }],
         flattened: &[],
     };
     let save = |mine| merge(&json!({"old": 1}), &json!({"new": 1}), mine, Some(&SHAPE), true);
