@@ -45,6 +45,7 @@ spec:
             failureThreshold: 150
           resources:
             requests: { cpu: 50m, memory: 64Mi }
+            limits: { memory: 1Gi } # As --max-memory is by default.
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
