@@ -1,5 +1,5 @@
-//! Every connection that a process has to one store. They are lent only while the files that they
-//! have open are the ones at the store's path.
+//! Every connection that a process has to one store. None is lent once the files that they have
+//! open are known to be no longer the ones at the store's path.
 
 use std::{
     fs::File,
@@ -130,8 +130,12 @@ impl Pool {
 
     /// Fails if the store is closed, and closes it if its files have been deleted or replaced.
     pub(crate) fn check(&self) -> Result<()> {
-        self.status.borrow().closed.clone().map_or(Ok(()), Err)?;
+        self.check_not_closed()?;
         self.check_in_place()
+    }
+
+    fn check_not_closed(&self) -> Result<()> {
+        self.status.borrow().closed.clone().map_or(Ok(()), Err)
     }
 
     fn check_in_place(&self) -> Result<()> {
@@ -195,7 +199,8 @@ impl Pool {
         };
         // After a failure the connection is dropped, and with it any open transaction.
         let run = || {
-            self.check()?;
+            // A read need not look at the files: no newcomer writes until the monitor has let go.
+            if purpose == Purpose::Write { self.check() } else { self.check_not_closed() }?;
             let mut connection = idle.map_or_else(|| self.connect(purpose, others), Ok)?;
             Outcome::Ok((work(&mut connection)?, connection))
         };

@@ -93,6 +93,7 @@ async fn probe(app: &App) -> Result<Duty, Fault> {
 }
 
 async fn probe_file(journal: &Journal, wall: Duration) -> Result<Duty, Fault> {
+    journal.check_open().await.map_err(fault_of)?;
     let duty = match journal.standing().await.map_err(fault_of)?.role {
         Role::Primary => Duty::Primary,
         Role::Demoted { .. } => return Err("the store has been demoted"),

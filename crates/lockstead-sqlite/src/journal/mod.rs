@@ -89,7 +89,7 @@ impl Journal {
     /// Fails with [`Closed`](ErrorKind::Closed) if the store has been shut down, or if its file is no
     /// longer the one at its path.
     pub async fn check_open(&self) -> Result<()> {
-        self.read(|_| Ok(())).await
+        self.with_pool(|pool| pool.check()).await
     }
 
     /// Fails unless the store's disk has room for a write.
