@@ -75,9 +75,9 @@ async fn tries_that_come_far_apart_free_a_dead_holders_lock_one_lease_after_the_
     let [dead, gateway] = world.clients().await;
     let _guard = dead.service.lock("l").acquire().await.unwrap();
     dead.faults.cut_off();
-    let try_once = async || {
+    let try_once = || {
         let lock = gateway.service.lock("l");
-        world.start(async move { lock.acquire_detached("r", Duration::ZERO).await }).await
+        world.start(async move { lock.acquire_detached("r", Duration::ZERO).await })
     };
     for _ in 0..2 {
         assert_fails(try_once().await.await, Busy, "has it");

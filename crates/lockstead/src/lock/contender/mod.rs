@@ -11,6 +11,8 @@
 mod errand;
 mod revise;
 mod settle;
+#[cfg(test)]
+mod tests;
 mod ticket;
 
 use std::{

@@ -3,6 +3,9 @@
 //! Applying a request to a state that it has already changed gives the same answer again, so a
 //! write whose outcome is unknown is simply read back and retried.
 
+#[cfg(test)]
+mod tests;
+
 use std::{cmp::Reverse, time::Duration};
 
 use lockstead_core::{Error, ErrorKind, Result};
