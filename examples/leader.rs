@@ -30,7 +30,8 @@ async fn main() -> Result<()> {
     let store =
         Store::open(&std::env::var("LOCKSTEAD_STORE").unwrap_or("lockstead.db".into())).await?;
     let catalog = store.service("catalog")?;
-    let (progress, election) = (catalog.collection("progress")?, catalog.election("compactor"));
+    let progress = catalog.collection("progress")?;
+    let election = catalog.election("compactor");
 
     println!("standing for election");
     let ctrl_c = async { drop(tokio::signal::ctrl_c().await) };

@@ -44,7 +44,8 @@ async fn create(attempt: Attempt, Resource { kind }: Resource) -> Result<String,
 async fn main() -> Result<()> {
     let store = Store::open(&std::env::var("LOCKSTEAD_STORE").unwrap_or("memory:".into())).await?;
     let platform = store.service("platform")?;
-    let (workflows, tenants) = (platform.workflows(), platform.collection("tenants")?);
+    let workflows = platform.workflows();
+    let tenants = platform.collection("tenants")?;
 
     let register = move |attempt: Attempt, _: Value| {
         // The store refuses this write if the task has passed to another worker meanwhile.

@@ -29,7 +29,8 @@ pub struct Row {
 impl Row {
     /// A rate, from our samples and then the baseline's, if that ran.
     pub fn new(case: String, unit: &'static str, target: Option<f64>, sides: &[Vec<f64>]) -> Self {
-        let (ours, baseline) = (Samples(sides[0].clone()), sides.get(1).cloned().map(Samples));
+        let ours = Samples(sides[0].clone());
+        let baseline = sides.get(1).cloned().map(Samples);
         let better = Better::Higher;
         Self { case, ours, baseline, unit, better, target, limit: None, shares: Vec::new() }
     }
@@ -47,7 +48,8 @@ impl Row {
         if self.limit.is_some() {
             return None;
         }
-        let (ours, baseline) = (self.ours.median(), self.baseline.as_ref()?.median());
+        let ours = self.ours.median();
+        let baseline = self.baseline.as_ref()?.median();
         Some(match self.better {
             Better::Higher => ours / baseline,
             Better::Lower => baseline / ours,

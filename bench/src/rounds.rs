@@ -39,7 +39,8 @@ where
         let task = tokio::spawn(async move {
             let mut steps = 0_u32;
             while began.elapsed() < length {
-                (state, steps) = (step(state).await?, steps + 1);
+                state = step(state).await?;
+                steps = steps + 1;
             }
             anyhow::Ok(steps)
         });

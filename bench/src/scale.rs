@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lockstead::{
-    Store, json,
+    OnInUse, Store, json,
     query::field,
     schema::{Budget, CollectionSpec},
 };
@@ -50,7 +50,8 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
             if !options.wants(&case) {
                 continue;
             }
-            let (mut large, mut small) = (Costs::default(), Costs::default());
+            let mut large = Costs::default();
+            let mut small = Costs::default();
             for (size, costs) in [(usual, &mut small), (10 * usual, &mut large)] {
                 let site = Site::new(kind).await?;
                 match subject {
@@ -76,7 +77,8 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
 
 async fn documents(site: &Site, count: u32, costs: &mut Costs) -> Result<()> {
     const READS: u32 = 2000;
-    let (store, file) = (Store::open(&site.url).await?, tempfile::NamedTempFile::new()?);
+    let store = Store::open(&site.url).await?;
+    let file = tempfile::NamedTempFile::new()?;
     let mut lines = BufWriter::new(&file);
     for n in 0..count {
         writeln!(
@@ -86,7 +88,8 @@ async fn documents(site: &Site, count: u32, costs: &mut Costs) -> Result<()> {
         )?;
     }
     lines.flush()?;
-    let (service, spec) = (store.service("bench")?, CollectionSpec::new("orders".parse()?));
+    let service = store.service("bench")?;
+    let spec = CollectionSpec::new("orders".parse()?);
     let orders = service.declare(spec.clone()).await?;
     let import = async {
         Ok(orders
@@ -135,7 +138,8 @@ async fn lock_names(site: &Site, count: u32, costs: &mut Costs) -> Result<()> {
 /// All queue up behind one holder, and then each takes the lock once.
 async fn waiters(site: &Site, count: u32, costs: &mut Costs) -> Result<()> {
     let store = Store::open(&site.url).await?;
-    let (lock, mut tasks) = (store.service("bench")?.lock("local"), JoinSet::new());
+    let lock = store.service("bench")?.lock("local");
+    let mut tasks = JoinSet::new();
     let first = lock.acquire().await?;
     for lock in std::iter::repeat_n(lock.clone(), count as usize) {
         tasks.spawn(async move { anyhow::Ok(lock.acquire().await?.release().await?) });
@@ -154,7 +158,8 @@ async fn waiters(site: &Site, count: u32, costs: &mut Costs) -> Result<()> {
         .await?;
     store.shutdown().await?;
 
-    let (server, mut clients) = (Process::serve(&site.url)?, JoinSet::new());
+    let server = Process::serve(&site.url)?;
+    let mut clients = JoinSet::new();
     let mut holder = server.connect().await?;
     let token = holder.acquire("remote").await?;
     for mut client in server.connections(count as usize).await? {
@@ -200,7 +205,7 @@ async fn environments(site: &Site, count: u32, costs: &mut Costs) -> Result<()> 
     ensure!(listed.len() == count as usize);
     let drops = stream::iter(&listed)
         .map(Ok)
-        .try_for_each(async |one| Ok(service.drop_environment(&one.name, false).await?));
+        .try_for_each(async |one| Ok(service.drop_environment(&one.name, OnInUse::Refuse).await?));
     costs.of("drop", count, drops).await?;
     Ok(store.shutdown().await?)
 }

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use lockstead::{
     Service, Store, Value, json,
     lock::DEFAULT_LEASE,
-    workflow::{Attempt, Claimant, Graph, RunState, Task, Workflows},
+    workflow::{Attempt, ClaimOptions, Graph, RunState, Task, Workflows},
 };
 
 use crate::{
@@ -42,7 +42,8 @@ fn fan(tasks: usize) -> Graph {
 
 pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     for kind in Site::KINDS {
-        let (site, length) = (Site::new(kind).await?, options.run_length(3));
+        let site = Site::new(kind).await?;
+        let length = options.run_length(3);
         for (suffix, graph, target) in [("", chain(TASKS), Some(0.25)), (".fan", fan(TASKS), None)]
         {
             let case = format!("workflow.{kind}{suffix}");
@@ -148,15 +149,19 @@ async fn with_history(kind: &str, runs: u32) -> Result<Site> {
 /// A new process claims 200 tasks one by one. Its first scan is inside the time.
 async fn claim_micros(site: &Site) -> Result<f64> {
     const CLAIMS: u32 = 200;
-    let ((submitter, service), graph) = (open(site).await?, chain(1));
+    let (submitter, service) = open(site).await?;
+    let graph = chain(1);
     let workflows = service.workflows();
     let submissions = stream::iter(0..CLAIMS).map(|_| workflows.submit(&graph));
     submissions.buffer_unordered(WORKERS).try_for_each(async |_| Ok(())).await?;
     submitter.shutdown().await?;
 
     let (store, service) = open(site).await?;
-    let claimant = Claimant { kind: "empty".into(), name: "bench".into(), lease: DEFAULT_LEASE };
-    let (workflows, mut attempts, began) = (service.workflows(), Vec::new(), Instant::now());
+    let claimant =
+        ClaimOptions { kind: "empty".into(), name: "bench".into(), lease: DEFAULT_LEASE };
+    let workflows = service.workflows();
+    let mut attempts = Vec::new();
+    let began = Instant::now();
     for _ in 0..CLAIMS {
         attempts
             .push(workflows.claim(&claimant, Duration::ZERO).await?.context("a task is missing")?);

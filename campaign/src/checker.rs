@@ -33,14 +33,16 @@ fn tenures(history: &[Event]) -> BTreeMap<&Grant, Tenure> {
         if let &Event::Holds { ref grant, at, until } = event {
             let tenure =
                 tenures.entry(grant).or_insert(Tenure { from: at, until, is_let_go: false });
-            (tenure.from, tenure.until) = (tenure.from.min(at), tenure.until.max(until));
+            tenure.from = tenure.from.min(at);
+            tenure.until = tenure.until.max(until);
         }
     }
     for event in history {
         if let Event::LetsGo { grant, at } = event
             && let Some(tenure) = tenures.get_mut(grant).filter(|tenure| *at < tenure.until)
         {
-            (tenure.until, tenure.is_let_go) = (*at, true);
+            tenure.until = *at;
+            tenure.is_let_go = true;
         }
     }
     tenures
@@ -73,7 +75,8 @@ fn acknowledged(history: &[Event]) -> BTreeMap<&str, Vec<(Time, u64)>> {
 }
 
 pub fn judge(history: &[Event], store: &Survey) -> Verdict {
-    let (mut verdict, tenures) = (Verdict::default(), tenures(history));
+    let mut verdict = Verdict::default();
+    let tenures = tenures(history);
     verdict.judge_grants(&tenures);
     verdict.judge_writes(history, &tenures, store);
     verdict.judge_reads(history);
@@ -247,7 +250,9 @@ mod tests {
     fn each_kind_of_violation_is_reported() {
         let grant = |token| Grant { lock: "l".into(), token, epoch: 0 };
         let holds = |token, at, until| Event::Holds { grant: grant(token), at, until };
-        let (id, run, task) = (String::from("w"), String::from("r"), String::from(ONCE));
+        let id = String::from("w");
+        let run = String::from("r");
+        let task = String::from(ONCE);
         let starts = |saw| Event::Starts { run: run.clone(), task: task.clone(), saw };
         let read = |register: &str, value, began| Event::Read {
             how: "get".into(),

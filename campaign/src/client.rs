@@ -13,7 +13,7 @@ use lockstead::{
     Backend, Batch, Clock, ErrorKind, Result, Service, Store, SystemClock, json,
     lock::Fence,
     schema::CollectionSpec,
-    workflow::{Claimant, Graph, Task},
+    workflow::{ClaimOptions, Graph, Task},
 };
 use lockstead_testkit::faults::{Activity, Faulty};
 use tokio::time::sleep;
@@ -109,7 +109,8 @@ impl Client {
 
     /// The time is read first, so a pause in between claims too little and never too much.
     fn note(&self, grant: &Grant, remaining: impl Fn() -> Duration) {
-        let (at, remaining) = (now(), remaining());
+        let at = now();
+        let remaining = remaining();
         if !remaining.is_zero() {
             self.log.record(&Event::Holds {
                 grant: grant.clone(),
@@ -137,8 +138,8 @@ impl Client {
         let mut batch =
             batch.insert(&self.service.collection("writes")?, &id, json!({})).fenced(fence);
         // Blind writes show the order of commits in the store, however stale this read is.
-        let (marks, latest) =
-            (self.service.collection("marks")?, self.service.collection("latest")?);
+        let marks = self.service.collection("marks")?;
+        let latest = self.service.collection("latest")?;
         let mark = |token| format!("{} {token}", grant.lock);
         let earlier = self.read_rising("latest", &grant.lock, "token").await?["token"].as_u64();
         let erased = earlier.filter(|token| *token < grant.token).map(mark);
@@ -172,7 +173,8 @@ impl Client {
         let _holding = self.holding(&grant, || guard.remaining());
         // A fence's first use asks the lock, and only later ones leave it all to the store.
         self.commit(self.service.batch(), &grant, guard.fence()).await?;
-        let (from, amount) = (rand::random_range(0..ACCOUNTS), rand::random_range(1..100));
+        let from = rand::random_range(0..ACCOUNTS);
+        let amount = rand::random_range(1..100);
         let mut batch = self.service.batch();
         let to = (from + rand::random_range(1..ACCOUNTS)) % ACCOUNTS;
         for (account, change) in [(from, -amount), (to, amount)] {
@@ -224,7 +226,8 @@ impl Client {
 
     /// As a client of the HTTP API does, on the same lock.
     async fn hold_detached(&self) -> Result<()> {
-        let (lock, sent) = (self.service.lock("mixed").lease(self.lease), SystemClock.now());
+        let lock = self.service.lock("mixed").lease(self.lease);
+        let sent = SystemClock.now();
         let held = lock.acquire_detached(&self.fresh_id(), Duration::MAX).await?;
         let grant = self.grant("mixed", held.fence.token());
         let holding =
@@ -243,10 +246,8 @@ impl Client {
             Task::new(id, "t").with(|task| (task.retries, task.backoff) = (1000, Duration::ZERO))
         };
         let once = task(ONCE).after(["a"]).with(|task| task.idempotent = false);
-        let (graph, run) = (
-            Graph::new([task("a"), task("b"), task("c").after(["a", "b"]), once]),
-            self.fresh_id(),
-        );
+        let graph = Graph::new([task("a"), task("b"), task("c").after(["a", "b"]), once]);
+        let run = self.fresh_id();
         let started = self.service.workflows().submit_as(&run, &graph).await?;
         self.log.record(&Event::Submitted { run });
         // Otherwise a slow machine builds a backlog that outlasts the campaign.
@@ -255,12 +256,13 @@ impl Client {
     }
 
     async fn work(&self) -> Result<()> {
-        let (workflows, claimant) = (
-            self.service.workflows(),
-            Claimant { kind: "t".into(), name: self.name.clone(), lease: self.lease },
-        );
+        let workflows = self.service.workflows();
+        let claimant =
+            ClaimOptions { kind: "t".into(), name: self.name.clone(), lease: self.lease };
         let Some(attempt) = workflows.claim(&claimant, Duration::MAX).await? else { return Ok(()) };
-        let (run, task, result) = (attempt.run.clone(), attempt.id.clone(), json!(self.fresh_id()));
+        let run = attempt.run.clone();
+        let task = attempt.id.clone();
+        let result = json!(self.fresh_id());
         self.log.record(&Event::Starts {
             run: run.clone(),
             task: task.clone(),

@@ -91,7 +91,8 @@ fn main() -> Result<ExitCode> {
         if let Some(role) = &options.role {
             return fleet::play(serde_json::from_str(role)?).await.map(|()| ExitCode::SUCCESS);
         }
-        let (network, mut is_sound) = (network::Network::build()?, true);
+        let network = network::Network::build()?;
+        let mut is_sound = true;
         for kind in &options.stores {
             let mut folder =
                 options.keep.as_ref().map_or_else(tempfile::tempdir, tempfile::tempdir_in)?;

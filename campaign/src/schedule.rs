@@ -109,8 +109,9 @@ pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path
             ("embedded", format!("{} promotions", pair.epoch))
         }
     };
-    let (seed, total, seconds) =
-        (options.seed, faults.values().sum::<usize>(), began.elapsed().as_secs());
+    let seed = options.seed;
+    let total = faults.values().sum::<usize>();
+    let seconds = began.elapsed().as_secs();
     println!("{name}: seed {seed}, {total} faults and {takeovers} in {seconds} s");
     faults.iter().chain(&verdict.counts).for_each(|(what, count)| println!("{count:>8}  {what}"));
     verdict.violations.iter().take(50).for_each(|violation| println!("VIOLATION: {violation}"));
@@ -219,7 +220,8 @@ impl Campaign<'_> {
         self.site.heal()?;
         self.fleet.fill(&self.site.url(), self.site.epoch(), false)?;
         let writes = self.service.collection("writes")?;
-        let (all, mut before) = (writes.select(writes.query())?, None);
+        let all = writes.select(writes.query())?;
+        let mut before = None;
         let progress = async {
             while !all
                 .count()

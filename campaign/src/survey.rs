@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// How long all runs together get to end, on a healthy store.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 
 #[derive(Default)]
 pub struct Survey {
@@ -68,15 +68,17 @@ async fn keys(selection: Selection) -> lockstead::Result<BTreeSet<String>> {
 }
 
 pub async fn take(service: &Service) -> Result<Survey> {
-    let (mut survey, writes, workflows) =
-        (Survey::default(), service.collection("writes")?, service.workflows());
+    let mut survey = Survey::default();
+    let writes = service.collection("writes")?;
+    let workflows = service.workflows();
     for account in 0..ACCOUNTS {
         survey.total_balance += balance(&service.collection("accounts")?, account).await?;
     }
     survey.writes = keys(writes.select(writes.query())?).await?;
     survey.marks = keys(service.collection("marks")?.find(field("is_set").eq(true))?).await?;
 
-    let (mut runs, give_up_at) = (workflows.list(None), tokio::time::Instant::now() + PATIENCE);
+    let mut runs = workflows.list(None);
+    let give_up_at = tokio::time::Instant::now() + TIMEOUT;
     while let Some(mut status) = runs.try_next().await? {
         let run = workflows.run(&status.id);
         if status.state == RunState::Running

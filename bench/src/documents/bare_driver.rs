@@ -48,7 +48,8 @@ impl BareDriver {
                 }
             }
         });
-        let (target, mut stored) = (self.reads.clone_with_type::<RawDocumentBuf>(), 0);
+        let target = self.reads.clone_with_type::<RawDocumentBuf>();
+        let mut stored = 0;
         while let Some(batch) = batches.recv().await {
             stored += target.insert_many(&batch).await?.inserted_ids.len() as u64;
         }

@@ -133,7 +133,8 @@ struct Worker(mpsc::Sender<Job>);
 
 impl Worker {
     fn start(path: &Path) -> Result<Self> {
-        let (connection, (sender, jobs)) = (connect(path)?, mpsc::channel::<Job>());
+        let connection = connect(path)?;
+        let (sender, jobs) = mpsc::channel::<Job>();
         std::thread::spawn(move || jobs.into_iter().for_each(|job| job(&connection)));
         Ok(Self(sender))
     }

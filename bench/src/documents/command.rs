@@ -51,7 +51,9 @@ impl Lockstead {
             .context("cannot start GNU time")?;
         let output = BufReader::new(child.stdout.take().context("the command has no output")?);
         let lines = output.split(b'\n').try_fold(0, |count, line| line.map(|_| count + 1));
-        let (status, lines, name) = (child.wait()?, lines?, arguments[0]);
+        let status = child.wait()?;
+        let lines = lines?;
+        let name = arguments[0];
         ensure!(status.success(), "`lockstead {name}` failed: {status}");
         ensure!(
             lines == expected_lines,

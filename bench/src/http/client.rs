@@ -22,8 +22,8 @@ pub struct Process {
 
 impl Process {
     pub fn start(command: &mut Command) -> Result<Self> {
-        let (mut child, mut line) =
-            (command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?, String::new());
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut line = String::new();
         BufReader::new(child.stdout.take().context("no output")?).read_line(&mut line)?;
         let address = line.trim().rsplit("://").next().unwrap_or_default().to_owned();
         Ok(Self { child, address })
@@ -79,15 +79,16 @@ impl Connection {
             .0
             .send_request(request.header("authorization", format!("Bearer {TOKEN}")).body(body)?)
             .await?;
-        let (status, body) = (reply.status(), reply.collect().await?.to_bytes());
+        let status = reply.status();
+        let body = reply.collect().await?.to_bytes();
         ensure!(status.is_success(), "{status}: {}", String::from_utf8_lossy(&body));
         Ok(body)
     }
 
     /// Waits for a lock, and returns its token.
     pub async fn acquire(&mut self, lock: &str) -> Result<Value> {
-        let wish = json!({ "wait_ms": 300_000, "lease_ms": 300_000 }).to_string();
-        let grant = self.send("POST", &format!("/v1/bench/locks/{lock}/acquire"), wish).await?;
+        let request = json!({ "wait_ms": 300_000, "lease_ms": 300_000 }).to_string();
+        let grant = self.send("POST", &format!("/v1/bench/locks/{lock}/acquire"), request).await?;
         Ok(serde_json::from_slice::<Value>(&grant)?["token"].take())
     }
 

@@ -40,8 +40,9 @@ pub async fn bare_axum() -> Result<()> {
 
 pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     allow_many_connections()?;
-    let (site, length, sides) =
-        (Site::new("embedded").await?, options.run_length(2), if options.ours { 1 } else { 2 });
+    let site = Site::new("embedded").await?;
+    let length = options.run_length(2);
+    let sides = if options.ours { 1 } else { 2 };
     let server = Process::serve(&site.url)?;
     server.connect().await?.send("PUT", PATH, document()).await?;
     if options.wants("http.idle_memory") {
@@ -99,7 +100,8 @@ async fn reads(server: &Process, length: Duration) -> Result<f64> {
 }
 
 async fn reads_beside(server: &Process, waiters: usize, length: Duration) -> Result<f64> {
-    let (mut holder, mut waiting) = (server.connect().await?, JoinSet::new());
+    let mut holder = server.connect().await?;
+    let mut waiting = JoinSet::new();
     let token = holder.acquire("crowded").await?;
     for mut waiter in server.connections(waiters).await? {
         waiting.spawn(async move { waiter.acquire("crowded").await });

@@ -1,5 +1,5 @@
-//! Prints the bytes that Rust code allocates for a commit under each kind of recording. It is a
-//! program of its own, so that counting slows no other benchmark.
+//! Prints the bytes that Rust code allocates for a commit with no journal, with entries in memory,
+//! and with stored entries. It is a program of its own, so that counting slows no other benchmark.
 
 #[expect(dead_code, reason = "the timed cases use the rest")]
 mod commits;
@@ -7,6 +7,8 @@ mod commits;
 use std::alloc::System;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+use self::commits::{Committer, Entries};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -16,13 +18,18 @@ const COMMITS: usize = 2000;
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
-    for recording in commits::RECORDINGS {
-        let mut committer = commits::Committer::open(folder.path(), recording).await?;
-        let region = Region::new(ALLOCATOR);
+    let mut totals = Vec::new();
+    let mut recording = 0;
+    for entries in [Entries::Discarded, Entries::Stored] {
+        let mut committer = Committer::open(folder.path(), entries).await?;
+        let mut region = Region::new(ALLOCATOR);
         for _ in 0..COMMITS {
             committer.commit().await?;
         }
-        println!("{}", region.change().bytes_allocated / COMMITS);
+        totals.push(region.change_and_reset().bytes_allocated / COMMITS);
+        committer.record()?;
+        recording = region.change().bytes_allocated;
     }
+    println!("{}\n{}\n{}", totals[0] - recording, totals[0], totals[1]);
     Ok(())
 }

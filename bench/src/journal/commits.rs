@@ -1,38 +1,79 @@
 //! One caller's durable commits, each of a new 500-byte document, straight at the seam.
+//!
+//! The store always journals, so the cost of that is measured from outside. A trigger makes one side
+//! discard its entries. The work of making an entry is [repeated](Committer::record) by itself, so that
+//! it can be subtracted.
 
-use std::path::{Path, PathBuf};
+use std::{
+    hint::black_box,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use lockstead_core::{
     Body, CollectionName, Namespace,
     seam::{Admin, Change, Commit, Documents, Expect, Step},
 };
-use lockstead_sqlite::{Recording, SqliteBackend};
+use lockstead_sqlite::{SqliteBackend, journal::Operation};
 
-pub const RECORDINGS: [Recording; 3] = [Recording::Off, Recording::InMemory, Recording::Stored];
+/// What becomes of a side's journal entries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Entries {
+    Discarded,
+    Stored,
+}
 
 pub struct Committer {
     pub path: PathBuf,
     backend: SqliteBackend,
-    place: (Namespace, CollectionName),
+    namespace: Namespace,
+    collection: CollectionName,
+    /// The text of a document, for making entries by themselves.
+    sample: String,
     pub commits: u32,
 }
 
+fn body(number: u32) -> String {
+    format!("{{\"text\":\"{number:0489}\"}}")
+}
+
 impl Committer {
-    pub async fn open(folder: &Path, recording: Recording) -> Result<Self> {
-        let path = folder.join(format!("{recording:?}.db"));
-        let backend = SqliteBackend::open_to_measure(&path, recording).await?;
-        let place = (Namespace::main_of(&"bench".parse()?), "items".parse::<CollectionName>()?);
-        backend.apply(&place.0, &Step::CreateCollection(place.1.clone())).await?;
-        Ok(Self { path, backend, place, commits: 0 })
+    pub async fn open(folder: &Path, entries: Entries) -> Result<Self> {
+        let path = folder.join(format!("{entries:?}.db"));
+        let backend = SqliteBackend::open(&path).await?;
+        let namespace = Namespace::main_of(&"bench".parse()?);
+        let collection: CollectionName = "items".parse()?;
+        backend.apply(&namespace, &Step::CreateCollection(collection.clone())).await?;
+        if entries == Entries::Discarded {
+            rusqlite::Connection::open(&path)?.execute_batch(
+                "CREATE TRIGGER discard BEFORE INSERT ON journal BEGIN SELECT RAISE(IGNORE); END",
+            )?;
+        }
+        Ok(Self { path, backend, namespace, collection, sample: body(0), commits: 0 })
     }
 
     pub async fn commit(&mut self) -> Result<()> {
         self.commits += 1;
-        let body = Body::stored(format!("{{\"text\":\"{:0489}\"}}", self.commits));
-        let (collection, key) = (self.place.1.clone(), format!("{:010}", self.commits).into());
-        let changes = vec![Change { collection, key, expect: Expect::Absent, body: Some(body) }];
-        self.backend.commit(&self.place.0, Commit { fences: Vec::new(), changes }).await?;
+        let changes = vec![Change {
+            collection: self.collection.clone(),
+            key: format!("{:010}", self.commits).into(),
+            expect: Expect::Absent,
+            body: Some(Body::stored(body(self.commits))),
+        }];
+        self.backend.commit(&self.namespace, Commit { fences: Vec::new(), changes }).await?;
+        Ok(())
+    }
+
+    /// Does what the store's writer does to make one commit's entry: copy, encode and hash.
+    #[expect(clippy::vec_init_then_push, reason = "the writer's list grows in this way")]
+    pub fn record(&self) -> Result<()> {
+        let mut operations = Vec::new();
+        operations.push(Operation::PutDocument {
+            collection: self.collection.clone(),
+            key: String::new(),
+            body: self.sample.clone(),
+        });
+        black_box(blake3::hash(&postcard::to_stdvec(&(&self.namespace, operations))?));
         Ok(())
     }
 }

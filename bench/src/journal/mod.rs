@@ -9,9 +9,8 @@ use lockstead::{
     Store,
     replica::{FileTransport, Follower},
 };
-use lockstead_sqlite::Recording;
 
-use self::commits::{Committer, RECORDINGS};
+use self::commits::{Committer, Entries};
 use crate::{
     options::Options,
     report::{Better, Report, Row},
@@ -21,25 +20,30 @@ use crate::{
 const SLICE: Duration = Duration::from_millis(20);
 
 pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
-    let (mut rates, mut catch_up) = ([(); 3].map(|()| Vec::new()), Vec::new());
+    let [mut without, mut in_memory, mut stored, mut catch_up] = [(); 4].map(|()| Vec::new());
     for _ in 0..options.rounds {
-        let (folder, mut sides) = (tempfile::tempdir()?, Vec::new());
-        for recording in RECORDINGS {
-            sides.push((Committer::open(folder.path(), recording).await?, Duration::ZERO));
+        let folder = tempfile::tempdir()?;
+        let mut sides = Vec::new();
+        for entries in [Entries::Discarded, Entries::Stored] {
+            sides.push((Committer::open(folder.path(), entries).await?, Duration::ZERO));
         }
-        for turn in 0..3 * options.run_length(3).div_duration_f64(SLICE) as usize {
-            let ((committer, spent), began) = (&mut sides[(turn + turn / 3) % 3], Instant::now());
+        for turn in 0..2 * options.run_length(3).div_duration_f64(SLICE) as usize {
+            let (committer, spent) = &mut sides[(turn + turn / 2) % 2];
+            let began = Instant::now();
             while began.elapsed() < SLICE {
                 committer.commit().await?;
             }
             *spent += began.elapsed();
         }
-        for (rates, (committer, spent)) in rates.iter_mut().zip(&sides) {
-            rates.push(f64::from(committer.commits) / spent.as_secs_f64());
-        }
-        catch_up.push(replay(&sides[Recording::Stored as usize].0).await?);
+        let (discarding, spent) = &sides[0];
+        let began = Instant::now();
+        (0..discarding.commits).try_for_each(|_| discarding.record())?;
+        without.push(rate(discarding, spent.saturating_sub(began.elapsed())));
+        in_memory.push(rate(discarding, *spent));
+        let (storing, spent) = &sides[1];
+        stored.push(rate(storing, *spent));
+        catch_up.push(replay(storing).await?);
     }
-    let [without, in_memory, stored] = rates;
     let rows = [
         ("record", 0.97, [in_memory, without.clone()]),
         ("durable", 0.8, [stored.clone(), without]),
@@ -52,13 +56,17 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     wanted.try_for_each(|row| report.add(row))
 }
 
+fn rate(committer: &Committer, spent: Duration) -> f64 {
+    f64::from(committer.commits) / spent.as_secs_f64()
+}
+
 async fn replay(primary: &Committer) -> Result<f64> {
     let replica =
         Store::open(&primary.path.with_extension("replica").display().to_string()).await?;
-    let (follower, began) =
-        (Follower::new(&replica, FileTransport::new(&primary.path)?)?, Instant::now());
+    let follower = Follower::new(&replica, FileTransport::new(&primary.path)?)?;
+    let began = Instant::now();
     follower.catch_up().await?;
-    let rate = f64::from(primary.commits) / began.elapsed().as_secs_f64();
+    let rate = rate(primary, began.elapsed());
     let found = follower.verify().await?;
     ensure!(
         (found.different, found.documents) == (0, primary.commits.into()),
@@ -72,7 +80,7 @@ fn allocations() -> Result<[Row; 2]> {
     let program = std::env::current_exe()?.with_file_name("lockstead-bench-allocations");
     let output = String::from_utf8(std::process::Command::new(program).output()?.stdout)?;
     let bytes: Vec<f64> = output.lines().map(str::parse).collect::<Result<_, _>>()?;
-    ensure!(bytes.len() == RECORDINGS.len(), "the allocations were not counted");
+    ensure!(bytes.len() == 3, "the allocations were not counted");
     Ok([("record", bytes[1]), ("durable", bytes[2])].map(|(name, ours)| Row {
         better: Better::Lower,
         ..Row::new(

@@ -37,7 +37,8 @@ impl Curator {
     /// Starts and warms both JVMs. Blocks.
     pub fn start() -> Result<Self> {
         ensure!(std::env::var_os("CLASSPATH").is_some(), "CLASSPATH is not set; use bench/run");
-        let (folder, port) = (tempfile::tempdir()?, free_port());
+        let folder = tempfile::tempdir()?;
+        let port = free_port();
         let configuration = folder.path().join("zoo.cfg");
         let settings = [
             &format!("dataDir={}", folder.path().display()),

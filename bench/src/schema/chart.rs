@@ -51,8 +51,12 @@ pub fn draw(ours: &Start, baseline: &Start, size: usize, budget: usize) -> Resul
     let sides =
         [("Each process for itself", ORANGE, 46.0, baseline), ("Lockstead", BLUE, 66.0, ours)];
     for (name, colour, y, start) in sides {
-        let (calls, peak, seconds) = (start.calls.len(), start.peak(), start.seconds);
-        let (points, swatch, label) = (curve(start, &axes), y - 6.0, LEFT + 26.0);
+        let calls = start.calls.len();
+        let peak = start.peak();
+        let seconds = start.seconds;
+        let points = curve(start, &axes);
+        let swatch = y - 6.0;
+        let label = LEFT + 26.0;
         writeln!(
             svg,
             r#"<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2" stroke-linejoin="round"/>

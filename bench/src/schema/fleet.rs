@@ -24,7 +24,8 @@ pub fn run(size: usize, orders: &Orders) -> Result<Timing> {
     members.iter_mut().try_for_each(|member| member.tell(&orders))?;
     members.iter_mut().try_for_each(|member| member.wait_until(CONNECTED))?;
 
-    let (signalled, began) = (bson::DateTime::now().timestamp_millis(), Instant::now());
+    let signalled = bson::DateTime::now().timestamp_millis();
+    let began = Instant::now();
     members.iter_mut().try_for_each(|member| member.tell("start"))?;
     members.iter_mut().try_for_each(|member| member.wait_until(READY))?;
     let seconds = began.elapsed().as_secs_f64();

@@ -18,7 +18,7 @@ pub const CONNECTED: &str = "connected";
 pub const READY: &str = "ready";
 
 /// Far beyond the limit, so that a slow start is a figure and only a hang is an error.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Code {
@@ -59,7 +59,7 @@ pub async fn run() -> Result<()> {
 async fn take_part(start_up: impl Future<Output = Result<()>>) -> Result<()> {
     writeln!(std::io::stdout(), "{CONNECTED}")?;
     ensure!(!hear()?.is_empty(), "the benchmark ended before the start");
-    timeout(PATIENCE, start_up).await.context("the storage never became ready")??;
+    timeout(TIMEOUT, start_up).await.context("the storage never became ready")??;
     writeln!(std::io::stdout(), "{READY}")?;
     // An early exit would take its background work, and its calls, out of the count.
     hear()?;

@@ -59,7 +59,8 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
         report.add(row)?;
     }
     if let Some(file) = &options.svg {
-        let (ours, baseline) = (median(&starts, Side::Fleet)?, median(&starts, Side::Baseline)?);
+        let ours = median(&starts, Side::Fleet)?;
+        let baseline = median(&starts, Side::Baseline)?;
         std::fs::write(file, chart::draw(ours, baseline, PROCESSES, BUDGET)?)
             .with_context(|| format!("cannot write {}", file.display()))?;
     }

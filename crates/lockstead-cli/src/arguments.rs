@@ -58,7 +58,8 @@ pub struct DocumentPath {
 impl DocumentPath {
     /// The keys that the text may mean, the likeliest first.
     pub fn keys(&self) -> Vec<Key> {
-        let (text, json) = (Key::from(&self.key), serde_json::from_str::<Value>(&self.key).ok());
+        let text = Key::from(&self.key);
+        let json = serde_json::from_str::<Value>(&self.key).ok();
         let spelt = json
             .filter(|value| !value.is_string())
             .into_iter()

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use lockstead::{Environment, ErrorKind, Service, Store, schema::Manifest};
 
-use crate::failure::Outcome;
+use crate::error::CommandResult;
 
 const DEFAULT_STORE: &str = "lockstead.db";
 const DEFAULT_MANIFEST: &str = "lockstead.toml";
@@ -69,7 +69,10 @@ impl Options {
     }
 
     /// Opens the store, runs a command, and closes the store whatever happened.
-    pub async fn with_store(self, command: impl AsyncFnOnce(&Context) -> Outcome) -> Outcome {
+    pub async fn with_store(
+        self,
+        command: impl AsyncFnOnce(&Context) -> CommandResult,
+    ) -> CommandResult {
         let mut builder = Store::builder().environment(self.env.clone());
         if let Some(manifest) = self.load_manifest().await? {
             builder = builder.manifest(manifest);

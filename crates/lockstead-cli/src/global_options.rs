@@ -7,7 +7,7 @@ use lockstead::Environment;
 use crate::{
     commands::Command,
     context::Options,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
 };
 
 /// An option that every command parses.
@@ -49,7 +49,7 @@ impl Ignored {
     }
 }
 
-pub fn refuse_ignored(command: &Command, options: &Options, matches: &ArgMatches) -> Outcome {
+pub fn refuse_ignored(command: &Command, options: &Options, matches: &ArgMatches) -> CommandResult {
     let Ignored { options: ignored, reason, allows_variables } = command.ignores(options);
     for option in ignored {
         let (flag, variable) = option.names();
@@ -62,7 +62,7 @@ pub fn refuse_ignored(command: &Command, options: &Options, matches: &ArgMatches
             }
             _ => continue,
         };
-        return Err(Failure::new(format!(
+        return Err(CommandError::new(format!(
             "this command would ignore {given}, since {reason}; {remedy} if that is what you want"
         )));
     }

@@ -3,7 +3,7 @@
 mod arguments;
 mod commands;
 mod context;
-mod failure;
+mod error;
 mod global_options;
 mod open_files;
 mod output;
@@ -16,11 +16,11 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use crate::{commands::Command, context::Options, failure::Failure};
+use crate::{commands::Command, context::Options, error::CommandError};
 
 /// Documents, queries, fenced locks, leader election and workflows on the database you already run.
 #[derive(Parser)]
-#[command(name = "lockstead", version, after_help = failure::EXIT_CODES)]
+#[command(name = "lockstead", version, after_help = error::EXIT_CODES)]
 struct Cli {
     #[command(flatten)]
     options: Options,
@@ -44,7 +44,7 @@ fn start_logging(command: &Command) {
 fn main() -> ExitCode {
     if arguments::has_misplaced_url(std::env::args_os()) {
         let message = "a URL with a password is out of place; a store's URL goes after --store";
-        return Failure::new(message).with_code(2).report(false);
+        return CommandError::new(message).with_code(2).report(false);
     }
     let matches = Cli::command().get_matches();
     let Cli { options, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|e| e.exit());

@@ -7,18 +7,19 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use tokio::io::{AsyncWriteExt, BufWriter};
 
-use crate::failure::Outcome;
+use crate::error::CommandResult;
 
 /// Prints one line.
-pub async fn line(text: impl Display) -> Outcome {
+pub async fn line(text: impl Display) -> CommandResult {
     lines(futures_util::stream::iter([Ok(text)])).await
 }
 
 /// Prints lines as they come. Those before a failure are printed too.
 pub async fn lines(
     mut lines: impl Stream<Item = lockstead::Result<impl Display>> + Unpin,
-) -> Outcome {
-    let (mut stdout, mut ending) = (BufWriter::with_capacity(1 << 16, tokio::io::stdout()), Ok(()));
+) -> CommandResult {
+    let mut stdout = BufWriter::with_capacity(1 << 16, tokio::io::stdout());
+    let mut ending = Ok(());
     let print = async {
         while let Some(next) = lines.next().await {
             match next {
@@ -39,7 +40,7 @@ pub async fn lines(
 }
 
 /// Prints a result for a program or for a person.
-pub async fn either(is_json: bool, json: impl Serialize, text: impl Display) -> Outcome {
+pub async fn either(is_json: bool, json: impl Serialize, text: impl Display) -> CommandResult {
     if is_json { line(serde_json::json!(json)).await } else { line(text).await }
 }
 

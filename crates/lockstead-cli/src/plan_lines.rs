@@ -2,7 +2,7 @@
 
 use lockstead::{
     Service, ServiceName,
-    schema::{Item, Progress, State},
+    schema::{BuildProgress, Item, State},
 };
 use serde::Serialize;
 
@@ -51,7 +51,7 @@ impl Line {
         let state = match self.item.state {
             State::Ready => "ready".to_owned(),
             State::Missing => "missing".to_owned(),
-            State::Building { progress: Some(Progress { done, total }) } => {
+            State::Building { progress: Some(BuildProgress { done, total }) } => {
                 format!("building, {done} of {total}")
             }
             State::Building { progress: None } => "building or queued".to_owned(),

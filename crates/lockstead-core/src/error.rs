@@ -1,6 +1,6 @@
 //! One error type, sorted by what the caller should do next.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use crate::CollectionName;
 
@@ -43,17 +43,39 @@ pub enum ErrorKind {
     TooLarge,
 }
 
+/// A choice of the caller's that would get past an error. A program can name its own setting for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remedy {
+    /// Open the store with a manifest.
+    NameManifest,
+    /// Let a restore or a copy replace what is there.
+    Replace,
+    /// Let an import skip or replace the documents whose keys are taken.
+    ResolveConflicts,
+    /// Let a follower start again from its source.
+    Rejoin,
+    /// Drop an environment although it is in use.
+    DropInUse,
+    /// Serve over TLS, or say that a proxy does.
+    UseTls,
+}
+
 /// A failure, with a message that is fit to show and holds no secret.
-#[derive(Clone, Debug, PartialEq, Eq)]
+///
+/// The message is complete. Its [source](std::error::Error::source) is the driver's or the system's
+/// own error, for a caller that wants its details. Two errors are equal if kind and message are.
+#[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
+    remedy: Option<Remedy>,
     message: String,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, remedy: None, message: message.into(), source: None }
     }
 
     /// An [`ErrorKind::Invalid`] error.
@@ -119,7 +141,39 @@ impl Error {
     /// The same error, with the place or the operation put in front of its message.
     #[must_use]
     pub fn context(self, context: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{context}: {}", self.message))
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
+    /// The same error with its cause, which must hold no secret.
+    #[must_use]
+    pub fn with_source(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Arc::new(source)), ..self }
+    }
+
+    /// The same error, with what would get past it.
+    #[must_use]
+    pub fn with_remedy(self, remedy: Remedy) -> Self {
+        Self { remedy: Some(remedy), ..self }
+    }
+
+    /// The choice that would get past it, if there is one.
+    pub fn remedy(&self) -> Option<Remedy> {
+        self.remedy
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.message == other.message
+    }
+}
+
+impl Eq for Error {}
+
+impl fmt::Debug for Error {
+    /// Leaves out the source, whose own `Debug` may show a whole request.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error").field("kind", &self.kind).field("message", &self.message).finish()
     }
 }
 
@@ -129,10 +183,33 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
+}
 
 impl From<std::convert::Infallible> for Error {
     fn from(never: std::convert::Infallible) -> Self {
         match never {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{error::Error as _, io};
+
+    use super::*;
+
+    #[test]
+    fn context_keeps_the_source_and_the_remedy() {
+        let error = Error::invalid("no")
+            .with_source(io::Error::from(io::ErrorKind::StorageFull))
+            .with_remedy(Remedy::Replace)
+            .context("here");
+        let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+        assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::StorageFull));
+        assert_eq!(error.remedy(), Some(Remedy::Replace));
+        assert_eq!(error, Error::invalid("here: no"));
     }
 }

@@ -4,6 +4,8 @@
 //! Applications depend on `lockstead`, which re-exports what they need. Depend on this crate to
 //! write a back end.
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 mod document;
 mod error;
 mod index;
@@ -16,13 +18,17 @@ pub mod time;
 pub mod value;
 
 pub use document::{Body, Document, KEY_FIELD, Key, Revision, Split};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Remedy, Result};
 pub use index::{IndexField, IndexShape, IndexSpec};
 pub use memory::{MemoryAccount, MemoryPool, Reservation};
 pub use names::{CollectionName, Environment, IndexName, Namespace, ServiceName, suggestion};
 pub use path::FieldPath;
 
-/// Locks a mutex whose data stays consistent even if a holder panicked.
-pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+/// What a restore or a copy does about data that is in its way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnExistingData {
+    /// Fail with [`Conflict`](ErrorKind::Conflict), and change nothing.
+    Refuse,
+    /// Overwrite or delete it.
+    Replace,
 }

@@ -58,6 +58,12 @@ pub struct Deadline {
     at: watch::Sender<Duration>,
 }
 
+impl std::fmt::Debug for Deadline {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Deadline(in {:?})", self.remaining())
+    }
+}
+
 impl Deadline {
     /// A deadline at a time on `clock`.
     pub fn new(clock: Arc<dyn Clock>, at: Duration) -> Self {

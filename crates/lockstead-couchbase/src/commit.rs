@@ -35,7 +35,7 @@ pub(crate) const STATEMENT_BYTES: usize = 4 << 20;
 pub(crate) const IN_FLIGHT: usize = 64;
 
 /// How long to go on losing races before giving up.
-const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The revision of a write that was overwritten before it could be read back. No document has it.
 const SUPERSEDED: Revision = Revision(0);
@@ -62,7 +62,7 @@ impl Attempts {
     /// Waits until the next attempt is due, if the setback allows one.
     pub(crate) async fn after(&mut self, setback: Setback) -> Result<()> {
         match setback {
-            Setback::Retry(_) if self.began.elapsed() < PATIENCE => {
+            Setback::Retry(_) if self.began.elapsed() < RETRY_TIMEOUT => {
                 tokio::time::sleep(self.pause.mul_f64(rand::random())).await;
                 self.pause = (self.pause * 2).min(Duration::from_millis(250));
                 Ok(())
@@ -115,7 +115,8 @@ impl CouchbaseBackend {
         namespace: &Namespace,
         commit: &Commit,
     ) -> Result<Vec<Option<Revision>>, Setback> {
-        let (records, mut fences) = (Place::records(namespace), Vec::new());
+        let records = Place::records(namespace);
+        let mut fences = Vec::new();
         // A deposed holder must hear that it is, whatever else is wrong with its write.
         for fence in commit.fences.iter().map(|fence| keys::fitted(fence)) {
             let kv = self.open(&records).await?.ok_or_else(Commit::fence_refused)?;
@@ -234,7 +235,9 @@ fn statements(writes: &[Write<'_>]) -> Result<Vec<Statement>> {
         }
         let mut puts = writes.iter().filter_map(|write| Some((&write.id, write.body?))).peekable();
         while puts.peek().is_some() {
-            let (mut statement, mut rows, mut bytes) = (Statement::default(), Vec::new(), 0);
+            let mut statement = Statement::default();
+            let mut rows = Vec::new();
+            let mut bytes = 0;
             while let Some((id, body)) = puts.next_if(|_| bytes < STATEMENT_BYTES) {
                 bytes += body.as_str().len();
                 rows.push(format!(

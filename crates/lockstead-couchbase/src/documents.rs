@@ -2,7 +2,7 @@
 
 use lockstead_core::{
     Body, CollectionName, Document, Error, Key, Namespace, Result, Revision,
-    seam::{Commit, Documents, Explanation, Filter, Loaded, OnExisting, Rows, Scan},
+    seam::{Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult},
     value,
 };
 use serde_json::Value;
@@ -11,17 +11,14 @@ use crate::{CouchbaseBackend, keys, kv::Stored, place::Place};
 
 #[async_trait::async_trait]
 impl Documents for CouchbaseBackend {
-    fn has_bson_types(&self) -> bool {
-        false
-    }
-
     async fn get(
         &self,
         namespace: &Namespace,
         collection: &CollectionName,
         key: &Key,
     ) -> Result<Option<Document>> {
-        let (place, id) = (Place::of(namespace, collection), keys::id(key));
+        let place = Place::of(namespace, collection);
+        let id = keys::id(key);
         let Some(kv) = self.open(&place).await? else { return Ok(None) };
         let Some(stored) = self.read_committed(&kv, &id).await? else { return Ok(None) };
         let document = document(self.key_of(&place, &id).await?, &stored);
@@ -50,7 +47,7 @@ impl Documents for CouchbaseBackend {
         namespace: &Namespace,
         collection: &CollectionName,
         scan: Scan,
-    ) -> Result<Rows> {
+    ) -> Result<ScanResult> {
         self.rows(Place::of(namespace, collection), scan).await
     }
 

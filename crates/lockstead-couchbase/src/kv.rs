@@ -142,7 +142,8 @@ impl Kv {
 
     /// On a task of its own: a read that is left unpolled could keep the SDK's turn at a socket.
     pub(crate) async fn read(&self, id: &str) -> Result<Option<Stored>> {
-        let (kv, id) = (self.clone(), id.to_owned());
+        let kv = self.clone();
+        let id = id.to_owned();
         driven(async move { kv.look_up(&id).await }).await
     }
 
@@ -233,5 +234,5 @@ pub(crate) fn of_read(error: &SdkError) -> Error {
         cause @ (Cause::ValueTooLarge | Cause::InvalidArgument(_) | Cause::ClusterDropped) => (ErrorKind::Invalid, cause.to_string()),
         cause => (ErrorKind::Unavailable, cause.to_string()),
     };
-    Error::new(kind, format!("Couchbase: {message}"))
+    Error::new(kind, format!("Couchbase: {message}")).with_source(error.clone())
 }

@@ -5,6 +5,8 @@
 //! REST client, because the SDK can neither keep a transaction on one query node nor report a
 //! query's error code or an index's progress.
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 mod admin;
 mod commit;
 mod connect;
@@ -24,7 +26,10 @@ mod transaction;
 
 use std::sync::Arc;
 
-use lockstead_core::{Result, locked, seam::Backend};
+use lockstead_core::{
+    Result,
+    seam::{Backend, Capabilities},
+};
 
 /// A Couchbase cluster. Clones share its connections.
 #[derive(Clone)]
@@ -34,6 +39,12 @@ pub struct CouchbaseBackend {
     fence_turns: Arc<lockstead_core::seam::FenceTurns>,
     /// Keeps the first locks of a process from all creating their namespace at once.
     provisioning: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl std::fmt::Debug for CouchbaseBackend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("CouchbaseBackend").finish_non_exhaustive()
+    }
 }
 
 impl CouchbaseBackend {
@@ -50,6 +61,15 @@ impl CouchbaseBackend {
 
 #[async_trait::async_trait]
 impl Backend for CouchbaseBackend {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            has_bson_types: false,
+            has_management_api: true,
+            narrows_indexes: true,
+            needs_namespaces: true,
+        }
+    }
+
     async fn close(&self) {
         self.rest.close();
         self.sdk.close().await;

@@ -34,7 +34,9 @@ impl CouchbaseBackend {
         let place = Place::of(namespace, collection);
         let kv = self.open(&place).await?.ok_or_else(|| place.missing())?;
         let changes: Vec<_> = on_existing.changes(collection, documents).collect();
-        let (mut stored, mut attempts, began) = (0, Attempts::new(), Instant::now());
+        let mut stored = 0;
+        let mut attempts = Attempts::new();
+        let began = Instant::now();
         while stored < changes.len() && (stored == 0 || began.elapsed() < LOAD_TIME) {
             let chunk = chunk(&changes[stored..]);
             let loaded = match self.load_some(&kv, chunk).await {
@@ -46,7 +48,8 @@ impl CouchbaseBackend {
                 },
                 Ok(loaded) => loaded,
             };
-            (stored, attempts) = (stored + loaded.stored, Attempts::new());
+            stored = stored + loaded.stored;
+            attempts = Attempts::new();
             if loaded.refusal.is_some() {
                 return Ok(Loaded { stored, refusal: loaded.refusal });
             }
@@ -58,9 +61,11 @@ impl CouchbaseBackend {
     async fn load_some(&self, kv: &Kv, changes: &[Change]) -> Result<Loaded, Setback> {
         let ids: Vec<_> = changes.iter().map(|change| keys::id(&change.key)).collect();
         let found = each(ids.iter().map(|id| self.read_committed(kv, id)).collect()).await?;
-        let (mut writes, mut refusal) = (Vec::new(), None);
+        let mut writes = Vec::new();
+        let mut refusal = None;
         for ((change, id), stored) in changes.iter().zip(ids).zip(found) {
-            let (found, body) = (stored.as_ref().map(Stored::revision), change.body.as_ref());
+            let found = stored.as_ref().map(Stored::revision);
+            let body = change.body.as_ref();
             refusal = change.check(found).and(body.map_or(Ok(()), check_size)).err();
             if refusal.is_some() {
                 break;
@@ -94,7 +99,8 @@ impl CouchbaseBackend {
 
 /// The first few changes, no two of them to one document.
 fn chunk(changes: &[Change]) -> &[Change] {
-    let (mut seen, mut bytes) = (HashSet::new(), 0);
+    let mut seen = HashSet::new();
+    let mut bytes = 0;
     let fits = |change: &&Change| {
         let has_room = bytes < STATEMENT_BYTES;
         bytes += change.body.as_ref().map_or(0, |body| body.as_str().len());

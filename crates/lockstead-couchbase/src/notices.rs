@@ -42,7 +42,8 @@ fn mailbox(topic: &str) -> String {
 
 /// Tells the watchers of each topic, if it has any, that a record was written.
 pub(crate) async fn post(kv: &Kv, topics: &[String], key: &str) {
-    let (line, binary) = (format!("{}\n", serde_json::Value::from(key)), kv.sdk().binary());
+    let line = format!("{}\n", serde_json::Value::from(key));
+    let binary = kv.sdk().binary();
     let appends =
         topics.iter().map(|topic| Box::pin(binary.append(mailbox(topic), line.as_bytes(), None)));
     let _ = tokio::time::timeout(POST_TIMEOUT, join_all(appends)).await;
@@ -117,7 +118,8 @@ impl Watcher {
     /// Starts a new mailbox, unless another watcher just has.
     async fn renew(&self, kv: &Kv, over: Option<u64>) -> Option<()> {
         let first = format!("mailbox {:x}\n", rand::random::<u64>());
-        let (sdk, first) = (kv.sdk(), first.as_bytes());
+        let sdk = kv.sdk();
+        let first = first.as_bytes();
         let written = match over {
             Some(cas) => {
                 let options = ReplaceOptions::new().cas(cas).expiry(LIFETIME);

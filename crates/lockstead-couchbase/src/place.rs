@@ -131,7 +131,8 @@ impl Rest {
 
     /// Whether a collection exists, in one call for all who ask at once.
     pub(crate) async fn has(self: &Arc<Self>, place: &Place) -> Result<bool> {
-        let (rest, wanted) = (Arc::clone(self), place.clone());
+        let rest = Arc::clone(self);
+        let wanted = place.clone();
         let look = async move {
             Ok(rest.manifest(&wanted.bucket).await?.is_some_and(|manifest| manifest.has(&wanted)))
         };

@@ -57,7 +57,7 @@ impl Statement {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Answer {
+pub(crate) struct QueryResponse {
     pub results: Vec<Value>,
     pub metrics: Value,
     status: String,
@@ -73,14 +73,14 @@ pub(crate) struct Refusal {
 }
 
 #[derive(Debug)]
-pub(crate) enum Failure {
+pub(crate) enum QueryError {
     Refused(Refusal),
     /// It never reached a server that would run it.
     Unsent(Error),
     Unanswered(Error),
 }
 
-impl Failure {
+impl QueryError {
     pub(crate) fn code(&self) -> Option<u32> {
         if let Self::Refused(refusal) = self { Some(refusal.code) } else { None }
     }
@@ -100,11 +100,11 @@ impl Failure {
 }
 
 /// The error for a statement that changes nothing if it fails, or can be repeated.
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<QueryError> for Error {
+    fn from(failure: QueryError) -> Self {
         let Refusal { code, msg, .. } = match failure {
-            Failure::Unsent(error) | Failure::Unanswered(error) => return error,
-            Failure::Refused(refusal) => refusal,
+            QueryError::Unsent(error) | QueryError::Unanswered(error) => return error,
+            QueryError::Refused(refusal) => refusal,
         };
         let kind = match code {
             NOT_PERMITTED => return rest::denied(&msg),
@@ -122,22 +122,22 @@ impl Rest {
         &self,
         node: &str,
         statement: &Statement,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<QueryResponse, QueryError> {
         let mut body = statement.fields.clone();
         body.insert("statement".into(), statement.text.as_str().into());
         body.insert("timeout".into(), format!("{}s", CALL_TIMEOUT.as_secs() - 1).into());
         let request =
-            self.request(Method::POST, node, "/query/service").map_err(Failure::Unsent)?;
+            self.request(Method::POST, node, "/query/service").map_err(QueryError::Unsent)?;
         let reply =
             rest::send(request.json(&body)).await.map_err(|Silence { was_sent, error }| {
-                if was_sent { Failure::Unanswered(error) } else { Failure::Unsent(error) }
+                if was_sent { QueryError::Unanswered(error) } else { QueryError::Unsent(error) }
             })?;
-        let mut answer: Answer = reply.parsed().unwrap_or_default();
+        let mut answer: QueryResponse = reply.parsed().unwrap_or_default();
         match answer.errors.drain(..).next() {
             Some(refusal) if refusal.code == NOT_PERMITTED || reply.status != 401 => {
-                return Err(Failure::Refused(refusal));
+                return Err(QueryError::Refused(refusal));
             }
-            _ if reply.status == 401 => return Err(Failure::Unsent(rest::login_refused())),
+            _ if reply.status == 401 => return Err(QueryError::Unsent(rest::login_refused())),
             _ => {}
         }
         // A result that was cut short must not pass for a whole one.
@@ -146,20 +146,20 @@ impl Rest {
         }
         let fault =
             format!("Couchbase: the query service gave no whole answer (status {})", reply.status);
-        Err(Failure::Unanswered(Error::unavailable(fault)))
+        Err(QueryError::Unanswered(Error::unavailable(fault)))
     }
 
     /// Runs a statement on any node that takes the connection, and says which did.
     pub(crate) async fn query_anywhere(
         &self,
         statement: &Statement,
-    ) -> Result<(String, Answer), Failure> {
+    ) -> Result<(String, QueryResponse), QueryError> {
         let mut is_retry = false;
         loop {
-            let node = self.query_node().await.map_err(Failure::Unsent)?;
+            let node = self.query_node().await.map_err(QueryError::Unsent)?;
             match self.query_at(&node, statement).await {
-                Err(Failure::Unsent(error)) if error.is_transient() && !is_retry => {
-                    self.find_nodes().await.map_err(Failure::Unsent)?;
+                Err(QueryError::Unsent(error)) if error.is_transient() && !is_retry => {
+                    self.find_nodes().await.map_err(QueryError::Unsent)?;
                     is_retry = true;
                 }
                 answer => return Ok((node, answer?)),
@@ -169,15 +169,17 @@ impl Rest {
 
     /// Runs a statement about a collection that is known to exist, and waits for a query node that
     /// has not heard of it, or of its index, yet.
-    pub(crate) async fn query(&self, statement: &Statement) -> Result<Vec<Value>, Failure> {
-        let (mut pause, mut waited) = (Duration::from_millis(20), Duration::ZERO);
+    pub(crate) async fn query(&self, statement: &Statement) -> Result<Vec<Value>, QueryError> {
+        let mut pause = Duration::from_millis(20);
+        let mut waited = Duration::ZERO;
         loop {
             match self.query_anywhere(statement).await {
                 Err(failure)
                     if waited < LAG && (failure.lacks_keyspace() || failure.lacks_index()) =>
                 {
                     tokio::time::sleep(pause).await;
-                    (waited, pause) = (waited + pause, pause * 2);
+                    waited = waited + pause;
+                    pause = pause * 2;
                 }
                 answer => return Ok(answer?.1.results),
             }

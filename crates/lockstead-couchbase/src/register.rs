@@ -7,7 +7,7 @@
 use futures_util::stream::BoxStream;
 use lockstead_core::{
     Error, ErrorKind, Namespace, Result,
-    seam::{NamespaceSettings, Notice, Outcome, Record, RecordWrite, Register, Version},
+    seam::{NamespaceSettings, Notice, Record, RecordWrite, Register, Version, WriteOutcome},
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -55,11 +55,11 @@ impl Register for CouchbaseBackend {
         &self,
         namespace: &Namespace,
         write: RecordWrite,
-    ) -> Result<Outcome<Version>> {
+    ) -> Result<WriteOutcome<Version>> {
         let RecordWrite { key, expect, value, notify, .. } = write;
         let kv = match self.open(&Place::records(namespace)).await? {
             Some(kv) => kv,
-            None if expect.is_some() => return Ok(Outcome::Conflict),
+            None if expect.is_some() => return Ok(WriteOutcome::Conflict),
             None => self.provision(namespace).await?,
         };
         let json = json!({ "key": key, "value": value }).to_string();
@@ -68,9 +68,9 @@ impl Register for CouchbaseBackend {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             written => written?,
         };
-        let Some(cas) = cas else { return Ok(Outcome::Conflict) };
+        let Some(cas) = cas else { return Ok(WriteOutcome::Conflict) };
         notices::post(&kv, &notify, &key).await;
-        Ok(Outcome::Applied(Version(cas)))
+        Ok(WriteOutcome::Applied(Version(cas)))
     }
 
     async fn delete_record(
@@ -78,18 +78,21 @@ impl Register for CouchbaseBackend {
         namespace: &Namespace,
         key: &str,
         expect: Option<Version>,
-    ) -> Result<Outcome<()>> {
-        let (place, id) = (Place::records(namespace), keys::fitted(key));
-        let absent = if expect.is_some() { Outcome::Conflict } else { Outcome::Applied(()) };
+    ) -> Result<WriteOutcome<()>> {
+        let place = Place::records(namespace);
+        let id = keys::fitted(key);
+        let absent =
+            if expect.is_some() { WriteOutcome::Conflict } else { WriteOutcome::Applied(()) };
         let Some(kv) = self.open(&place).await? else { return Ok(absent) };
         let mut attempts = Attempts::new();
         loop {
             let Some(stored) = self.read_committed(&kv, &id).await? else {
                 return Ok(absent);
             };
-            let (&Stored { cas, is_staged, .. }, found) = (&stored, Some(stored.revision()));
+            let &Stored { cas, is_staged, .. } = &stored;
+            let found = Some(stored.revision());
             if expect.is_some_and(|version| version.0 != cas) {
-                return Ok(Outcome::Conflict);
+                return Ok(WriteOutcome::Conflict);
             }
             // A commit that has staged its fence would bring it back after a plain delete.
             let deleted = if is_staged {
@@ -105,7 +108,7 @@ impl Register for CouchbaseBackend {
                 Err(lost_race())
             };
             match deleted {
-                Ok(()) => return Ok(Outcome::Applied(())),
+                Ok(()) => return Ok(WriteOutcome::Applied(())),
                 Err(setback) => attempts.after(setback).await?,
             }
         }
@@ -153,7 +156,8 @@ impl Register for CouchbaseBackend {
 impl CouchbaseBackend {
     /// Creates the namespace for its first record, since locks need no declaration.
     async fn provision(&self, namespace: &Namespace) -> Result<Kv> {
-        let (place, _turn) = (Place::records(namespace), self.provisioning.lock().await);
+        let place = Place::records(namespace);
+        let _turn = self.provisioning.lock().await;
         if let Some(kv) = self.open(&place).await? {
             return Ok(kv);
         }

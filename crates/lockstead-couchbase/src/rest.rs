@@ -1,10 +1,7 @@
 //! The HTTP side of a cluster: where its nodes are, and calls to the management API.
 
 use std::{
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -13,15 +10,13 @@ use lockstead_core::{
     Error, ErrorKind, Result,
     seam::{Password, Throttle},
 };
+use parking_lot::Mutex;
 use reqwest::{Certificate, Client, Method, RequestBuilder, redirect::Policy};
 use rustls_pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{
-    connect::{Address, CONNECT_TIMEOUT},
-    locked,
-};
+use crate::connect::{Address, CONNECT_TIMEOUT};
 
 /// Shorter than a call's default deadline above the seam, so that the cause can be named.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(25);
@@ -40,7 +35,7 @@ pub(crate) struct Rest {
     /// What management calls and statements about indexes pass.
     pub throttle: Throttle,
     /// Whether a collection exists, which every call that opens or suspects it asks.
-    pub existence: lockstead_core::seam::SharedLooks<crate::place::Place, bool>,
+    pub existence: lockstead_core::seam::SingleFlight<crate::place::Place, bool>,
 }
 
 /// Each as `host:port`.
@@ -50,12 +45,12 @@ struct Nodes {
     query: Vec<String>,
 }
 
-pub(crate) struct Reply {
+pub(crate) struct RestResponse {
     pub status: u16,
     pub text: String,
 }
 
-impl Reply {
+impl RestResponse {
     pub(crate) fn parsed<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_str(&self.text)
             .map_err(|e| Error::incompatible(format!("Couchbase: a reply cannot be read: {e}")))
@@ -110,7 +105,7 @@ impl From<reqwest::Error> for Silence {
         let cause = chain.last().map(ToString::to_string).unwrap_or_default();
         Self {
             was_sent: !error.is_connect(),
-            error: Error::unavailable(format!("Couchbase: {cause}")),
+            error: Error::unavailable(format!("Couchbase: {cause}")).with_source(error),
         }
     }
 }
@@ -157,7 +152,7 @@ impl Rest {
 
     /// Asks the known nodes which nodes there are now.
     pub(crate) async fn find_nodes(&self) -> Result<()> {
-        let known = locked(&self.nodes).management.clone();
+        let known = self.nodes.lock().management.clone();
         let ask = async |place: usize, node: &String| {
             // The later nodes are asked only if the earlier ones are slow to answer.
             tokio::time::sleep(Duration::from_millis(250) * place.min(8) as u32).await;
@@ -186,14 +181,14 @@ impl Rest {
             }
             reply => nodes(&reply?.parsed()?, &asked, self.scheme == "https"),
         };
-        *locked(&self.nodes) = nodes;
+        *self.nodes.lock() = nodes;
         Ok(())
     }
 
     /// The next query node, in turn.
     pub(crate) async fn query_node(&self) -> Result<String> {
         let pick = || {
-            let nodes = &locked(&self.nodes).query;
+            let nodes = &self.nodes.lock().query;
             nodes.get(self.turn.fetch_add(1, Relaxed).checked_rem(nodes.len())?).cloned()
         };
         if let Some(node) = pick() {
@@ -221,9 +216,9 @@ impl Rest {
         method: Method,
         path: &str,
         form: &[(&str, &str)],
-    ) -> Result<Reply> {
+    ) -> Result<RestResponse> {
         let mut failure = Error::unavailable("Couchbase: no node is known");
-        let nodes = locked(&self.nodes).management.clone();
+        let nodes = self.nodes.lock().management.clone();
         for node in nodes {
             self.throttle.admit().await;
             let request = self.request(method.clone(), &node, path)?;
@@ -231,7 +226,7 @@ impl Rest {
                 Ok(reply) => return Ok(reply),
                 Err(Silence { was_sent, error }) => {
                     // The next call starts with another node.
-                    locked(&self.nodes).management.sort_by_key(|known| *known == node);
+                    self.nodes.lock().management.sort_by_key(|known| *known == node);
                     failure = error;
                     if was_sent {
                         break;
@@ -245,15 +240,15 @@ impl Rest {
     /// A resource of the management API, or `None` if there is none.
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         match self.call(Method::GET, path, &[]).await? {
-            Reply { status: 404, .. } => Ok(None),
+            RestResponse { status: 404, .. } => Ok(None),
             reply => reply.accepted()?.parsed().map(Some),
         }
     }
 }
 
-pub(crate) async fn send(request: RequestBuilder) -> Result<Reply, Silence> {
+pub(crate) async fn send(request: RequestBuilder) -> Result<RestResponse, Silence> {
     let response = request.send().await?;
-    Ok(Reply { status: response.status().as_u16(), text: response.text().await? })
+    Ok(RestResponse { status: response.status().as_u16(), text: response.text().await? })
 }
 
 fn endpoint(host: &str, port: u64) -> String {

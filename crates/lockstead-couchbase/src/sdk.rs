@@ -1,10 +1,6 @@
 //! The SDK's connections, and the collections that have answered over them.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use couchbase::{
     authenticator::PasswordAuthenticator,
@@ -14,6 +10,7 @@ use couchbase::{
     options::cluster_options::{ClusterOptions, OrphanReporterOptions, TlsOptions},
 };
 use lockstead_core::{Error, Result};
+use parking_lot::Mutex;
 use rustls_pki_types::CertificateDer;
 use tokio::time::timeout;
 
@@ -21,7 +18,6 @@ use crate::{
     CouchbaseBackend,
     connect::{Address, CONNECT_TIMEOUT},
     kv::{Kv, Opened, of_read},
-    locked,
     place::Place,
     rest::Rest,
 };
@@ -48,18 +44,19 @@ impl Sdk {
 
     pub(crate) async fn close(&self) {
         *self.link.lock().await = Link::Closed;
-        locked(&self.open).clear();
+        self.open.lock().clear();
     }
 
     /// Makes the next use of a scope look first whether its collection exists.
     pub(crate) fn forget_scope_of(&self, place: &Place) {
-        locked(&self.open)
+        self.open
+            .lock()
             .retain(|open, _| (&open.bucket, &open.scope) != (&place.bucket, &place.scope));
     }
 
     /// Makes the next use of a collection probe it.
     pub(crate) fn forget(&self, place: &Place) {
-        locked(&self.open).remove(place);
+        self.open.lock().remove(place);
     }
 
     async fn collection(&self, place: &Place) -> Result<(Arc<Cluster>, Collection)> {
@@ -109,13 +106,13 @@ impl Sdk {
             sdk,
         });
         // Repeated, because the SDK's first call on a bucket can miss its wake-up.
-        for patience in [1, 2, 4, 8].map(Duration::from_secs) {
+        for limit in [1, 2, 4, 8].map(Duration::from_secs) {
             let reader = kv.clone();
             let read = tokio::spawn(async move { reader.read("lockstead%probe").await });
-            if let Ok(Ok(read)) = timeout(patience, read).await {
+            if let Ok(Ok(read)) = timeout(limit, read).await {
                 read?;
                 if !matches!(*self.link.lock().await, Link::Closed) {
-                    locked(&self.open).insert(place, kv.clone());
+                    self.open.lock().insert(place, kv.clone());
                 }
                 return Ok(kv);
             }
@@ -133,7 +130,7 @@ impl Sdk {
 impl CouchbaseBackend {
     /// A collection that answers, or `None` if it or its bucket does not exist.
     pub(crate) async fn open(&self, place: &Place) -> Result<Option<Kv>> {
-        if let Some(kv) = locked(&self.sdk.open).get(place) {
+        if let Some(kv) = self.sdk.open.lock().get(place) {
             return Ok(Some(kv.clone()));
         }
         if !self.rest.has(place).await? {

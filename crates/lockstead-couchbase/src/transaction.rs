@@ -10,7 +10,7 @@ use crate::{
     CouchbaseBackend,
     kv::{Kv, Stored},
     place::{Place, RECORDS},
-    query::{Answer, Failure, Statement},
+    query::{QueryError, QueryResponse, Statement},
     rest::Rest,
 };
 
@@ -35,8 +35,8 @@ impl From<Error> for Setback {
 }
 
 /// For a statement before `COMMIT`, whose failure leaves nothing behind.
-impl From<Failure> for Setback {
-    fn from(failure: Failure) -> Self {
+impl From<QueryError> for Setback {
+    fn from(failure: QueryError) -> Self {
         match failure.code() {
             Some(NOT_IN_THIS_EDITION) => Self::Unsupported,
             Some(CONTEXT_LOST | EXPIRED) => Self::Retry(failure.into()),
@@ -80,7 +80,7 @@ impl<'a> Transaction<'a> {
         })
     }
 
-    pub(crate) async fn run(&self, statement: Statement) -> Result<Answer, Failure> {
+    pub(crate) async fn run(&self, statement: Statement) -> Result<QueryResponse, QueryError> {
         self.rest.query_at(&self.node, &statement.with("txid", self.id.clone())).await
     }
 
@@ -96,7 +96,7 @@ impl<'a> Transaction<'a> {
             Some(COMMIT_FAILED | CONTEXT_LOST) if !failure.says("ambiguous") => {
                 Setback::Retry(failure.into())
             }
-            _ if matches!(failure, Failure::Unsent(_)) => Setback::Final(failure.into()),
+            _ if matches!(failure, QueryError::Unsent(_)) => Setback::Final(failure.into()),
             _ => Setback::Final(match Error::from(failure) {
                 error if error.is_transient() => Error::outcome_unknown(error),
                 error => error,

@@ -90,8 +90,12 @@ impl Path {
 impl Declaration {
     pub(crate) fn parse(input: &DeriveInput) -> Result<Self> {
         let structure = Struct::parse(input)?;
-        let ((key, marked), mut listed) = (marked_fields(&structure)?, Vec::new());
-        let (mut collection, mut source, mut tag, mut lockable) = (None, None, None, false);
+        let (key, marked) = marked_fields(&structure)?;
+        let mut listed = Vec::new();
+        let mut collection = None;
+        let mut source = None;
+        let mut tag = None;
+        let mut lockable = false;
         let mut indexes = Vec::new();
         each_option(&input.attrs, |name, meta| {
             match name {
@@ -136,7 +140,8 @@ impl Declaration {
 
     /// A guess between two fields could publish the wrong one.
     fn check_unambiguous(&self, path: &Path) -> Result<()> {
-        let (first, named) = (&path.names[0], self.structure.with(Storage::Named));
+        let first = &path.names[0];
+        let named = self.structure.with(Storage::Named);
         if named.filter(|field| field.name() == *first || field.stored == *first).count() > 1 {
             let fault = format!(
                 "`{first}` is one field's name in Rust and another's in the store; rename one"
@@ -189,7 +194,8 @@ impl Declaration {
             first.clone_from(&field.stored);
         }
         let kind = self.stored_field(first, path.span)?.map(|field| field.kind);
-        let (first, is_array) = (&path.names[0], path.arrays.contains(&0));
+        let first = &path.names[0];
+        let is_array = path.arrays.contains(&0);
         let fault = match kind {
             Some(Kind::Text) if is_array || path.names.len() > 1 => format!("`{first}` is text"),
             Some(Kind::Array) if !is_array && path.names.len() > 1 => {
@@ -260,7 +266,8 @@ impl Declaration {
 
 /// The key's place, and the fields that are marked public.
 fn marked_fields(structure: &Struct) -> Result<(usize, Vec<Path>)> {
-    let (mut key, mut public) = (None, Vec::new());
+    let mut key = None;
+    let mut public = Vec::new();
     for (place, field) in structure.fields.iter().enumerate() {
         let span = field.ident.span();
         each_option(&field.original.attrs, |name, meta| {
@@ -291,7 +298,8 @@ impl Tag {
     fn parse(meta: &ParseNestedMeta<'_>) -> Result<Self> {
         let text =
             |meta: &ParseNestedMeta<'_>| Ok::<_, Error>(meta.value()?.parse::<LitStr>()?.value());
-        let (field, value) = ("_class".to_owned(), String::new());
+        let field = "_class".to_owned();
+        let value = String::new();
         let mut tag = Self { field, value, aliases: Vec::new(), untagged: false };
         if meta.input.peek(Token![=]) {
             tag.value = text(meta)?;

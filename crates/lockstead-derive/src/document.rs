@@ -16,12 +16,16 @@ use crate::{
 pub(crate) fn expand(tokens: TokenStream, place: &str) -> Result<TokenStream> {
     let input: DeriveInput = syn::parse2(tokens)?;
     let declaration = Declaration::parse(&input)?;
-    let (ident, collection) = (&input.ident, declaration.collection.as_str());
+    let ident = &input.ident;
+    let collection = declaration.collection.as_str();
     let key = declaration.key();
-    let (key_ident, key_name, key_type) = (&key.ident, &key.stored, &key.original.ty);
+    let key_ident = &key.ident;
+    let key_name = &key.stored;
+    let key_type = &key.original.ty;
     let paths = declaration.paths().filter(|path| !declaration.is_tag(&path.names[0]));
     let checks = paths.map(|path| check_path(ident, &path.names, path.span));
-    let (fields, spec) = (declaration.structure.implement(), spec(&declaration));
+    let fields = declaration.structure.implement();
+    let spec = spec(&declaration);
     let holds = declaration.structure.implement_holds();
     let relay = relay(&input, place);
     Ok(quote! {
@@ -48,7 +52,8 @@ pub(crate) fn expand(tokens: TokenStream, place: &str) -> Result<TokenStream> {
 
 fn spec(declaration: &Declaration) -> TokenStream {
     let Declaration { collection, source, tag, lockable, indexes, public, .. } = declaration;
-    let (collection, source) = (collection.as_str(), source.iter().map(|source| source.as_str()));
+    let collection = collection.as_str();
+    let source = source.iter().map(|source| source.as_str());
     let tag = tag.iter().map(|Tag { field, value, aliases, untagged }| {
         quote!(::lockstead::schema::TypeTag {
             field: #field.into(),

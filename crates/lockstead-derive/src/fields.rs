@@ -96,14 +96,16 @@ impl Struct {
 
     /// The implementation of `lockstead::Fields`.
     pub(crate) fn implement(&self) -> TokenStream {
-        let (ident, name) = (&self.ident, self.ident.to_string());
+        let ident = &self.ident;
+        let name = self.ident.to_string();
         let generated = quote!(::lockstead::repository::generated);
         let shape = |field: &Field| match &field.inner {
             Some(inner) => quote!(#generated::Probe::<#inner>::SHAPE),
             None => quote!(::core::option::Option::None),
         };
         let fields = self.with(Storage::Named).map(|field| {
-            let (Field { stored, aliases, .. }, shape) = (field, shape(field));
+            let Field { stored, aliases, .. } = field;
+            let shape = shape(field);
             let rust_name = field.name();
             let stored_as = match field.inner {
                 Some(_) => probe_type(&field.original.ty),
@@ -118,7 +120,8 @@ impl Struct {
                 name: #tag, rust_name: #tag, stored_as: #generated::Type::ANY, aliases: &[], shape: ::core::option::Option::None
             })
         });
-        let (fields, flattened) = (fields.chain(tag), self.with(Storage::Flattened).map(shape));
+        let fields = fields.chain(tag);
+        let flattened = self.with(Storage::Flattened).map(shape);
         quote! {
             #[automatically_derived]
             impl ::lockstead::Fields for #ident {
@@ -149,7 +152,8 @@ pub(crate) fn check_path(
 
 impl Field {
     fn parse(field: &ast::Field<'_>, owner: &Ident) -> Result<Self> {
-        let (attrs, original) = (&field.attrs, field.original);
+        let attrs = &field.attrs;
+        let original = field.original;
         let refuse = |fault: &str| Error::new_spanned(&original.ident, fault);
         let stored = attrs.name().serialize_name().value.clone();
         let read_as = &attrs.name().deserialize_name().value;

@@ -33,8 +33,8 @@ fn derived(input: TokenStream) -> String {
 }
 
 fn implemented(method: &str) -> String {
-    let (beer, method) =
-        (beer(quote!(index(brewery.zipCode))), method.parse::<TokenStream>().unwrap());
+    let beer = beer(quote!(index(brewery.zipCode)));
+    let method = method.parse::<TokenStream>().unwrap();
     let output = repository::expand(quote!(#beer trait Beers { #method; } Beer)).unwrap();
     output.to_string().replace("\\\"", "\"").replace("\\'", "'")
 }

@@ -38,7 +38,8 @@ impl Api {
 
     /// Stores a record and returns it, or `None` if the Lease has changed since it was read.
     pub async fn write(&self, record: &Record) -> Result<Option<Record>> {
-        let (options, body) = (PostParams::default(), record.to_bytes());
+        let options = PostParams::default();
+        let body = record.to_bytes();
         let (verb, request, conflicts): (_, _, &[u16]) = if record.is_stored() {
             ("update", self.requests().replace(&self.name, &options, body), &[404, 409])
         } else {
@@ -97,13 +98,17 @@ impl Api {
         is_write: bool,
         expected: &[u16],
     ) -> Result<Option<Record>> {
-        let (request, limit) =
-            (request.map_err(|e| Error::invalid(e.to_string()))?, self.timing.call);
+        let request = request.map_err(|e| Error::invalid(e.to_string()))?;
+        let limit = self.timing.call;
         match within(&*self.clock, limit, request).await {
             Some(Ok(reply)) => Record::parse(&reply).map(Some).ok_or_else(|| {
                 Error::incompatible("the reply is not a Lease; check the cluster's address")
             }),
             Some(Err(kube::Error::Api(status))) if expected.contains(&status.code) => Ok(None),
+            // Other errors may repeat what a credentials plugin printed.
+            Some(Err(error @ (kube::Error::Api(_) | kube::Error::HyperError(_)))) => {
+                Err(explain(&error, is_write).with_source(error))
+            }
             Some(Err(error)) => Err(explain(&error, is_write)),
             None => {
                 Err(unanswered(&format!("the API server did not answer in {limit:.0?}"), is_write))

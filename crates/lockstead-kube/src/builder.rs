@@ -20,6 +20,12 @@ pub struct KubeLeaseBuilder {
     clock: Arc<dyn Clock>,
 }
 
+impl std::fmt::Debug for KubeLeaseBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KubeLeaseBuilder").finish_non_exhaustive()
+    }
+}
+
 impl KubeLeaseBuilder {
     pub(crate) fn new(name: String) -> Self {
         let label = gethostname::gethostname().to_string_lossy().into_owned();

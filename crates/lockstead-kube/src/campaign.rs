@@ -7,12 +7,12 @@ use futures_util::StreamExt;
 use lockstead_core::{Error, Result, seam::Tenure};
 use tokio::sync::{OwnedMutexGuard, oneshot};
 
-use crate::{api::Api, failure::Refusals, record::Record, sighting::Sighting, tenure};
+use crate::{api::Api, failure::Refusals, observation::Observation, record::Record, tenure};
 
 /// What one candidacy leaves to the next, so that an error restarts no wait.
 #[derive(Default)]
 pub(crate) struct Memory {
-    sighting: Sighting,
+    observation: Observation,
     refusals: Refusals,
 }
 
@@ -38,10 +38,10 @@ impl Candidacy {
             Ending::Withdrawn => {}
             Ending::Won { record, sent } => {
                 *memory = Memory::default();
-                let (tenure, keeper) = tenure::begin(api, &identity, record, sent);
+                let (tenure, renewer) = tenure::begin(api, &identity, record, sent);
                 // If the caller has gone, this drops the tenure, which abandons it.
                 drop(caller.send(Ok(tenure)));
-                keeper.run().await;
+                renewer.run().await;
             }
             Ending::Failed { error, may_hold } => {
                 drop(caller.send(Err(memory.refusals.weigh(error, api.clock.now()))));
@@ -53,7 +53,8 @@ impl Candidacy {
     }
 
     async fn stand(&mut self) -> Ending {
-        let (api, mut hints) = (Arc::clone(&self.api), self.api.hints());
+        let api = Arc::clone(&self.api);
+        let mut hints = self.api.hints();
         loop {
             let read = tokio::select! {
                 biased;
@@ -66,7 +67,7 @@ impl Candidacy {
             };
             let now = api.clock.now();
             let free_at =
-                self.memory.sighting.free_at(&record, &self.identity, api.timing.lease, now);
+                self.memory.observation.free_at(&record, &self.identity, api.timing.lease, now);
             let mut next_look = now + api.timing.retry;
             if now < free_at {
                 next_look = next_look.min(free_at);

@@ -7,7 +7,7 @@ use lockstead_core::{Error, ErrorKind};
 
 /// How long refusals go on before they are believed. An API server that is starting refuses
 /// requests until it has loaded its roles.
-const PATIENCE: Duration = Duration::from_secs(20);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) const NO_CREDENTIALS: &str = "cannot get credentials: check the token, token file or credential plugin of the kubeconfig's user";
 
@@ -56,15 +56,15 @@ fn explain_status(status: &Status, is_write: bool) -> Error {
 pub(crate) struct Refusals(Option<(Duration, Duration)>);
 
 impl Refusals {
-    /// Makes a refusal transient until refusals have gone on for [`PATIENCE`].
+    /// Makes a refusal transient until refusals have gone on for [`REFUSAL_TIMEOUT`].
     pub fn weigh(&mut self, error: Error, now: Duration) -> Error {
-        let run = self.0.take().filter(|(_, last)| now.saturating_sub(*last) <= PATIENCE);
+        let run = self.0.take().filter(|(_, last)| now.saturating_sub(*last) <= REFUSAL_TIMEOUT);
         if error.is_transient() {
             return error;
         }
         let first = run.map_or(now, |(first, _)| first);
         self.0 = Some((first, now));
-        if now.saturating_sub(first) < PATIENCE {
+        if now.saturating_sub(first) < REFUSAL_TIMEOUT {
             Error::unavailable(error.to_string())
         } else {
             error
@@ -82,7 +82,8 @@ mod tests {
 
     #[test]
     fn only_an_unbroken_run_of_refusals_is_believed() {
-        let (denied, down) = (Error::new(ErrorKind::Denied, "no"), Error::unavailable("down"));
+        let denied = Error::new(ErrorKind::Denied, "no");
+        let down = Error::unavailable("down");
         let mut refusals = Refusals::default();
         let mut is_final = |error: &Error, at| {
             !refusals.weigh(error.clone(), Duration::from_secs(at)).is_transient()

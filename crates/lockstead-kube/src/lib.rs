@@ -17,15 +17,17 @@
 //! `k8s-openapi` leaves the choice of a Kubernetes version to the final program, which must
 //! therefore depend on it with one version feature, such as `earliest`.
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 mod api;
 mod builder;
 mod campaign;
 mod config;
 mod failure;
 mod names;
+mod observation;
 mod record;
 mod seat;
-mod sighting;
 mod tenure;
 mod timing;
 

@@ -68,7 +68,8 @@ impl Record {
     pub fn claimed(&self, identity: &str, lease: Duration, wall: Duration) -> Result<Self> {
         // The field is a signed 32-bit number that must not be negative.
         let next = self.transitions().wrapping_add(1) & i32::MAX.unsigned_abs();
-        let (now, transitions) = (timestamp(wall)?, if self.is_stored() { next } else { 0 });
+        let now = timestamp(wall)?;
+        let transitions = if self.is_stored() { next } else { 0 };
         Ok(self.with(identity, lease, now.clone(), now, transitions))
     }
 
@@ -135,8 +136,8 @@ pub(crate) mod tests {
 
     #[test]
     fn every_change_writes_every_field_and_keeps_the_rest() {
-        let (record, leader) =
-            (stored(json!({ "future": 1 })), Leader { identity: "a".into(), term: 1 });
+        let record = stored(json!({ "future": 1 }));
+        let leader = Leader { identity: "a".into(), term: 1 };
         let changes = [
             record.claimed("a", LEASE, LEASE),
             record.renewed(&leader, LEASE, LEASE),

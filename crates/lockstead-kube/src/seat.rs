@@ -1,12 +1,13 @@
 //! A Lease as a [`Seat`].
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures_util::{StreamExt, stream, stream::BoxStream};
 use lockstead_core::{
     Result,
     seam::{Leader, Seat, Tenure},
 };
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
@@ -26,6 +27,12 @@ pub struct KubeLease {
     memory: Arc<tokio::sync::Mutex<Memory>>,
     /// Absent until a read has worked, so that one who asks only once gets the true error.
     read_refusals: Arc<Mutex<Option<Refusals>>>,
+}
+
+impl std::fmt::Debug for KubeLease {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KubeLease").finish_non_exhaustive()
+    }
 }
 
 impl KubeLease {
@@ -57,7 +64,8 @@ impl KubeLease {
 impl Seat for KubeLease {
     async fn campaign(&self) -> Result<Arc<dyn Tenure>> {
         let memory = Arc::clone(&self.memory).lock_owned().await;
-        let (api, identity) = (Arc::clone(&self.api), Arc::clone(&self.identity));
+        let api = Arc::clone(&self.api);
+        let identity = Arc::clone(&self.identity);
         let (caller, outcome) = oneshot::channel();
         tokio::spawn(Candidacy { api, identity, memory, caller }.run());
         outcome.await.map_err(|_| stopped())?
@@ -65,7 +73,7 @@ impl Seat for KubeLease {
 
     async fn leader(&self) -> Result<Option<Leader>> {
         let read = self.api.read().await;
-        let mut refusals = lockstead_core::locked(&self.read_refusals);
+        let mut refusals = self.read_refusals.lock();
         match (read, &mut *refusals) {
             (Ok(record), refusals) => {
                 *refusals = Some(Refusals::default());

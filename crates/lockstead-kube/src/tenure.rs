@@ -15,7 +15,7 @@ use crate::{api::Api, record::Record, timing::within};
 const ATTEMPTS: usize = 4;
 
 /// The leader's end of a term.
-struct Hold {
+struct LeaseTenure {
     leader: Leader,
     deadline: Arc<Deadline>,
     grace: Duration,
@@ -24,7 +24,7 @@ struct Hold {
 }
 
 /// The end that talks to the API server.
-pub(crate) struct Keeper {
+pub(crate) struct Renewer {
     api: Arc<Api>,
     leader: Leader,
     record: Record,
@@ -40,24 +40,26 @@ pub(crate) fn begin(
     identity: &str,
     record: Record,
     sent: Duration,
-) -> (Arc<dyn Tenure>, Keeper) {
+) -> (Arc<dyn Tenure>, Renewer) {
     let leader = Leader { identity: identity.to_owned(), term: record.transitions().into() };
     let deadline =
         Arc::new(Deadline::new(Arc::clone(&api.clock), sent + api.timing.renew_deadline));
-    let ((abandon, is_abandoned), (ending, ended)) = (watch::channel(false), watch::channel(None));
-    let hold = Hold {
+    let (abandon, is_abandoned) = watch::channel(false);
+    let (ending, ended) = watch::channel(None);
+    let hold = LeaseTenure {
         leader: leader.clone(),
         deadline: Arc::clone(&deadline),
         grace: api.timing.grace(),
         is_abandoned: abandon,
         ending: ended,
     };
-    (Arc::new(hold), Keeper { api, leader, record, sent, deadline, is_abandoned, ending })
+    (Arc::new(hold), Renewer { api, leader, record, sent, deadline, is_abandoned, ending })
 }
 
-impl Keeper {
+impl Renewer {
     pub async fn run(mut self) {
-        let (api, deadline) = (Arc::clone(&self.api), Arc::clone(&self.deadline));
+        let api = Arc::clone(&self.api);
+        let deadline = Arc::clone(&self.deadline);
         tokio::select! {
             biased;
             () = deadline.passed() => {}
@@ -131,7 +133,7 @@ fn contended() -> Error {
 }
 
 #[async_trait::async_trait]
-impl Tenure for Hold {
+impl Tenure for LeaseTenure {
     fn leader(&self) -> Leader {
         self.leader.clone()
     }
@@ -157,7 +159,7 @@ impl Tenure for Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for LeaseTenure {
     fn drop(&mut self) {
         self.abandon();
     }

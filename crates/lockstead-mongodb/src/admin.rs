@@ -20,7 +20,7 @@ use crate::{
 
 /// How long a collection's writers may be kept waiting while its open transactions end. It is less
 /// than the time after which a step counts as a build in flight.
-const TRANSACTION_PATIENCE_MS: i32 = 400;
+const TRANSACTION_WAIT_MS: i32 = 400;
 
 #[async_trait::async_trait]
 impl Admin for MongoBackend {
@@ -86,7 +86,9 @@ impl Admin for MongoBackend {
     }
 
     async fn apply_together(&self, namespace: &Namespace, steps: &[Step]) -> Result<()> {
-        let (mut created, mut indexed, mut specs) = (None, None, Vec::new());
+        let mut created = None;
+        let mut indexed = None;
+        let mut specs = Vec::new();
         for step in steps {
             match step {
                 Step::CreateCollection(name) => created = Some(name),
@@ -259,7 +261,7 @@ impl MongoBackend {
         let command = doc! {
             "dropIndexes": collection.as_str(),
             "index": side_index::PREFIX,
-            "maxTimeMS": TRANSACTION_PATIENCE_MS,
+            "maxTimeMS": TRANSACTION_WAIT_MS,
         };
         match self.manage(&self.database(namespace), command).await? {
             Err(e) if error::code(&e) == Some(error::TIME_LIMIT_EXPIRED) => {
@@ -281,7 +283,9 @@ impl MongoBackend {
         let mut indexes: Vec<Document> = Vec::new();
         for definition in specs.iter().flat_map(|spec| index::definitions(spec)) {
             // Two indexes on one field have one side index.
-            indexes.extend((!indexes.contains(&definition)).then_some(definition));
+            if !indexes.contains(&definition) {
+                indexes.push(definition);
+            }
         }
         // No `maxTimeMS`: when that expires, the server aborts the build.
         let command = match indexes.is_empty() {

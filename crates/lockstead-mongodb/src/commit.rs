@@ -18,20 +18,20 @@ use crate::{
     link::{self, Link, Needs, Sent},
     register,
     statement::{self, KeySource},
-    transaction::{self, Failure, Staged},
+    transaction::{self, Staged, TransactionError},
 };
 
 const MIN_BACKOFF: Duration = Duration::from_millis(1);
 const MAX_BACKOFF: Duration = Duration::from_millis(50);
 
 /// How one transaction ended.
-enum Attempt {
+enum CommitAttempt {
     /// A majority has confirmed its changes.
     Changed { term: Option<ObjectId> },
     /// It changed nothing. Its result is only as fresh as the data of `server`.
     Unchanged { result: Result<()>, server: Option<ServerAddress> },
     /// Nothing was written, and another may succeed.
-    Failed(Failure),
+    Failed(TransactionError),
 }
 
 impl MongoBackend {
@@ -63,21 +63,25 @@ impl MongoBackend {
             let attempt = self.attempt(&database, commit, key_source, freshness.after()).await?;
             drop(turns);
             match attempt {
-                Attempt::Changed { term } => {
+                CommitAttempt::Changed { term } => {
                     self.link.await_old_read_leases(term).await;
                     return Ok(());
                 }
-                Attempt::Unchanged { result, server } => {
+                CommitAttempt::Unchanged { result, server } => {
                     if freshness.accepts(server.as_ref()) {
                         return result;
                     }
                     freshness.prove().await?;
                 }
-                Attempt::Failed(Failure::Refused(error)) => return Err(error),
-                Attempt::Failed(Failure::NeedsStoredKey) => key_source = KeySource::Stored,
-                Attempt::Failed(Failure::Failover(cause)) => retry.after(cause).await?,
+                CommitAttempt::Failed(TransactionError::Refused(error)) => return Err(error),
+                CommitAttempt::Failed(TransactionError::NeedsStoredKey) => {
+                    key_source = KeySource::Stored
+                }
+                CommitAttempt::Failed(TransactionError::Failover(cause)) => {
+                    retry.after(cause).await?
+                }
                 // The caller's own deadline ends this wait.
-                Attempt::Failed(Failure::Conflict) => {
+                CommitAttempt::Failed(TransactionError::Conflict) => {
                     tokio::time::sleep(backoff.mul_f64(rand::random())).await;
                     backoff = MAX_BACKOFF.min(backoff * 2);
                 }
@@ -91,34 +95,36 @@ impl MongoBackend {
         commit: &Arc<Commit>,
         key_source: KeySource,
         after: Option<Timestamp>,
-    ) -> Result<Attempt> {
+    ) -> Result<CommitAttempt> {
         let sent = link::now();
         let request = transaction::stage(database.clone(), Arc::clone(commit), key_source, after);
         let (staged, server) = match self.link.send(Needs::Majority, request).await? {
             Sent::Done { output, server } => (output, server),
             // Nobody will commit it.
-            Sent::Abandoned(cause) => return Ok(Attempt::Failed(Failure::Failover(cause))),
+            Sent::Abandoned(cause) => {
+                return Ok(CommitAttempt::Failed(TransactionError::Failover(cause)));
+            }
         };
         let Staged { session, holder, term, has_changed } = match staged {
             Ok(staged) => staged,
-            Err(Failure::Refused(error)) if transaction::depends_on_data(&error) => {
-                return Ok(Attempt::Unchanged { result: Err(error), server });
+            Err(TransactionError::Refused(error)) if transaction::depends_on_data(&error) => {
+                return Ok(CommitAttempt::Unchanged { result: Err(error), server });
             }
-            Err(failure) => return Ok(Attempt::Failed(failure)),
+            Err(failure) => return Ok(CommitAttempt::Failed(failure)),
         };
         let committed = self.finish(session).await;
         if let Some(holder) = holder {
             let _ = self.link.send(Needs::Primary, transaction::abort(holder)).await;
         }
         Ok(match committed? {
-            Err(failure) => Attempt::Failed(failure),
-            Ok(_) if !has_changed => Attempt::Unchanged { result: Ok(()), server },
+            Err(failure) => CommitAttempt::Failed(failure),
+            Ok(_) if !has_changed => CommitAttempt::Unchanged { result: Ok(()), server },
             Ok(confirmer) if confirmer == server => {
                 self.link.note_confirmed(server.as_ref(), sent);
-                Attempt::Changed { term }
+                CommitAttempt::Changed { term }
             }
             // A later primary has confirmed it, and a commit's reply does not say in which term.
-            Ok(_) => Attempt::Changed { term: None },
+            Ok(_) => CommitAttempt::Changed { term: None },
         })
     }
 
@@ -127,7 +133,7 @@ impl MongoBackend {
     async fn finish(
         &self,
         mut session: ClientSession,
-    ) -> Result<Result<Option<ServerAddress>, Failure>> {
+    ) -> Result<Result<Option<ServerAddress>, TransactionError>> {
         let mut retry = self.link.retry();
         let mut was_sent = false;
         loop {

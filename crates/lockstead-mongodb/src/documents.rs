@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lockstead_core::{
     Body, CollectionName, Document, Key, Namespace, Result, Revision,
-    seam::{Commit, Documents, Explanation, Filter, Loaded, OnExisting, Rows, Scan},
+    seam::{Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult},
 };
 
 use crate::{
@@ -63,7 +63,7 @@ impl Documents for MongoBackend {
         namespace: &Namespace,
         collection: &CollectionName,
         scan: Scan,
-    ) -> Result<Rows> {
+    ) -> Result<ScanResult> {
         self.run_scan(&self.collection(namespace, collection.as_str()), &scan).await
     }
 

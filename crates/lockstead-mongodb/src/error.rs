@@ -168,7 +168,16 @@ pub(crate) fn in_doubt(error: &Error) -> Error {
 
 /// The error for a call that changes nothing if it fails.
 pub(crate) fn of_read(error: driver::Error) -> Error {
-    if let Some((code, message)) = refusal(&error) {
+    caused_by(translate(&error), error)
+}
+
+/// A denial has no source, since the server repeats the whole command in it.
+fn caused_by(error: Error, cause: driver::Error) -> Error {
+    if error.kind() == ErrorKind::Denied { error } else { error.with_source(cause) }
+}
+
+fn translate(error: &driver::Error) -> Error {
+    if let Some((code, message)) = refusal(error) {
         return of_code(code, message);
     }
     let (kind, message) = match &*error.kind {
@@ -185,7 +194,7 @@ pub(crate) fn of_read(error: driver::Error) -> Error {
         cause @ (Cause::Bson(_)
         | Cause::BsonDeserialization(_)
         | Cause::IncompatibleServer { .. }) => (ErrorKind::Incompatible, cause.to_string()),
-        cause if is_failover(&error) => (ErrorKind::Unavailable, cause.to_string()),
+        cause if is_failover(error) => (ErrorKind::Unavailable, cause.to_string()),
         cause => (ErrorKind::Internal, cause.to_string()),
     };
     Error::new(kind, format!("MongoDB: {message}"))
@@ -193,15 +202,16 @@ pub(crate) fn of_read(error: driver::Error) -> Error {
 
 /// The error for a write that was sent.
 pub(crate) fn of_write(error: driver::Error) -> Error {
-    match &*error.kind {
+    let translated = match &*error.kind {
         Cause::Command(e) => of_write_code(e.code, &e.message),
         // Whatever the code, the write itself was carried out.
-        Cause::Write(_) => Error::outcome_unknown(of_read(error)),
-        _ => match of_read(error) {
+        Cause::Write(_) => Error::outcome_unknown(translate(&error)),
+        _ => match translate(&error) {
             error if error.is_transient() => in_doubt(&error),
             error => error,
         },
-    }
+    };
+    caused_by(translated, error)
 }
 
 pub(crate) fn is_failover_code(code: i32) -> bool {

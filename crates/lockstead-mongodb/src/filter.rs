@@ -126,7 +126,9 @@ pub(crate) fn keys_after(key: &Key, descending: bool) -> Result<Arms> {
     let types: Vec<_> = later.flat_map(type_names).copied().collect();
     let operator = if descending { "$lt" } else { "$gt" };
     let mut arms = vec![doc! { KEY_FIELD: { operator: value::to_bson(key.value())? } }];
-    arms.extend((!types.is_empty()).then(|| doc! { KEY_FIELD: { "$type": types } }));
+    if !types.is_empty() {
+        arms.push(doc! { KEY_FIELD: { "$type": types } });
+    }
     Ok(arms)
 }
 
@@ -163,7 +165,9 @@ pub(crate) fn any_of(mut arms: Arms) -> Document {
 /// Tests of one value, which between them cover the spans. MISSING is left to the caller.
 fn tests(spans: &[Span], class: Option<Class>) -> Result<Vec<Document>> {
     let wanted = |kind| class.is_none_or(|class| class == Class::of(kind));
-    let (mut tests, mut points, mut whole) = (Vec::new(), Vec::new(), Vec::new());
+    let mut tests = Vec::new();
+    let mut points = Vec::new();
+    let mut whole = Vec::new();
     for span in spans {
         match span {
             Span::Missing => {}
@@ -210,8 +214,12 @@ fn tests(spans: &[Span], class: Option<Class>) -> Result<Vec<Document>> {
         .flat_map(|kind| type_names(*kind))
         .copied()
         .collect();
-    tests.extend((!types.is_empty()).then(|| doc! { "$type": types }));
-    tests.extend(whole.contains(&Kind::Array).then(is_array));
+    if !types.is_empty() {
+        tests.push(doc! { "$type": types });
+    }
+    if whole.contains(&Kind::Array) {
+        tests.push(is_array());
+    }
     Ok(tests)
 }
 

@@ -35,7 +35,8 @@ pub(crate) fn definitions(IndexSpec { name, shape }: &IndexSpec) -> Vec<Document
     sorted.insert(KEY_FIELD, 1);
     let mut definitions = if shape.unique {
         sorted.insert(TWIN_MARK, 1);
-        let (key, filter) = (keys(shape.unique_fields()), constrained(shape));
+        let key = keys(shape.unique_fields());
+        let filter = constrained(shape);
         vec![
             doc! { "name": name.as_str(), "key": key, "unique": true, "partialFilterExpression": filter },
             doc! { "name": twin_name(shape), "key": sorted },
@@ -84,9 +85,10 @@ fn constrained(shape: &IndexShape) -> Document {
 
 /// The shape of an index, if Lockstead's queries can use it as they would a declared one.
 pub(crate) fn shape(spec: &Document) -> Option<IndexShape> {
-    let (key, is_set) =
-        (spec.get_document("key").ok()?, |name| spec.get_bool(name).unwrap_or(false));
-    let (unique, filter) = (is_set("unique"), spec.get_document("partialFilterExpression").ok());
+    let key = spec.get_document("key").ok()?;
+    let is_set = |name| spec.get_bool(name).unwrap_or(false);
+    let unique = is_set("unique");
+    let filter = spec.get_document("partialFilterExpression").ok();
     let tag = filter.and_then(|filter| {
         let (field, test) = filter.iter().next()?;
         let tags = test.as_document()?.get_array("$in").ok()?;

@@ -3,6 +3,8 @@
 //! Whatever the URL says, reads go to the primary and writes wait for a journalled majority.
 //! Users' documents get no extra fields: a revision is a hash of the content.
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 mod admin;
 mod commit;
 mod connect;
@@ -23,14 +25,13 @@ mod transaction;
 mod url;
 mod user;
 
-use std::sync::Mutex;
-
 use bson::RawDocumentBuf;
 use lockstead_core::{
     Environment, Namespace, Result,
-    seam::{Backend, FenceTurns, SharedLooks, Throttle},
+    seam::{Backend, FenceTurns, SingleFlight, Throttle},
 };
 use mongodb::{Collection, Database};
+use parking_lot::Mutex;
 
 use crate::link::Link;
 
@@ -42,10 +43,16 @@ pub struct MongoBackend {
     link: Link,
     fence_turns: FenceTurns,
     probes: scan::Probes,
-    idle_transactions: SharedLooks<(), Vec<bson::Document>>,
+    idle_transactions: SingleFlight<(), Vec<bson::Document>>,
     /// The collection that was last found fit for a bulk load.
     loadable: Mutex<Option<mongodb::Namespace>>,
     throttle: Throttle,
+}
+
+impl std::fmt::Debug for MongoBackend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("MongoBackend").finish_non_exhaustive()
+    }
 }
 
 impl MongoBackend {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use lockstead_core::{
-    Error, ErrorKind, Result, locked,
+    Error, ErrorKind, Result,
     seam::{Change, Loaded},
 };
 
@@ -28,11 +28,11 @@ impl MongoBackend {
     /// of such a one only if it has looked since the collection was made.
     pub(crate) async fn check_loadable(&self, target: &Target) -> Result<()> {
         let namespace = Some(target.namespace());
-        if *locked(&self.loadable) != namespace {
+        if *self.loadable.lock() != namespace {
             if let Some(kind) = self.read_only_kind(target).await? {
                 return Err(kind.refusal(target.name()));
             }
-            *locked(&self.loadable) = namespace;
+            *self.loadable.lock() = namespace;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use lockstead_core::{
     CollectionName, ErrorKind, Namespace, Result, ServiceName,
-    seam::{IndexState, Observed, ObservedCollection, ObservedIndex, Progress, ReadOnlyKind},
+    seam::{BuildProgress, IndexState, Observed, ObservedCollection, ObservedIndex, ReadOnlyKind},
 };
 use mongodb::{Database, error as driver};
 
@@ -67,7 +67,7 @@ impl MongoBackend {
     }
 
     /// How far a build has come, if this user may see it.
-    async fn progress(&self, target: &Target, index: &str) -> Option<Progress> {
+    async fn progress(&self, target: &Target, index: &str) -> Option<BuildProgress> {
         let pipeline = |all_users| {
             vec![
                 doc! { "$currentOp": { "idleConnections": true, "allUsers": all_users } },
@@ -84,7 +84,7 @@ impl MongoBackend {
             self.throttle.admit().await;
             if let Ok(builds) = current_operations(&self.link, pipeline(all_users)).await {
                 let count = |name| builds.first()?.get_i64(name).ok().map(i64::unsigned_abs);
-                return Some(Progress { done: count("done")?, total: count("total")? });
+                return Some(BuildProgress { done: count("done")?, total: count("total")? });
             }
         }
         None

@@ -9,7 +9,7 @@ use futures_util::{
 };
 use lockstead_core::{
     Error, Namespace, Result,
-    seam::{Notice, Outcome, Record, RecordWrite, Register, Version},
+    seam::{Notice, Record, RecordWrite, Register, Version, WriteOutcome},
 };
 use mongodb::change_stream::ChangeStream;
 use serde::{Deserialize, Serialize};
@@ -123,7 +123,7 @@ impl Register for MongoBackend {
         &self,
         namespace: &Namespace,
         write: RecordWrite,
-    ) -> Result<Outcome<Version>> {
+    ) -> Result<WriteOutcome<Version>> {
         let RecordWrite { key, expect, value, durability, notify } = write;
         let version = rand::random();
         let stored = Stored { key, format: FORMAT, version, value, notify };
@@ -141,11 +141,13 @@ impl Register for MongoBackend {
         let command = rawdoc! { "update": COLLECTION, "updates": [statement] };
         let written = self.link.write_once(&self.records(namespace), command, durability).await?;
         match written.refusal() {
-            None if written.count == 1 => Ok(Outcome::Applied(Version(version.cast_unsigned()))),
+            None if written.count == 1 => {
+                Ok(WriteOutcome::Applied(Version(version.cast_unsigned())))
+            }
             Some(refusal) if refusal.code != error::DUPLICATE_KEY => {
                 Err(error::of_code(refusal.code, &refusal.message))
             }
-            _ => Ok(Outcome::Conflict),
+            _ => Ok(WriteOutcome::Conflict),
         }
     }
 
@@ -154,7 +156,7 @@ impl Register for MongoBackend {
         namespace: &Namespace,
         key: &str,
         expect: Option<Version>,
-    ) -> Result<Outcome<()>> {
+    ) -> Result<WriteOutcome<()>> {
         let selector = match expect {
             Some(Version(version)) => rawdoc! { "_id": key, "version": version.cast_signed() },
             None => rawdoc! { "_id": key },
@@ -164,8 +166,8 @@ impl Register for MongoBackend {
         let written = unblocked(self, self.link.write(&records, key, command)).await?;
         match written.refusal() {
             Some(refusal) => Err(error::of_code(refusal.code, &refusal.message)),
-            None if written.count == 1 || expect.is_none() => Ok(Outcome::Applied(())),
-            None => Ok(Outcome::Conflict),
+            None if written.count == 1 || expect.is_none() => Ok(WriteOutcome::Applied(())),
+            None => Ok(WriteOutcome::Conflict),
         }
     }
 

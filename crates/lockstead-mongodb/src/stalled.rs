@@ -14,14 +14,14 @@ use crate::{MongoBackend, link::Link, observe::current_operations};
 pub(crate) const APP_NAME: &str = "lockstead";
 
 /// How long a write waits before looking, and how long a transaction must then stand still.
-const PATIENCE: Duration = Duration::from_millis(400);
+const STALL_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// Runs a write, clearing stalled transactions out of its way for as long as it takes.
 pub(crate) async fn unblocked<T>(backend: &MongoBackend, write: impl Future<Output = T>) -> T {
     let clear = async {
         let mut earlier = Vec::new();
         loop {
-            tokio::time::sleep(PATIENCE).await;
+            tokio::time::sleep(STALL_TIMEOUT).await;
             earlier = end_stalled(backend, &earlier).await.unwrap_or_else(|e| {
                 tracing::debug!("cannot look for stalled transactions: {e}");
                 Vec::new()

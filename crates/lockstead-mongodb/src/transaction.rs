@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Why a transaction has not committed.
-pub(crate) enum Failure {
+pub(crate) enum TransactionError {
     /// Another would end the same way.
     Refused(Error),
     /// Another writer was in its way.
@@ -32,13 +32,13 @@ pub(crate) enum Failure {
     NeedsStoredKey,
 }
 
-impl From<Error> for Failure {
+impl From<Error> for TransactionError {
     fn from(error: Error) -> Self {
         Self::Refused(error)
     }
 }
 
-impl From<driver::Error> for Failure {
+impl From<driver::Error> for TransactionError {
     fn from(error: driver::Error) -> Self {
         if error::is_failover(&error) || error::code(&error) == Some(error::TIME_LIMIT_EXPIRED) {
             Self::Failover(error::of_read(error))
@@ -72,7 +72,7 @@ pub(crate) async fn stage(
     commit: Arc<Commit>,
     key_source: KeySource,
     after: Option<Timestamp>,
-) -> Result<Staged, Failure> {
+) -> Result<Staged, TransactionError> {
     let mut main = Transaction::begin(&database, after).await?;
     let holder = async {
         main.touch_fences(&commit.fences).await?;
@@ -110,7 +110,7 @@ pub(crate) async fn stage(
 async fn hold(
     database: &Database,
     documents: &[(&Change, Revision)],
-) -> Result<ClientSession, Failure> {
+) -> Result<ClientSession, TransactionError> {
     let mut holder = Transaction::begin(database, None).await?;
     let held = async {
         for (change, revision) in documents {
@@ -120,7 +120,7 @@ async fn hold(
             let reply = holder.run(remove).await?;
             let found = reply.get_document("value").ok().map(convert::to_document).transpose()?;
             if found.is_none_or(|found| found.revision != *revision) {
-                return Err(Failure::Conflict);
+                return Err(TransactionError::Conflict);
             }
         }
         Ok(())
@@ -166,14 +166,14 @@ impl<'a> Transaction<'a> {
         request.session(&mut self.session).as_raw().await
     }
 
-    async fn write(&mut self, command: RawDocumentBuf) -> Result<Written, Failure> {
+    async fn write(&mut self, command: RawDocumentBuf) -> Result<Written, TransactionError> {
         let written = Written::parse(&self.run(command).await?)?;
         self.term = written.election_id;
         self.has_changed |= written.has_changed();
         Ok(written)
     }
 
-    async fn touch_fences(&mut self, fences: &[String]) -> Result<(), Failure> {
+    async fn touch_fences(&mut self, fences: &[String]) -> Result<(), TransactionError> {
         for fence in fences {
             // Reading is not enough: only a change conflicts with the delete that revokes a fence.
             let touch = rawdoc! { "q": { "_id": &**fence }, "u": { "$inc": { "commits": 1_i64 } } };
@@ -189,7 +189,11 @@ impl<'a> Transaction<'a> {
     }
 
     /// Carries out one change, and says whether that changed anything.
-    async fn apply(&mut self, change: &Change, key_source: KeySource) -> Result<bool, Failure> {
+    async fn apply(
+        &mut self,
+        change: &Change,
+        key_source: KeySource,
+    ) -> Result<bool, TransactionError> {
         if let Expect::Revision(expected) = change.expect {
             change.check(self.revision_of(change).await?)?;
             if change.body.as_ref().map(convert::revision) == Some(expected) {
@@ -198,13 +202,13 @@ impl<'a> Transaction<'a> {
         }
         let written = self.write(statement::command(change, key_source)?).await?;
         if statement::needs_stored_key(&written, key_source) {
-            return Err(Failure::NeedsStoredKey);
+            return Err(TransactionError::NeedsStoredKey);
         }
         statement::check(change, &written)?;
         Ok(written.has_changed())
     }
 
-    async fn revision_of(&mut self, change: &Change) -> Result<Option<Revision>, Failure> {
+    async fn revision_of(&mut self, change: &Change) -> Result<Option<Revision>, TransactionError> {
         let reply = self.run(statement::find(change.collection.as_str(), &change.key)?).await?;
         let found = first_batch(&reply)?.pop().map(convert::to_document).transpose()?;
         Ok(found.map(|document| document.revision))

@@ -8,12 +8,18 @@ use lockstead::{Error, ErrorKind, Result, Service, ServiceName};
 
 use crate::{
     app::App,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 /// The bearer tokens that a server accepts. It keeps only their hashes.
 #[derive(Default)]
 pub struct Tokens(Vec<(blake3::Hash, Option<ServiceName>)>);
+
+impl std::fmt::Debug for Tokens {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tokens").finish_non_exhaustive()
+    }
+}
 
 impl Tokens {
     /// Adds the operator's token, which gives everything.
@@ -63,7 +69,7 @@ impl Tokens {
     }
 
     /// The caller's service, or `None` for the operator.
-    fn caller(&self, request: &Parts) -> Reply<Option<&ServiceName>> {
+    fn caller(&self, request: &Parts) -> ApiResult<Option<&ServiceName>> {
         let credentials = request.headers.get(header::AUTHORIZATION).map(|value| value.as_bytes());
         let bearer = credentials
             .and_then(|text| text.split_at_checked("Bearer ".len()))
@@ -86,7 +92,7 @@ pub(crate) struct Operator;
 impl FromRequestParts<App> for Operator {
     type Rejection = Problem;
 
-    async fn from_request_parts(request: &mut Parts, app: &App) -> Reply<Self> {
+    async fn from_request_parts(request: &mut Parts, app: &App) -> ApiResult<Self> {
         app.tokens
             .caller(request)?
             .map_or(Ok(Self), |_| Err(denied("this needs the operator's token")))
@@ -102,7 +108,7 @@ pub(crate) enum Readable {
 impl FromRequestParts<App> for Readable {
     type Rejection = Problem;
 
-    async fn from_request_parts(request: &mut Parts, app: &App) -> Reply<Self> {
+    async fn from_request_parts(request: &mut Parts, app: &App) -> ApiResult<Self> {
         let caller = app.tokens.caller(request)?;
         let path = RawPathParams::from_request_parts(request, app)
             .await
@@ -128,7 +134,7 @@ pub(crate) struct Own(pub Service);
 impl FromRequestParts<App> for Own {
     type Rejection = Problem;
 
-    async fn from_request_parts(request: &mut Parts, app: &App) -> Reply<Self> {
+    async fn from_request_parts(request: &mut Parts, app: &App) -> ApiResult<Self> {
         match Readable::from_request_parts(request, app).await? {
             Readable::Own(service) => Ok(Self(service)),
             Readable::Public(_) => Err(denied(

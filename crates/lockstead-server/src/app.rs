@@ -3,13 +3,13 @@
 use std::{
     collections::{BTreeMap, HashMap},
     net::IpAddr,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
 use axum::http::StatusCode;
 use lockstead::{Collection, Error, MemoryPool, Service, ServiceName, Store};
-use lockstead_core::locked;
+use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, watch},
     time::Instant,
@@ -19,7 +19,7 @@ use crate::{
     Tokens, memory,
     metrics::Metrics,
     observers::Observers,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 /// How long an instance goes without looking for a declaration that another has taken.
@@ -98,13 +98,13 @@ impl Shared {
     }
 
     /// A collection as the manifest and any instance's clients have declared it.
-    pub(crate) async fn collection(&self, service: &Service, name: &str) -> Reply<Collection> {
+    pub(crate) async fn collection(&self, service: &Service, name: &str) -> ApiResult<Collection> {
         let key = (service.name().clone(), name.to_owned());
-        if locked(&self.adopted).get(&key).is_some_and(|at| at.elapsed() < DECLARATIONS_FRESH_FOR) {
+        if self.adopted.lock().get(&key).is_some_and(|at| at.elapsed() < DECLARATIONS_FRESH_FOR) {
             return Ok(service.collection(name)?);
         }
         let collection = service.adopt(name).await?;
-        let mut adopted = locked(&self.adopted);
+        let mut adopted = self.adopted.lock();
         if adopted.len() >= MAX_DECLARATIONS {
             adopted.clear();
         }
@@ -127,9 +127,8 @@ impl Shared {
     /// Every service that is declared or has anything stored.
     pub(crate) async fn services(&self) -> lockstead::Result<Vec<Service>> {
         let mut known = self.services.lock().await;
-        // A file has no management interface to spare.
         let is_fresh = |(at, _): &&(Instant, _)| {
-            at.elapsed() < SERVICES_FRESH_FOR && self.store.journal().is_err()
+            at.elapsed() < SERVICES_FRESH_FOR && self.store.capabilities().has_management_api
         };
         if let Some((_, services)) = known.as_ref().filter(is_fresh) {
             return services.clone();
@@ -152,7 +151,7 @@ impl Shared {
         &self,
         wait: Duration,
         poll: impl Future<Output = T>,
-    ) -> Reply<T> {
+    ) -> ApiResult<T> {
         let full = |_| {
             let detail =
                 format!("{} requests are waiting already; retry later", self.limits.waiters);
@@ -175,7 +174,7 @@ impl Shared {
         &self,
         wait: Duration,
         poll: impl Future<Output = T>,
-    ) -> Reply<Option<T>> {
+    ) -> ApiResult<Option<T>> {
         self.long_poll(wait, tokio::time::timeout(wait, poll)).await.map(Result::ok)
     }
 

@@ -45,14 +45,14 @@ impl Connection {
     }
 
     async fn negotiate(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
-        let patience = self.app.limits.client_timeout;
+        let timeout = self.app.limits.client_timeout;
         let _ = stream.set_nodelay(true);
         let mut stream = TimeoutWriter::new(stream);
-        stream.set_timeout(Some(patience));
+        stream.set_timeout(Some(timeout));
         let stream = Box::pin(stream);
         match tls {
             None => self.serve(stream).await,
-            Some(tls) => match tokio::time::timeout(patience, tls.accept(stream)).await {
+            Some(tls) => match tokio::time::timeout(timeout, tls.accept(stream)).await {
                 Ok(Ok(stream)) => self.serve(stream).await,
                 Ok(Err(error)) => {
                     tracing::info!(peer = %self.peer, %error, "a TLS handshake failed")

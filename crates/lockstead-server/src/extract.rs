@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::{
     app::App,
     memory::Memory,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 pub(crate) struct Path<T>(pub T);
@@ -20,7 +20,7 @@ pub(crate) struct Path<T>(pub T);
 impl<T: DeserializeOwned + Send> FromRequestParts<App> for Path<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(request: &mut Parts, app: &App) -> Reply<Self> {
+    async fn from_request_parts(request: &mut Parts, app: &App) -> ApiResult<Self> {
         let path = extract::Path::from_request_parts(request, app).await;
         path.map(|path| Self(path.0)).map_err(|e| Problem::invalid(e.body_text()))
     }
@@ -31,7 +31,7 @@ pub(crate) struct Query<T>(pub T);
 impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(request: &mut Parts, _: &App) -> Reply<Self> {
+    async fn from_request_parts(request: &mut Parts, _: &App) -> ApiResult<Self> {
         let query = extract::Query::try_from_uri(&request.uri);
         query.map(|query| Self(query.0)).map_err(|e| Problem::invalid(e.body_text()))
     }
@@ -43,13 +43,13 @@ pub(crate) struct Body<T>(pub T);
 impl<T: DeserializeOwned> FromRequest<App> for Body<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, app: &App) -> Reply<Self> {
+    async fn from_request(request: Request, app: &App) -> ApiResult<Self> {
         let Document(bytes) = Document::from_request(request, app).await?;
         parse(if bytes.is_empty() { b"{}" } else { &bytes }).map(Self)
     }
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
     // Editors on Windows put a byte-order mark in front of a file.
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     serde_json::from_slice(json)
@@ -62,7 +62,7 @@ pub(crate) struct Document(pub Vec<u8>);
 impl FromRequest<App> for Document {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, app: &App) -> Reply<Self> {
+    async fn from_request(request: Request, app: &App) -> ApiResult<Self> {
         let (mut head, body) = request.into_parts();
         let memory = Memory::from_request_parts(&mut head, app).await?;
         let limit = app.limits.body_bytes;
@@ -73,7 +73,8 @@ impl FromRequest<App> for Document {
         };
         check(body.size_hint().lower())?;
         let read = async {
-            let (mut chunks, mut length) = (body.into_data_stream(), 0);
+            let mut chunks = body.into_data_stream();
+            let mut length = 0;
             let mut kept = Ok(Vec::new());
             // A client that is cut off while it sends would never see why, so all is read.
             while let Some(chunk) =

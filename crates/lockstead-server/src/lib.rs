@@ -3,6 +3,8 @@
 //!
 //! The server keeps nothing that a client depends on, so any instance can serve any request.
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 mod access;
 mod app;
 mod connection;

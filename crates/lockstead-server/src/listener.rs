@@ -30,6 +30,12 @@ pub struct Server {
     app: App,
 }
 
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").finish_non_exhaustive()
+    }
+}
+
 impl Server {
     /// Takes an address. Plain HTTP beyond loopback is refused, since it would show every token.
     pub fn bind(
@@ -42,9 +48,8 @@ impl Server {
         let tls = match tls {
             Tls::Own(certificate) => Some(certificate.0),
             Tls::None if !address.ip().to_canonical().is_loopback() => {
-                return Err(Error::invalid(format!(
-                    "plain HTTP on {address} would show tokens to the network; pass --tls-cert and --tls-key, or --behind-tls-proxy"
-                )));
+                let fault = format!("plain HTTP on {address} would show tokens to the network");
+                return Err(Error::invalid(fault).with_remedy(lockstead::Remedy::UseTls));
             }
             Tls::None | Tls::ByProxy => None,
         };
@@ -70,8 +75,9 @@ impl Server {
         let Self { listener, tls, app, .. } = self;
         // Asking sets the manager to work.
         app.served().iter().for_each(|service| drop(service.readiness()));
-        let (router, mut connections, mut stop) =
-            (routes::router(&app), JoinSet::new(), std::pin::pin!(stop));
+        let router = routes::router(&app);
+        let mut connections = JoinSet::new();
+        let mut stop = std::pin::pin!(stop);
         loop {
             tokio::select! {
                 biased;

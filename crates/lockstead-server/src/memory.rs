@@ -2,10 +2,7 @@
 //!
 //! Each request reserves what it is about to need from one pool, and is refused if that is not there.
 
-use std::{
-    sync::{Arc, Mutex},
-    task::Poll,
-};
+use std::{sync::Arc, task::Poll};
 
 use axum::{
     body::{Body, HttpBody},
@@ -16,12 +13,12 @@ use axum::{
 };
 use futures_util::stream;
 use lockstead::{Error, MemoryAccount, MemoryPool, Reservation};
-use lockstead_core::locked;
+use parking_lot::Mutex;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
 use crate::{
     app::App,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 /// What the process needs before any request: its code, its threads and the store's caches.
@@ -52,9 +49,9 @@ impl Memory {
     }
 
     /// Reserves memory until the handler has returned.
-    pub(crate) async fn hold(&self, bytes: usize) -> Reply<()> {
+    pub(crate) async fn hold(&self, bytes: usize) -> ApiResult<()> {
         let was_heavy = self.is_heavy();
-        locked(&self.0).grow(bytes)?;
+        self.0.lock().grow(bytes)?;
         if !was_heavy && self.is_heavy() {
             // The request goes on in its next poll, which knows that it is heavy.
             tokio::task::yield_now().await;
@@ -63,18 +60,18 @@ impl Memory {
     }
 
     pub(crate) fn release(&self) {
-        locked(&self.0).shrink(usize::MAX);
+        self.0.lock().shrink(usize::MAX);
     }
 
     fn is_heavy(&self) -> bool {
-        locked(&self.0).bytes() > HEAVY_BYTES
+        self.0.lock().bytes() > HEAVY_BYTES
     }
 }
 
 impl FromRequestParts<App> for Memory {
     type Rejection = Problem;
 
-    async fn from_request_parts(request: &mut Parts, _: &App) -> Reply<Self> {
+    async fn from_request_parts(request: &mut Parts, _: &App) -> ApiResult<Self> {
         let found = request.extensions.get().cloned();
         found.ok_or_else(|| Error::internal("the route has no memory account").into())
     }

@@ -20,13 +20,13 @@ use tokio::time::Instant;
 use crate::{app::App, problem::Problem};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
-struct Outcome {
+struct RequestLabels {
     route: String,
     status: u16,
 }
 
 pub(crate) struct Metrics {
-    requests: Family<Outcome, Counter>,
+    requests: Family<RequestLabels, Counter>,
     pub lock_waits: Histogram,
     pub refused_renewals: Counter,
     pub refused_connections: Counter,
@@ -42,12 +42,13 @@ impl Default for Metrics {
 
 /// Counts and logs every request. The log has routes and not paths, since keys are users' data.
 pub(crate) async fn record(State(app): State<App>, request: Request, next: Next) -> Response {
-    let (began, method) = (Instant::now(), request.method().clone());
+    let began = Instant::now();
+    let method = request.method().clone();
     let route = request.extensions().get::<MatchedPath>().cloned();
     let response = next.run(request).await;
-    let (route, status) =
-        (route.as_ref().map_or("other", MatchedPath::as_str), response.status().as_u16());
-    app.metrics.requests.get_or_create(&Outcome { route: route.to_owned(), status }).inc();
+    let route = route.as_ref().map_or("other", MatchedPath::as_str);
+    let status = response.status().as_u16();
+    app.metrics.requests.get_or_create(&RequestLabels { route: route.to_owned(), status }).inc();
     let ms = || began.elapsed().as_millis() as u64;
     match response.extensions().get::<Problem>() {
         Some(Problem { detail, .. }) if status >= 500 => {
@@ -61,8 +62,9 @@ pub(crate) async fn record(State(app): State<App>, request: Request, next: Next)
 
 /// What cannot be read from the store just now is left out.
 pub(crate) async fn render(app: &App) -> String {
-    let (mut all, own, counters) =
-        (Registry::with_prefix("lockstead"), &app.metrics, app.store.counters());
+    let mut all = Registry::with_prefix("lockstead");
+    let own = &app.metrics;
+    let counters = app.store.counters();
     let gauge = |value: u64| ConstGauge::new(value.cast_signed());
     all.register("http_requests", "Requests, by route and status", own.requests.clone());
     all.register(
@@ -138,9 +140,9 @@ async fn heals(app: &App) -> lockstead::Result<u64> {
             heals += service
                 .storage_report()
                 .await?
-                .pieces
+                .resources
                 .iter()
-                .map(|piece| u64::from(piece.heals))
+                .map(|resource| u64::from(resource.heals))
                 .sum::<u64>();
         }
         Ok(heals)

@@ -59,11 +59,12 @@ pub(crate) struct Problem {
     pub detail: String,
 }
 
-pub(crate) type Reply<T> = Result<T, Problem>;
+pub(crate) type ApiResult<T> = Result<T, Problem>;
 
 impl Problem {
     pub(crate) fn new(status: StatusCode, kind: &str, detail: impl Into<String>) -> Self {
-        let (title, kind) = (kind.replace('-', " "), [TYPE_PREFIX, kind].concat());
+        let title = kind.replace('-', " ");
+        let kind = [TYPE_PREFIX, kind].concat();
         Self { kind, title, status: status.as_u16(), detail: detail.into() }
     }
 

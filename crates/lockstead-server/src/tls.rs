@@ -13,8 +13,14 @@ use tokio_rustls::{
 #[derive(Clone)]
 pub struct Certificate(pub(crate) TlsAcceptor);
 
+impl std::fmt::Debug for Certificate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Certificate").finish_non_exhaustive()
+    }
+}
+
 /// How connections are protected.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Tls {
     /// They are not, which is allowed only on loopback.
     None,

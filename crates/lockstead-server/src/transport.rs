@@ -11,16 +11,22 @@ use tokio::io::AsyncWriteExt;
 
 use crate::problem::Problem;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A snapshot's first byte comes only when all of it has been made.
-const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(3600);
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Carries the journal of the store behind a `lockstead serve`.
 pub struct HttpTransport {
     client: Client,
     base: String,
     token: String,
+}
+
+impl std::fmt::Debug for HttpTransport {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("HttpTransport").finish_non_exhaustive()
+    }
 }
 
 /// With its causes, which say what went wrong.
@@ -65,8 +71,8 @@ impl HttpTransport {
                     .map_err(|_| Error::invalid("the authority's certificate is not valid PEM"))?,
             );
         }
-        let (base, token) =
-            (url.as_str().trim_end_matches('/').to_owned(), token.trim().to_owned());
+        let base = url.as_str().trim_end_matches('/').to_owned();
+        let token = token.trim().to_owned();
         Ok(Self { client: client.build().map_err(unreachable)?, base, token })
     }
 
@@ -81,7 +87,7 @@ impl HttpTransport {
         if status.is_success() {
             return Ok(response);
         }
-        Err(match tokio::time::timeout(PATIENCE, response.json::<Problem>()).await {
+        Err(match tokio::time::timeout(TIMEOUT, response.json::<Problem>()).await {
             Ok(Ok(problem)) => problem.into_error().context("the source"),
             _ => Error::unavailable(format!(
                 "the source answered {status}, and not as Lockstead does"
@@ -95,7 +101,7 @@ fn silent() -> Error {
 }
 
 async fn next_chunk(response: &mut Response) -> Result<Option<impl AsRef<[u8]> + use<>>> {
-    tokio::time::timeout(PATIENCE, response.chunk())
+    tokio::time::timeout(TIMEOUT, response.chunk())
         .await
         .map_err(|_| silent())?
         .map_err(unreachable)
@@ -106,7 +112,8 @@ impl Transport for HttpTransport {
     async fn fetch(&self, after: u64, wait: Duration) -> Result<Feed> {
         let request =
             self.client.get(self.url(&format!("?after={after}&wait_ms={}", wait.as_millis())));
-        let (mut response, mut bytes) = (self.send(request, wait + PATIENCE).await?, Vec::new());
+        let mut response = self.send(request, wait + TIMEOUT).await?;
+        let mut bytes = Vec::new();
         while let Some(chunk) = next_chunk(&mut response).await? {
             bytes.extend_from_slice(chunk.as_ref());
         }
@@ -116,7 +123,7 @@ impl Transport for HttpTransport {
 
     async fn snapshot(&self, to: &Path) -> Result<()> {
         let mut response =
-            self.send(self.client.get(self.url("/snapshot")), SNAPSHOT_PATIENCE).await?;
+            self.send(self.client.get(self.url("/snapshot")), SNAPSHOT_TIMEOUT).await?;
         let failed = |error| Error::unavailable(format!("{}: {error}", to.display()));
         let mut file = tokio::fs::File::create(to).await.map_err(failed)?;
         while let Some(chunk) = next_chunk(&mut response).await? {
@@ -130,7 +137,7 @@ impl Transport for HttpTransport {
             .client
             .post(self.url("/demote"))
             .json(&serde_json::json!({ "successor": successor }));
-        self.send(request.timeout(PATIENCE), PATIENCE).await?.json().await.map_err(unreachable)
+        self.send(request.timeout(TIMEOUT), TIMEOUT).await?.json().await.map_err(unreachable)
     }
 
     fn source(&self) -> Option<String> {

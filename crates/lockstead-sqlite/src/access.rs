@@ -79,7 +79,8 @@ fn by_index<'a>(index: &'a Index, scan: &Scan) -> Option<Access<'a>> {
     let fields = &index.spec.shape.fields;
     let mut ranges = vec![(Vec::new(), beyond(&[]))];
     // `fixed` leading columns have one value each; `used` have a condition.
-    let (mut fixed, mut used) = (0, 0);
+    let mut fixed = 0;
+    let mut used = 0;
     for field in fields {
         let Some(spans) = scan.spans_of(&Subject::Field(field.clone())) else { break };
         // Every new range repeats one of these.

@@ -2,7 +2,7 @@
 
 use lockstead_core::{
     CollectionName, Document, Environment, Error, IndexSpec, Namespace, Result, ServiceName,
-    seam::{Admin, IndexState, Observed, ObservedCollection, ObservedIndex, Progress, Step},
+    seam::{Admin, BuildProgress, IndexState, Observed, ObservedCollection, ObservedIndex, Step},
 };
 use rusqlite::{Connection, params};
 
@@ -11,7 +11,7 @@ use crate::{
     catalog::{Catalog, Collection, Index, namespace_key},
     documents::document,
     entries,
-    error::{Failure, Outcome},
+    error::{SqlError, SqlResult},
     journal::Operation,
     writer::{Needs, Transaction},
 };
@@ -45,7 +45,8 @@ impl Admin for SqliteBackend {
         namespace: &Namespace,
         only: Option<&[CollectionName]>,
     ) -> Result<Observed> {
-        let (namespace, only) = (namespace.clone(), only.map(<[_]>::to_vec));
+        let namespace = namespace.clone();
+        let only = only.map(<[_]>::to_vec);
         let read = self.readers.read(move |connection| {
             let names = match only {
                 Some(names) => names,
@@ -57,7 +58,7 @@ impl Admin for SqliteBackend {
                     Collection::find(connection, &namespace, &name)?
                 {
                     let indexes = indexes.into_iter().map(|index| describe(connection, id, index));
-                    let indexes = indexes.collect::<Outcome<_>>()?;
+                    let indexes = indexes.collect::<SqlResult<_>>()?;
                     observed.collections.insert(name, ObservedCollection::keyed(indexes));
                 }
             }
@@ -84,7 +85,8 @@ impl Admin for SqliteBackend {
         let mut outcome = Ok(());
         for name in names {
             loop {
-                let (collection, name) = (collection.clone(), name.clone());
+                let collection = collection.clone();
+                let name = name.clone();
                 let build = self
                     .writer
                     .write(namespace, Needs::ATOMIC, move |t| t.build_some(&collection, &name));
@@ -103,26 +105,26 @@ impl Admin for SqliteBackend {
 fn collection_names(
     connection: &Connection,
     namespace: &Namespace,
-) -> Outcome<Vec<CollectionName>> {
+) -> SqlResult<Vec<CollectionName>> {
     connection
         .prepare_cached("SELECT name FROM collections WHERE namespace = ?")?
         .query_and_then([namespace_key(namespace)], |row| Ok(row.get::<_, String>(0)?.parse()?))?
         .collect()
 }
 
-fn drop_index(connection: &Connection, index: &Index) -> Outcome<usize> {
+fn drop_index(connection: &Connection, index: &Index) -> SqlResult<usize> {
     connection.execute("DELETE FROM entries WHERE idx = ?", [index.id])?;
     Ok(connection.execute("DELETE FROM indexes WHERE id = ?", [index.id])?)
 }
 
-fn describe(connection: &Connection, collection: i64, index: Index) -> Outcome<ObservedIndex> {
+fn describe(connection: &Connection, collection: i64, index: Index) -> SqlResult<ObservedIndex> {
     let state = match index.built_through {
         None => IndexState::Ready,
         Some(key) => IndexState::Unbuilt(Some(connection.query_row(
             "SELECT count(*) FILTER (WHERE key <= ?), count(*) FROM documents WHERE collection = ?",
             params![key, collection],
             |row| {
-                Ok(Progress {
+                Ok(BuildProgress {
                     done: row.get::<_, i64>(0)?.unsigned_abs(),
                     total: row.get::<_, i64>(1)?.unsigned_abs(),
                 })
@@ -141,7 +143,7 @@ enum Build {
 }
 
 impl Transaction<'_> {
-    pub(crate) fn define(&mut self, step: Step) -> Outcome<()> {
+    pub(crate) fn define(&mut self, step: Step) -> SqlResult<()> {
         let changed = match &step {
             Step::CreateCollection(name) => self.connection.execute(
                 "INSERT INTO collections (namespace, name) SELECT ?1, ?2
@@ -177,12 +179,12 @@ impl Transaction<'_> {
         };
         if changed > 0 {
             *self.catalog = Catalog::default();
-            self.record(|| Operation::Schema(step));
+            self.record(|| Operation::Schema(step.into()));
         }
         Ok(())
     }
 
-    fn drop_collection(&self, name: &CollectionName) -> Outcome<usize> {
+    fn drop_collection(&self, name: &CollectionName) -> SqlResult<usize> {
         let Some(collection) = Collection::find(self.connection, self.namespace, name)? else {
             return Ok(0);
         };
@@ -194,10 +196,12 @@ impl Transaction<'_> {
     }
 
     /// Indexes the next few documents. Any process can carry on where another stopped.
-    fn build_some(&mut self, collection: &CollectionName, name: &str) -> Outcome<Build> {
-        let (mut count, mut bytes) = (0, 0);
+    fn build_some(&mut self, collection: &CollectionName, name: &str) -> SqlResult<Build> {
+        let mut count = 0;
+        let mut bytes = 0;
         let is_enough = |document: &Document| {
-            (count, bytes) = (count + 1, bytes + document.body.as_str().len());
+            count = count + 1;
+            bytes = bytes + document.body.as_str().len();
             count >= BUILD_ROWS || bytes >= BUILD_BYTES
         };
         self.build(collection, name, is_enough)
@@ -209,7 +213,7 @@ impl Transaction<'_> {
         collection: &CollectionName,
         name: &str,
         through: Option<&[u8]>,
-    ) -> Outcome<()> {
+    ) -> SqlResult<()> {
         let is_enough =
             |document: &Document| through.is_some_and(|end| document.key.as_bytes() >= end);
         match self.build(collection, name, is_enough)? {
@@ -223,7 +227,7 @@ impl Transaction<'_> {
         collection: &CollectionName,
         name: &str,
         is_enough: impl FnMut(&Document) -> bool,
-    ) -> Outcome<Build> {
+    ) -> SqlResult<Build> {
         let collection = self.collection(collection)?;
         *self.catalog = Catalog::default();
         let index = collection.indexes.iter().find(|index| index.spec.name.as_str() == name);
@@ -233,7 +237,8 @@ impl Transaction<'_> {
             return Ok(Build::Finished);
         };
         let reached = index_after(self.connection, (&collection, index), after, is_enough);
-        let (collection, name) = (collection.name.clone(), index.spec.name.clone());
+        let collection = collection.name.clone();
+        let name = index.spec.name.clone();
         match reached {
             Ok(through) => {
                 self.connection.execute(
@@ -244,7 +249,7 @@ impl Transaction<'_> {
                 self.record(|| Operation::BuildIndex { collection, name, through });
                 Ok(build)
             }
-            Err(Failure::Refused(cause)) => {
+            Err(SqlError::Refused(cause)) => {
                 drop_index(self.connection, index)?;
                 self.record(|| Operation::AbandonIndex { collection, name });
                 Ok(Build::Abandoned(cause))
@@ -260,7 +265,7 @@ fn index_after(
     (collection, index): (&Collection, &Index),
     after: &[u8],
     mut is_enough: impl FnMut(&Document) -> bool,
-) -> Outcome<Option<Vec<u8>>> {
+) -> SqlResult<Option<Vec<u8>>> {
     let mut select = connection.prepare_cached(
         "SELECT key_json, revision, body, id FROM documents WHERE collection = ? AND key > ? ORDER BY key",
     )?;

@@ -10,20 +10,20 @@ use lockstead_core::{Error, ErrorKind};
 use rusqlite::Connection;
 
 use crate::{
-    error::Outcome,
+    error::SqlResult,
     file::{self, BUSY_RETRY, StoreFile},
     identity::{Fate, Identity},
     journal::file_error,
 };
 
 /// How long a newcomer waits for the users of a replaced file to let go of it.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(10);
+const RIVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a checkpoint keeps writers waiting while it waits for readers.
-const READER_PATIENCE: Duration = Duration::from_millis(20);
+const READER_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// How long a checkpoint waits for another process's to end.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(1);
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Fields drop in order: other processes learn that this one has left only once it has.
 pub(crate) struct Anchor {
@@ -42,15 +42,15 @@ pub(crate) struct Checkpoint {
 
 impl Anchor {
     /// Opens the store. `None` if nothing has been written yet, unless this `creates` it.
-    pub(crate) fn open(file: &StoreFile, creates: bool) -> Outcome<Option<Self>> {
-        let look = || Identity::at(&file.path).map_err(|error| file_error(&file.path, &error));
+    pub(crate) fn open(file: &StoreFile, creates: bool) -> SqlResult<Option<Self>> {
+        let look = || Identity::at(&file.path).map_err(|error| file_error(&file.path, error));
         let began = Instant::now();
         loop {
             let before = look()?;
             if !before.exists() && !creates {
                 return Ok(None);
             }
-            if began.elapsed() > RIVAL_PATIENCE {
+            if began.elapsed() > RIVAL_TIMEOUT {
                 return Err(still_in_use(file).into());
             }
             if before.has_rivals() {
@@ -65,35 +65,35 @@ impl Anchor {
             let identity = look()?;
             // Otherwise the connection may be to a file that has gone since.
             if before.database == identity.database || !before.exists() && identity.exists() {
-                connection.busy_timeout(READER_PATIENCE)?;
+                connection.busy_timeout(READER_TIMEOUT)?;
                 return Ok(Some(Self { connection, registration: identity.register(), identity }));
             }
         }
     }
 
     /// Copies what no reader still needs from the log into the file, and blocks nobody.
-    pub(crate) fn checkpoint(&self) -> Outcome<Checkpoint> {
+    pub(crate) fn checkpoint(&self) -> SqlResult<Checkpoint> {
         self.run_checkpoint("PRAGMA wal_checkpoint(PASSIVE)")
     }
 
     /// Copies all of the log into the file and empties it, unless a reader is in the way.
-    pub(crate) fn truncate_log(&self) -> Outcome<Checkpoint> {
+    pub(crate) fn truncate_log(&self) -> SqlResult<Checkpoint> {
         self.run_checkpoint("PRAGMA wal_checkpoint(TRUNCATE)")
     }
 
-    fn run_checkpoint(&self, pragma: &str) -> Outcome<Checkpoint> {
+    fn run_checkpoint(&self, pragma: &str) -> SqlResult<Checkpoint> {
         Ok(self.connection.query_row(pragma, [], |row| {
             Ok(Checkpoint { is_busy: row.get(0)?, logged: row.get(1)?, copied: row.get(2)? })
         })?)
     }
 
     /// Repeats a checkpoint while it is busy, and says whether it ran.
-    fn insist(&self, checkpoint: fn(&Self) -> Outcome<Checkpoint>) -> bool {
+    fn insist(&self, checkpoint: fn(&Self) -> SqlResult<Checkpoint>) -> bool {
         let began = Instant::now();
         loop {
             match checkpoint(self) {
                 Ok(Checkpoint { is_busy: false, .. }) => return true,
-                Ok(_) if began.elapsed() < CHECKPOINT_PATIENCE => std::thread::sleep(BUSY_RETRY),
+                Ok(_) if began.elapsed() < CHECKPOINT_TIMEOUT => std::thread::sleep(BUSY_RETRY),
                 _ => return false,
             }
         }

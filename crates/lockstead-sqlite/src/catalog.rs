@@ -6,7 +6,7 @@ use lockstead_core::{CollectionName, Error, ErrorKind, IndexSpec, Namespace};
 use rusqlite::{Connection, OptionalExtension};
 
 use crate::{
-    error::{Outcome, damaged},
+    error::{SqlResult, damaged},
     writer::Transaction,
 };
 
@@ -15,7 +15,7 @@ pub(crate) fn namespace_key(namespace: &Namespace) -> String {
     [namespace.service.as_str(), namespace.environment.as_str()].join("/")
 }
 
-pub(crate) fn parse_namespace(key: &str) -> Outcome<Namespace> {
+pub(crate) fn parse_namespace(key: &str) -> SqlResult<Namespace> {
     let (service, environment) = key.split_once('/').unwrap_or_default();
     Ok(Namespace { service: service.parse()?, environment: environment.parse()? })
 }
@@ -38,7 +38,7 @@ impl Collection {
         connection: &Connection,
         namespace: &Namespace,
         name: &CollectionName,
-    ) -> Outcome<Option<Self>> {
+    ) -> SqlResult<Option<Self>> {
         let id = connection
             .prepare_cached("SELECT id FROM collections WHERE namespace = ? AND name = ?")?
             .query_row([&namespace_key(namespace), name.as_str()], |row| row.get(0))
@@ -52,7 +52,7 @@ impl Collection {
                 let spec = IndexSpec { name: row.get::<_, String>(1)?.parse()?, shape };
                 Ok(Index { id: row.get(0)?, spec, built_through: row.get(3)? })
             })?
-            .collect::<Outcome<_>>()?;
+            .collect::<SqlResult<_>>()?;
         Ok(Some(Self { id, name: name.clone(), indexes }))
     }
 }
@@ -63,7 +63,7 @@ impl Collection {
 pub(crate) struct Catalog(HashMap<(Namespace, CollectionName), Rc<Collection>>);
 
 impl Transaction<'_> {
-    pub(crate) fn collection(&mut self, name: &CollectionName) -> Outcome<Rc<Collection>> {
+    pub(crate) fn collection(&mut self, name: &CollectionName) -> SqlResult<Rc<Collection>> {
         let place = (self.namespace.clone(), name.clone());
         if let Some(collection) = self.catalog.0.get(&place) {
             return Ok(Rc::clone(collection));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use lockstead_core::{
     Body, CollectionName, Document, Key, Namespace, Result, Revision,
-    seam::{Change, Commit, Documents, Explanation, Filter, Loaded, OnExisting, Rows, Scan},
+    seam::{Change, Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult},
 };
 use rusqlite::{OptionalExtension, Row, params};
 
@@ -12,7 +12,7 @@ use crate::{
     SqliteBackend,
     catalog::{Collection, namespace_key},
     entries,
-    error::{Failure, Outcome, damaged},
+    error::{SqlError, SqlResult, damaged},
     journal::Operation,
     scan,
     writer::{Needs, Transaction},
@@ -61,7 +61,8 @@ impl Documents for SqliteBackend {
         documents: Vec<(Key, Body)>,
         on_existing: OnExisting,
     ) -> Result<Loaded> {
-        let (mut changes, mut stored) = (on_existing.changes(collection, documents), 0);
+        let mut changes = on_existing.changes(collection, documents);
+        let mut stored = 0;
         loop {
             let some: Vec<_> = changes.by_ref().take(LOAD_ROWS).collect();
             if some.is_empty() {
@@ -82,7 +83,7 @@ impl Documents for SqliteBackend {
         namespace: &Namespace,
         collection: &CollectionName,
         scan: Scan,
-    ) -> Result<Rows> {
+    ) -> Result<ScanResult> {
         scan::start(&self.readers, namespace.clone(), collection.clone(), scan).await
     }
 
@@ -97,7 +98,8 @@ impl Documents for SqliteBackend {
         collection: &CollectionName,
         scan: Scan,
     ) -> Result<Explanation> {
-        let (namespace, name) = (namespace.clone(), collection.clone());
+        let namespace = namespace.clone();
+        let name = collection.clone();
         let found =
             self.readers.read(move |connection| Collection::find(connection, &namespace, &name));
         let indexes = found.await?.map(|collection| collection.indexes).unwrap_or_default();
@@ -106,7 +108,7 @@ impl Documents for SqliteBackend {
 }
 
 /// The document in a row that starts with `key_json, revision, body`.
-pub(crate) fn document(row: &Row<'_>) -> Outcome<Document> {
+pub(crate) fn document(row: &Row<'_>) -> SqlResult<Document> {
     let key = row.get_ref(0)?.as_str().map_err(|e| damaged("a key", e))?;
     Ok(Document {
         key: parse_key(key)?,
@@ -115,7 +117,7 @@ pub(crate) fn document(row: &Row<'_>) -> Outcome<Document> {
     })
 }
 
-pub(crate) fn parse_key(json: &str) -> Outcome<Key> {
+pub(crate) fn parse_key(json: &str) -> SqlResult<Key> {
     Ok(Key::stored(serde_json::from_str(json).map_err(|e| damaged("a key", e))?))
 }
 
@@ -124,12 +126,14 @@ fn revision(stored: i64) -> Revision {
 }
 
 impl Transaction<'_> {
-    fn load(&mut self, changes: Vec<Change>) -> Outcome<Loaded> {
+    fn load(&mut self, changes: Vec<Change>) -> SqlResult<Loaded> {
         let total = changes.len();
         for (stored, change) in changes.into_iter().enumerate() {
             match self.change(&change) {
                 Ok(_) => {}
-                Err(Failure::Refused(error)) => return Ok(Loaded { stored, refusal: Some(error) }),
+                Err(SqlError::Refused(error)) => {
+                    return Ok(Loaded { stored, refusal: Some(error) });
+                }
                 Err(failure) => return Err(failure),
             }
         }
@@ -137,8 +141,9 @@ impl Transaction<'_> {
     }
 
     /// Applies one change. If it is refused, it has written nothing.
-    pub(crate) fn change(&mut self, change: &Change) -> Outcome<Option<Revision>> {
-        let (connection, key) = (self.connection, &change.key);
+    pub(crate) fn change(&mut self, change: &Change) -> SqlResult<Option<Revision>> {
+        let connection = self.connection;
+        let key = &change.key;
         let collection = self.collection(&change.collection)?;
         let old: Option<(i64, i64, Body)> = connection
             .prepare_cached("SELECT id, revision, iif(?, body, '') FROM documents WHERE collection = ? AND key = ?")?
@@ -156,8 +161,8 @@ impl Transaction<'_> {
             let values = |body: Option<&Body>| {
                 body.map_or(Ok(BTreeSet::new()), |b| entries::of(&index.spec.shape, b.json()?))
             };
-            let (before, after) =
-                (values(old.as_ref().map(|(.., body)| body))?, values(new.as_ref())?);
+            let before = values(old.as_ref().map(|(.., body)| body))?;
+            let after = values(new.as_ref())?;
             if let Some(body) = &new {
                 entries::check_unique(connection, (&collection, index), (key, body.json()?))?;
             }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{
     catalog::{Collection, Index},
-    error::Outcome,
+    error::SqlResult,
 };
 
 /// The most that one document may add to one index. A long array beside a long string multiplies.
@@ -23,7 +23,8 @@ pub(crate) fn of(shape: &IndexShape, json: &Value) -> Result<BTreeSet<Vec<u8>>> 
             // Without an entry, a query on the other fields would miss the document.
             values.push(None);
         }
-        let (mut extended, mut bytes) = (Vec::new(), 0);
+        let mut extended = Vec::new();
+        let mut bytes = 0;
         for (prefix, value) in prefixes.iter().flat_map(|p| values.iter().map(move |v| (p, v))) {
             let mut entry: Vec<u8> = Vec::clone(prefix);
             value::append_sort_bytes(*value, &mut entry);
@@ -51,7 +52,7 @@ pub(crate) fn check_unique(
     connection: &Connection,
     (collection, index): (&Collection, &Index),
     (key, json): (&Key, &Value),
-) -> Outcome<()> {
+) -> SqlResult<()> {
     let shape = &index.spec.shape;
     let Some(shown) = shape.unique.then(|| shape.unique_values(json)).flatten() else {
         return Ok(());
@@ -61,7 +62,9 @@ pub(crate) fn check_unique(
         shape.unique_fields().iter().flat_map(|field| field.values(json)).flat_map(bytes).collect();
     let mut tags: Vec<_> =
         shape.unique_among.iter().map(|tag| bytes(Some(&tag.as_str().into()))).collect();
-    tags.extend(tags.is_empty().then(Vec::new));
+    if tags.is_empty() {
+        tags.push(Vec::new());
+    }
     let mut rivals = connection.prepare_cached(
         "SELECT entry FROM entries WHERE idx = ? AND entry > ? AND entry < ? AND entry != ?",
     )?;
@@ -85,7 +88,7 @@ pub(crate) fn insert(
     values: &[u8],
     key: &Key,
     document: i64,
-) -> Outcome<()> {
+) -> SqlResult<()> {
     connection
         .prepare_cached("INSERT OR IGNORE INTO entries VALUES (?, ?, ?)")?
         .execute(params![index.id, [values, key.as_bytes()].concat(), document])?;
@@ -97,7 +100,7 @@ pub(crate) fn remove(
     index: &Index,
     values: &[u8],
     key: &Key,
-) -> Outcome<()> {
+) -> SqlResult<()> {
     connection
         .prepare_cached("DELETE FROM entries WHERE idx = ? AND entry = ?")?
         .execute(params![index.id, [values, key.as_bytes()].concat()])?;

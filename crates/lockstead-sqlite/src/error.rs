@@ -7,28 +7,28 @@ use rusqlite::ErrorCode;
 
 /// Why work on a connection stopped.
 #[derive(Debug)]
-pub(crate) enum Failure {
+pub(crate) enum SqlError {
     /// The request was turned down, and the transaction can go on.
     Refused(Error),
     /// SQLite failed, and may have rolled the transaction back.
     Sqlite(rusqlite::Error),
 }
 
-pub(crate) type Outcome<T> = Result<T, Failure>;
+pub(crate) type SqlResult<T> = Result<T, SqlError>;
 
-impl From<Error> for Failure {
+impl From<Error> for SqlError {
     fn from(error: Error) -> Self {
         Self::Refused(error)
     }
 }
 
-impl From<rusqlite::Error> for Failure {
+impl From<rusqlite::Error> for SqlError {
     fn from(error: rusqlite::Error) -> Self {
         Self::Sqlite(error)
     }
 }
 
-impl Failure {
+impl SqlError {
     pub(crate) fn describe(self, path: &Path) -> Error {
         let error = match self {
             Self::Refused(error) => return error,
@@ -48,7 +48,7 @@ impl Failure {
             }
             Some(_) => (ErrorKind::Unavailable, "check the disk and retry"),
         };
-        Error::new(kind, format!("{}: {error}; {advice}", path.display()))
+        Error::new(kind, format!("{}: {error}; {advice}", path.display())).with_source(error)
     }
 }
 

@@ -5,16 +5,16 @@ use std::{
     io,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    sync::Mutex,
     time::Duration,
 };
 
-use lockstead_core::{Error, ErrorKind, Result, locked};
+use lockstead_core::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
 use tempfile::TempDir;
 
 use crate::{
-    error::{Failure, Outcome, not_a_store},
+    error::{SqlError, SqlResult, not_a_store},
     permissions::PRIVATE,
     space::INCREMENTAL,
 };
@@ -67,7 +67,7 @@ impl StoreFile {
     }
 
     /// A connection, or `None` if nothing has been written yet.
-    pub(crate) fn connect_existing(&self) -> Outcome<Option<Connection>> {
+    pub(crate) fn connect_existing(&self) -> SqlResult<Option<Connection>> {
         // Only metadata: closing a descriptor of our own would drop SQLite's locks on the file.
         match std::fs::metadata(&self.path) {
             Err(e) if e.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -93,9 +93,9 @@ impl StoreFile {
     }
 
     /// Creates the store, and connects to it. Processes may race to do so.
-    pub(crate) fn create(&self) -> Outcome<Connection> {
+    pub(crate) fn create(&self) -> SqlResult<Connection> {
         {
-            let _creating = locked(&CREATING);
+            let _creating = CREATING.lock();
             if !self.path.exists() {
                 // SQLite would let everybody read it. If this fails, so does connecting.
                 let _ = File::options().append(true).create(true).mode(PRIVATE).open(&self.path);
@@ -135,12 +135,12 @@ impl StoreFile {
     }
 
     /// Turns a failure into an error that names this file.
-    pub(crate) fn blame(&self) -> impl Fn(Failure) -> Error {
+    pub(crate) fn blame(&self) -> impl Fn(SqlError) -> Error {
         |failure| failure.describe(&self.path)
     }
 
-    fn connect(&self) -> Outcome<Connection> {
-        drop(locked(&CREATING));
+    fn connect(&self) -> SqlResult<Connection> {
+        drop(CREATING.lock());
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let mut connection = Connection::open_with_flags(&self.path, flags)?;
         // By the time that it closes, the log at the path may be another file's.
@@ -154,7 +154,7 @@ impl StoreFile {
         Ok(connection)
     }
 
-    fn is_initialized(&self, connection: &Connection) -> Outcome<bool> {
+    fn is_initialized(&self, connection: &Connection) -> SqlResult<bool> {
         let header = connection.query_row(
             "SELECT application_id, user_version, EXISTS (SELECT 1 FROM sqlite_schema)
              FROM pragma_application_id, pragma_user_version",
@@ -175,7 +175,7 @@ impl StoreFile {
 }
 
 /// Lets a connection fold and delete the log if it is the last to close.
-pub(crate) fn tidy_on_close(connection: &Connection) -> Outcome<()> {
+pub(crate) fn tidy_on_close(connection: &Connection) -> SqlResult<()> {
     Ok(connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map(drop)?)
 }
 

@@ -3,6 +3,8 @@
 //! Each process has one writer thread, which commits concurrent writes together and records every
 //! one in the journal. Reads run on other threads. Nothing is created until the first write.
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 mod access;
 mod admin;
 mod anchor;
@@ -28,9 +30,11 @@ mod writer;
 use std::{path::Path, sync::Arc};
 
 use futures_util::future::BoxFuture;
-use lockstead_core::{Error, Result, seam::Backend};
+use lockstead_core::{
+    Error, Result,
+    seam::{Backend, Capabilities},
+};
 
-pub use crate::writer::Recording;
 use crate::{file::StoreFile, journal::Journal, pool::Pool, readers::Readers, writer::Writer};
 
 /// An embedded store.
@@ -40,26 +44,27 @@ pub struct SqliteBackend {
     writer: Writer,
 }
 
+impl std::fmt::Debug for SqliteBackend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SqliteBackend").finish_non_exhaustive()
+    }
+}
+
 impl SqliteBackend {
     /// Opens the store at `path`, which need not exist yet. A file that is something else, or from
     /// a newer format, or on a network file system, is refused and left as it is.
     pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_to_measure(path, Recording::Stored).await
-    }
-
-    #[doc(hidden)]
-    pub async fn open_to_measure(path: impl AsRef<Path>, recording: Recording) -> Result<Self> {
         let path = path.as_ref().to_owned();
         let locate = move || {
             let file = StoreFile::at(&path)?;
             network::check(&file.path).map(|()| file)
         };
-        Self::start(locate, recording).await
+        Self::start(locate).await
     }
 
     /// Opens a private store that is deleted when it is dropped. It never waits for the disk.
     pub async fn scratch() -> Result<Self> {
-        Self::start(StoreFile::scratch, Recording::Stored).await
+        Self::start(StoreFile::scratch).await
     }
 
     /// The store's journal.
@@ -67,14 +72,11 @@ impl SqliteBackend {
         &self.journal
     }
 
-    async fn start(
-        locate: impl FnOnce() -> Result<StoreFile> + Send + 'static,
-        recording: Recording,
-    ) -> Result<Self> {
+    async fn start(locate: impl FnOnce() -> Result<StoreFile> + Send + 'static) -> Result<Self> {
         let open = move || {
             let pool = Pool::new(locate()?);
             let readers = Arc::new(Readers::start(Arc::clone(&pool))?);
-            let writer = Writer::start(pool, recording)?;
+            let writer = Writer::start(pool)?;
             let journal = Journal::new(Arc::clone(&readers), writer.committed.clone());
             Ok(Self { journal, readers, writer })
         };
@@ -90,6 +92,10 @@ impl SqliteBackend {
 
 #[async_trait::async_trait]
 impl Backend for SqliteBackend {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { has_management_api: false, ..Capabilities::default() }
+    }
+
     async fn close(&self) {
         self.readers.close();
         self.writer.close().await;

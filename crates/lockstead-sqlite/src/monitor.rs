@@ -134,7 +134,8 @@ mod tests {
 
     #[test]
     fn scans_pause_longer_each_time_that_the_log_has_grown_by_its_limit() {
-        let (mut pauses, start) = (Pauses::default(), Instant::now());
+        let mut pauses = Pauses::default();
+        let start = Instant::now();
         for (limits, seconds, expected) in [
             (0, 0, Short),
             (1, 1, Draining),

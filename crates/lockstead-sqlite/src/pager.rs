@@ -25,14 +25,14 @@ pub(crate) struct Page {
 }
 
 /// Where a reader waits for a batch. It gets `None` if the scan should begin again later.
-pub(crate) type Request = oneshot::Sender<Result<Option<Page>>>;
+pub(crate) type PageRequest = oneshot::Sender<Result<Option<Page>>>;
 
 pub(crate) struct Pager {
     pool: Arc<Pool>,
     runtime: Handle,
-    requests: mpsc::Receiver<Request>,
+    requests: mpsc::Receiver<PageRequest>,
     /// The request that the next batch answers.
-    request: Option<Request>,
+    request: Option<PageRequest>,
     /// Whether it may still be put off, which is until the first batch has gone.
     may_wait: bool,
     spool: Option<Spool>,
@@ -47,8 +47,8 @@ impl Pager {
     /// `rows` is the size of the first batch.
     pub(crate) fn new(
         pool: Arc<Pool>,
-        first: Request,
-        requests: mpsc::Receiver<Request>,
+        first: PageRequest,
+        requests: mpsc::Receiver<PageRequest>,
         rows: usize,
         may_wait: bool,
     ) -> Self {
@@ -77,7 +77,8 @@ impl Pager {
         let batch = std::mem::take(&mut self.documents);
         // A scan that wants only a few documents is probably over with them.
         let is_long = self.rows == BATCH_ROWS || self.bytes >= BATCH_BYTES;
-        (self.bytes, self.rows) = (0, (self.rows * 2).min(BATCH_ROWS));
+        self.bytes = 0;
+        self.rows = (self.rows * 2).min(BATCH_ROWS);
         if std::mem::take(&mut self.may_wait) && is_long && self.log() == LogLength::Draining {
             self.answer(Ok(None));
             self.requests.close();

@@ -4,17 +4,18 @@
 use std::{
     fs::File,
     ops::{Deref, DerefMut},
-    sync::{Arc, Condvar, Mutex, OnceLock},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use lockstead_core::{Error, ErrorKind, Result, locked};
+use lockstead_core::{Error, ErrorKind, Result};
+use parking_lot::{Condvar, Mutex};
 use rusqlite::Connection;
 use tokio::sync::watch;
 
 use crate::{
     anchor::Anchor,
-    error::{Outcome, not_a_store},
+    error::{SqlResult, not_a_store},
     file::StoreFile,
     identity::{Fate, Identity},
     monitor::{self, LogLength},
@@ -24,7 +25,7 @@ use crate::{
 const MAX_IDLE: usize = 8;
 
 /// How long closing waits for the connections that are lent.
-const RETURN_PATIENCE: Duration = Duration::from_secs(2);
+const RETURN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a connection is for. Each purpose has its own, so that a scan leaves others' caches alone.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +67,7 @@ impl DerefMut for Pooled {
 
 impl Pooled {
     /// Says whether its next transactions wait for the disk.
-    pub(crate) fn set_durable(&mut self, file: &StoreFile, is_durable: bool) -> Outcome<()> {
+    pub(crate) fn set_durable(&mut self, file: &StoreFile, is_durable: bool) -> SqlResult<()> {
         let synchronous = file.synchronous(is_durable);
         if self.synchronous != synchronous {
             self.connection.pragma_update(None, "synchronous", synchronous)?;
@@ -111,7 +112,7 @@ impl Pool {
     pub(crate) fn read<T: Default>(
         self: &Arc<Self>,
         purpose: Purpose,
-        read: impl FnOnce(&Connection) -> Outcome<T>,
+        read: impl FnOnce(&Connection) -> SqlResult<T>,
     ) -> Result<T> {
         if self.attach(false)? { self.lend(purpose, |lent| read(lent)) } else { Ok(T::default()) }
     }
@@ -119,7 +120,7 @@ impl Pool {
     /// Lends a connection to write with, and creates the store if need be.
     pub(crate) fn write<T>(
         self: &Arc<Self>,
-        write: impl FnOnce(&mut Pooled) -> Outcome<T>,
+        write: impl FnOnce(&mut Pooled) -> SqlResult<T>,
     ) -> Result<T> {
         self.attach(true)?;
         let value = self.lend(Purpose::Write, write)?;
@@ -168,7 +169,8 @@ impl Pool {
         self.status.send_if_modified(|status| {
             let is_first = status.closed.is_none();
             if is_first {
-                (status.closed, status.is_displaced) = (Some(error), is_displaced);
+                status.closed = Some(error);
+                status.is_displaced = is_displaced;
             }
             is_first
         })
@@ -179,7 +181,7 @@ impl Pool {
         if self.identity.get().is_some() {
             return Ok(true);
         }
-        let mut anchor = locked(&self.anchor);
+        let mut anchor = self.anchor.lock();
         self.check()?;
         if anchor.is_none()
             && let Some(opened) = Anchor::open(&self.file, creates).map_err(self.file.blame())?
@@ -191,9 +193,13 @@ impl Pool {
         Ok(anchor.is_some())
     }
 
-    fn lend<T>(&self, purpose: Purpose, work: impl FnOnce(&mut Pooled) -> Outcome<T>) -> Result<T> {
+    fn lend<T>(
+        &self,
+        purpose: Purpose,
+        work: impl FnOnce(&mut Pooled) -> SqlResult<T>,
+    ) -> Result<T> {
         let (idle, others) = {
-            let mut connections = locked(&self.connections);
+            let mut connections = self.connections.lock();
             connections.lent += 1;
             (connections.idle[purpose as usize].pop(), connections.lent - 1)
         };
@@ -202,13 +208,13 @@ impl Pool {
             // A read need not look at the files: no newcomer writes until the monitor has let go.
             if purpose == Purpose::Write { self.check() } else { self.check_not_closed() }?;
             let mut connection = idle.map_or_else(|| self.connect(purpose, others), Ok)?;
-            Outcome::Ok((work(&mut connection)?, connection))
+            SqlResult::Ok((work(&mut connection)?, connection))
         };
         let (outcome, mut connection) = match run() {
             Ok((value, connection)) => (Ok(value), Some(connection)),
             Err(failure) => (Err(failure.describe(&self.file.path)), None),
         };
-        let mut connections = locked(&self.connections);
+        let mut connections = self.connections.lock();
         let is_closed = self.status.borrow().closed.is_some();
         let idle = &mut connections.idle[purpose as usize];
         if !is_closed && idle.len() < MAX_IDLE {
@@ -222,7 +228,7 @@ impl Pool {
         outcome
     }
 
-    fn connect(&self, purpose: Purpose, others_lent: usize) -> Outcome<Pooled> {
+    fn connect(&self, purpose: Purpose, others_lent: usize) -> SqlResult<Pooled> {
         let connection = self.file.connect_existing();
         self.check()?;
         let connection = connection?.ok_or_else(|| not_a_store(&self.file.path))?;
@@ -244,7 +250,7 @@ impl Pool {
 
     /// Lends the anchor, if the store exists and is open.
     pub(crate) fn with_anchor<T>(&self, work: impl FnOnce(&Anchor) -> T) -> Option<T> {
-        let anchor = locked(&self.anchor);
+        let anchor = self.anchor.lock();
         anchor.as_ref().filter(|_| self.check().is_ok()).map(work)
     }
 
@@ -252,13 +258,14 @@ impl Pool {
     pub(crate) fn disconnect(&self) {
         let _ = self.check();
         self.refuse_from_now_on(Error::shut_down(), false);
-        let mut anchor = locked(&self.anchor);
+        let mut anchor = self.anchor.lock();
         let Some(last) = anchor.take() else { return };
-        let mut connections = locked(&self.connections);
+        let mut connections = self.connections.lock();
         connections.idle = Default::default();
-        drop(self.returned.wait_timeout_while(connections, RETURN_PATIENCE, |all| all.lent > 0));
+        self.returned.wait_while_for(&mut connections, |all| all.lent > 0, RETURN_TIMEOUT);
+        drop(connections);
         if self.status.borrow().is_displaced || last.identity.displaced().is_some() {
-            *locked(&self.registration) = last.abandon();
+            *self.registration.lock() = last.abandon();
         } else {
             last.close();
         }
@@ -267,7 +274,7 @@ impl Pool {
     /// Closes the store for good. It blocks.
     pub(crate) fn close(&self) {
         self.disconnect();
-        *locked(&self.registration) = None;
+        *self.registration.lock() = None;
     }
 }
 

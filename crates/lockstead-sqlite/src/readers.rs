@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
-    error::Outcome,
+    error::SqlResult,
     pool::{Pool, Purpose},
 };
 
@@ -32,7 +32,8 @@ impl Readers {
         let (queue, jobs) = async_channel::bounded::<Job>(QUEUE);
         for _ in 0..std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8))
         {
-            let (jobs, pool) = (jobs.clone(), Arc::clone(&pool));
+            let jobs = jobs.clone();
+            let pool = Arc::clone(&pool);
             let serve = move || {
                 while let Ok(job) = jobs.recv_blocking() {
                     job(&pool);
@@ -49,7 +50,7 @@ impl Readers {
     /// Runs a short read. A store that has not been created yet gives the default.
     pub(crate) async fn read<T: Default + Send + 'static>(
         &self,
-        read: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
+        read: impl FnOnce(&Connection) -> SqlResult<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, result) = oneshot::channel();
         let job: Job = Box::new(move |pool| drop(reply.send(pool.read(Purpose::Read, read))));

@@ -12,7 +12,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use crate::{
     SqliteBackend,
     catalog::namespace_key,
-    error::Outcome,
+    error::SqlResult,
     journal::{Operation, log, standing::Local},
     writer::{Needs, Transaction},
 };
@@ -44,10 +44,11 @@ impl Register for SqliteBackend {
         &self,
         namespace: &Namespace,
         write: RecordWrite,
-    ) -> Result<seam::Outcome<Version>> {
+    ) -> Result<seam::WriteOutcome<Version>> {
         let RecordWrite { key, expect, value, durability, notify } = write;
         let write = self.writer.write(namespace, Needs { durability, undo: false }, move |transaction| {
-            let (namespace, revision) = (namespace_key(transaction.namespace), transaction.revision);
+            let namespace = namespace_key(transaction.namespace);
+            let revision = transaction.revision;
             let changed = match expect {
                 None => transaction
                     .connection
@@ -61,10 +62,10 @@ impl Register for SqliteBackend {
                     .execute(params![revision, value, namespace, key, expected.cast_signed()])?,
             };
             if changed == 0 {
-                return Ok(seam::Outcome::Conflict);
+                return Ok(seam::WriteOutcome::Conflict);
             }
             transaction.record(|| Operation::PutRecord { key, value, notify });
-            Ok(seam::Outcome::Applied(version(revision)))
+            Ok(seam::WriteOutcome::Applied(version(revision)))
         });
         write.await
     }
@@ -74,19 +75,19 @@ impl Register for SqliteBackend {
         namespace: &Namespace,
         key: &str,
         expect: Option<Version>,
-    ) -> Result<seam::Outcome<()>> {
+    ) -> Result<seam::WriteOutcome<()>> {
         let key = key.to_owned();
         let needs = Needs { durability: Durability::Durable, undo: false };
         let write = self.writer.write(namespace, needs, move |transaction| {
             let current = transaction.record_version(&key)?;
             if expect.is_some() && expect != current {
-                return Ok(seam::Outcome::Conflict);
+                return Ok(seam::WriteOutcome::Conflict);
             }
             if current.is_some() {
                 transaction.remove_record(&key)?;
                 transaction.record(|| Operation::DeleteRecord { key });
             }
-            Ok(seam::Outcome::Applied(()))
+            Ok(seam::WriteOutcome::Applied(()))
         });
         write.await
     }
@@ -110,11 +111,12 @@ impl Register for SqliteBackend {
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
-        let (readers, interest) =
-            (Arc::clone(&self.readers), Arc::new((namespace.clone(), topic.to_owned())));
+        let readers = Arc::clone(&self.readers);
+        let interest = Arc::new((namespace.clone(), topic.to_owned()));
         let polls =
             stream::unfold((None, self.writer.notified.clone()), move |(seen, mut notified)| {
-                let (readers, interest) = (Arc::clone(&readers), Arc::clone(&interest));
+                let readers = Arc::clone(&readers);
+                let interest = Arc::clone(&interest);
                 async move {
                     if seen.is_some() {
                         // The writer's end is the store's, and so the watch's.
@@ -127,7 +129,9 @@ impl Register for SqliteBackend {
                         readers.read(move |connection| notices_since(connection, seen, &interest));
                     let (position, mut notices) =
                         poll.await.unwrap_or((seen.unwrap_or(0), Vec::new()));
-                    notices.extend(seen.is_none().then_some(Notice::Missed));
+                    if seen.is_none() {
+                        notices.push(Notice::Missed);
+                    }
                     Some((stream::iter(notices), (Some(position), notified)))
                 }
             });
@@ -140,15 +144,15 @@ fn notices_since(
     connection: &Connection,
     seen: Option<u64>,
     (namespace, topic): &(Namespace, String),
-) -> Outcome<(u64, Vec<Notice>)> {
+) -> SqlResult<(u64, Vec<Notice>)> {
     let last = log::last_position(connection)?;
     let mut notices = Vec::new();
     match seen.filter(|seen| *seen != last) {
         None => {}
         Some(seen) if last.wrapping_sub(seen) > WATCH_BACKLOG => notices.push(Notice::Missed),
         Some(seen) => {
-            let (entries, local) =
-                (log::notifying(connection, seen, last)?, Local::read(connection)?);
+            let entries = log::notifying(connection, seen, last)?;
+            let local = Local::read(connection)?;
             for (position, entry) in entries {
                 for operation in entry.operations {
                     if let Operation::PutRecord { key, value, notify } = operation
@@ -177,7 +181,7 @@ fn version(stored: i64) -> Version {
 }
 
 impl Transaction<'_> {
-    pub(crate) fn overwrite_record(&self, key: &str, value: &str) -> Outcome<()> {
+    pub(crate) fn overwrite_record(&self, key: &str, value: &str) -> SqlResult<()> {
         let mut upsert = self.connection.prepare_cached(
             "INSERT INTO records VALUES (?, ?, ?, ?)
              ON CONFLICT DO UPDATE SET version = excluded.version, value = excluded.value",
@@ -186,14 +190,14 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    pub(crate) fn remove_record(&self, key: &str) -> Outcome<()> {
+    pub(crate) fn remove_record(&self, key: &str) -> SqlResult<()> {
         let mut delete = self
             .connection
             .prepare_cached("DELETE FROM records WHERE namespace = ? AND key = ?")?;
         Ok(delete.execute([&namespace_key(self.namespace), key]).map(drop)?)
     }
 
-    pub(crate) fn record_version(&self, key: &str) -> Outcome<Option<Version>> {
+    pub(crate) fn record_version(&self, key: &str) -> SqlResult<Option<Version>> {
         let mut select = self
             .connection
             .prepare_cached("SELECT version FROM records WHERE namespace = ? AND key = ?")?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
     CollectionName, Document, Error, Namespace, Result,
-    seam::{Explanation, Rows, Run, Scan, Sorted},
+    seam::{Explanation, Scan, ScanResult, Sorted, SortedRun},
 };
 use rusqlite::{Connection, params};
 use tokio::sync::{mpsc, oneshot};
@@ -15,9 +15,9 @@ use crate::{
     access::{self, Access, Route},
     catalog::{Collection, Index},
     documents::document,
-    error::Outcome,
+    error::SqlResult,
     monitor::LogLength,
-    pager::{BATCH_BYTES, BATCH_ROWS, Page, Pager, Request},
+    pager::{BATCH_BYTES, BATCH_ROWS, Page, PageRequest, Pager},
     pool::Purpose,
     readers::Readers,
 };
@@ -29,7 +29,7 @@ pub(crate) async fn start(
     namespace: Namespace,
     name: CollectionName,
     scan: Scan,
-) -> Result<Rows> {
+) -> Result<ScanResult> {
     let few = scan.wanted.filter(|wanted| scan.keeps_all && *wanted <= BATCH_ROWS);
     let target = Arc::new((namespace, name, scan));
     if let Some(wanted) = few
@@ -38,7 +38,10 @@ pub(crate) async fn start(
             readers.read(move |connection| read_few(connection, &target, wanted)).await?
     {
         let batches = stream::iter([Ok(documents)]).boxed();
-        return Ok(Rows { runs: vec![Run { batches, sorted: Sorted::Fully }], exact: true });
+        return Ok(ScanResult {
+            runs: vec![SortedRun { batches, sorted: Sorted::Fully }],
+            exact: true,
+        });
     }
     stream_all(readers, target).await
 }
@@ -48,7 +51,7 @@ fn read_few(
     connection: &Connection,
     target: &Target,
     wanted: usize,
-) -> Outcome<Option<Vec<Document>>> {
+) -> SqlResult<Option<Vec<Document>>> {
     at_snapshot(connection, target, |collection, access| {
         if !access.exact
             || access.sorted != Sorted::Fully
@@ -56,7 +59,8 @@ fn read_few(
         {
             return Ok(None);
         }
-        let (mut documents, mut bytes) = (Vec::with_capacity(wanted), 0);
+        let mut documents = Vec::with_capacity(wanted);
+        let mut bytes = 0;
         read(connection, collection, access, |document| {
             bytes += document.body.as_str().len();
             documents.push(document);
@@ -70,8 +74,8 @@ fn read_few(
 fn at_snapshot<T: Default>(
     connection: &Connection,
     (namespace, name, scan): &Target,
-    read: impl FnOnce(i64, &Access<'_>) -> Outcome<T>,
-) -> Outcome<T> {
+    read: impl FnOnce(i64, &Access<'_>) -> SqlResult<T>,
+) -> SqlResult<T> {
     connection.prepare_cached("BEGIN")?.execute([])?;
     let value = match Collection::find(connection, namespace, name)? {
         Some(collection) => read(collection.id, &access::choose(&collection.indexes, scan))?,
@@ -81,7 +85,7 @@ fn at_snapshot<T: Default>(
     Ok(value)
 }
 
-async fn stream_all(readers: &Readers, target: Arc<Target>) -> Result<Rows> {
+async fn stream_all(readers: &Readers, target: Arc<Target>) -> Result<ScanResult> {
     let mut may_wait = true;
     let (Page { documents, exact, sorted, is_last }, requests) = loop {
         if let (Some(first), requests) = spawn(readers, Arc::clone(&target), may_wait).await? {
@@ -99,7 +103,7 @@ async fn stream_all(readers: &Readers, target: Arc<Target>) -> Result<Rows> {
         Ok(Some((page.documents, (!page.is_last).then_some(requests))))
     });
     let batches = stream::iter([Ok(documents)]).chain(rest).boxed();
-    Ok(Rows { runs: vec![Run { batches, sorted }], exact })
+    Ok(ScanResult { runs: vec![SortedRun { batches, sorted }], exact })
 }
 
 /// Starts a scan's thread. Returns its first answer, and where to ask for more.
@@ -107,7 +111,7 @@ async fn spawn(
     readers: &Readers,
     target: Arc<Target>,
     may_wait: bool,
-) -> Result<(Option<Page>, mpsc::Sender<Request>)> {
+) -> Result<(Option<Page>, mpsc::Sender<PageRequest>)> {
     let (request, first) = oneshot::channel();
     let (requests, inbox) = mpsc::channel(1);
     let pool = Arc::clone(&readers.pool);
@@ -116,7 +120,8 @@ async fn spawn(
     let produce = move || {
         let scanned = pool.read(Purpose::Scan, |connection| {
             at_snapshot(connection, &target, |collection, access| {
-                (pager.exact, pager.sorted) = (access.exact, access.sorted);
+                pager.exact = access.exact;
+                pager.sorted = access.sorted;
                 read(connection, collection, access, |document| pager.push(document))
             })
         });
@@ -164,7 +169,7 @@ fn read(
     collection: i64,
     access: &Access<'_>,
     mut wants_more: impl FnMut(Document) -> Result<bool>,
-) -> Outcome<()> {
+) -> SqlResult<()> {
     let mut select = connection.prepare_cached(&statement(access))?;
     let owner = match access.route {
         Route::Keys => collection,

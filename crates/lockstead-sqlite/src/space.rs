@@ -5,7 +5,7 @@ use std::{io::Write, sync::Arc};
 use lockstead_core::Result;
 use rusqlite::Connection;
 
-use crate::{anchor::Anchor, error::Outcome, file::BUSY_RETRY, journal::file_error, pool::Pool};
+use crate::{anchor::Anchor, error::SqlResult, file::BUSY_RETRY, journal::file_error, pool::Pool};
 
 /// The `auto_vacuum` setting under which free pages can be given back a few at a time.
 pub(crate) const INCREMENTAL: i64 = 2;
@@ -37,7 +37,7 @@ pub(crate) fn reclaim(pool: &Arc<Pool>) {
 }
 
 /// Says whether more is left.
-fn reclaim_some(connection: &Connection) -> Outcome<bool> {
+fn reclaim_some(connection: &Connection) -> SqlResult<bool> {
     let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
     let free = pragma("freelist_count")?;
     if pragma("auto_vacuum")? == INCREMENTAL {
@@ -62,5 +62,5 @@ fn reclaim_some(connection: &Connection) -> Outcome<bool> {
 /// Fails unless the store's disk takes a write. Trying one also finds a quota that is used up.
 pub(crate) fn check_room(pool: &Pool) -> Result<()> {
     let written = pool.file.temporary().and_then(|mut file| file.write_all(&vec![1; MIN_ROOM]));
-    written.map_err(|error| file_error(&pool.file.path, &error))
+    written.map_err(|error| file_error(&pool.file.path, error))
 }

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     catalog::Catalog,
-    error::{Failure, Outcome},
+    error::{SqlError, SqlResult},
     file::BUSY_RETRY,
     journal::{Operation, entry::Payload, log::Head, standing::Local},
     pool::{Pool, Pooled},
@@ -31,7 +31,7 @@ pub(crate) struct Transaction<'a> {
     /// The revision or version of whatever this write stores.
     pub revision: i64,
     pub catalog: &'a mut Catalog,
-    /// What the write has changed so far, unless that is not being recorded.
+    /// What the write has changed so far. A replay has `None`, since its entry exists already.
     pub operations: Option<Vec<Operation>>,
 }
 
@@ -41,16 +41,6 @@ impl Transaction<'_> {
             operations.push(operation());
         }
     }
-}
-
-/// How much of its work the journal does. Anything less than all leaves a file that is good only
-/// for measuring what the rest costs.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Recording {
-    Off,
-    InMemory,
-    Stored,
 }
 
 /// What a write needs from its transaction.
@@ -79,12 +69,12 @@ struct Call<F, T> {
     reply: oneshot::Sender<Result<T>>,
 }
 
-impl<F: FnOnce(&mut Transaction<'_>) -> Outcome<T> + Send, T: Send> Work for Call<F, T> {
+impl<F: FnOnce(&mut Transaction<'_>) -> SqlResult<T> + Send, T: Send> Work for Call<F, T> {
     fn run(&mut self, transaction: &mut Transaction<'_>) -> rusqlite::Result<bool> {
         match self.write.take().map(|write| write(transaction)) {
             Some(Ok(value)) => self.result = Ok(value),
-            Some(Err(Failure::Refused(error))) => self.result = Err(error),
-            Some(Err(Failure::Sqlite(error))) => return Err(error),
+            Some(Err(SqlError::Refused(error))) => self.result = Err(error),
+            Some(Err(SqlError::Sqlite(error))) => return Err(error),
             None => {}
         }
         Ok(self.result.is_ok())
@@ -120,11 +110,11 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn start(pool: Arc<Pool>, recording: Recording) -> Result<Self> {
+    pub(crate) fn start(pool: Arc<Pool>) -> Result<Self> {
         let (queue, inbox) = mpsc::channel(QUEUE);
         let (notify, notified) = watch::channel(());
         let (commits, committed) = watch::channel(());
-        let thread = Thread { recording, pool, commits, notify };
+        let thread = Thread { pool, commits, notify };
         std::thread::Builder::new()
             .name("lockstead-writer".into())
             .spawn(move || thread.run(inbox))
@@ -137,7 +127,7 @@ impl Writer {
         &self,
         namespace: &Namespace,
         needs: Needs,
-        write: impl FnOnce(&mut Transaction<'_>) -> Outcome<T> + Send + 'static,
+        write: impl FnOnce(&mut Transaction<'_>) -> SqlResult<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, result) = oneshot::channel();
         let work = Box::new(Call { write: Some(write), result: Err(Error::shut_down()), reply });
@@ -154,7 +144,6 @@ impl Writer {
 }
 
 struct Thread {
-    recording: Recording,
     pool: Arc<Pool>,
     commits: watch::Sender<()>,
     notify: watch::Sender<()>,
@@ -163,7 +152,8 @@ struct Thread {
 impl Thread {
     fn run(self, mut inbox: mpsc::Receiver<Message>) {
         let mut messages = Vec::new();
-        let (mut turn_began, mut last_write) = (Instant::now(), Instant::now());
+        let mut turn_began = Instant::now();
+        let mut last_write = Instant::now();
         while inbox.blocking_recv_many(&mut messages, QUEUE) > 0 {
             let mut jobs = Vec::with_capacity(messages.len());
             for message in messages.drain(..) {
@@ -186,7 +176,7 @@ impl Thread {
         }
     }
 
-    fn commit(&self, connection: &mut Pooled, jobs: &mut [Job]) -> Outcome<()> {
+    fn commit(&self, connection: &mut Pooled, jobs: &mut [Job]) -> SqlResult<()> {
         let durable = jobs.iter().any(|job| job.needs.durability == Durability::Durable);
         connection.set_durable(&self.pool.file, durable)?;
         let connection = &**connection;
@@ -195,8 +185,9 @@ impl Thread {
         execute("BEGIN IMMEDIATE")?;
         let local = Local::read(connection)?;
         local.role.check_writable()?;
-        let (mut head, mut catalog, mut notifies) =
-            (Head::read(connection)?, Catalog::default(), false);
+        let mut head = Head::read(connection)?;
+        let mut catalog = Catalog::default();
+        let mut notifies = false;
         for Job { namespace, needs, work } in jobs.iter_mut().filter(|job| !job.work.is_abandoned())
         {
             if needs.undo {
@@ -207,10 +198,10 @@ impl Thread {
                 namespace,
                 revision: local.revision_at(head.position + 1),
                 catalog: &mut catalog,
-                operations: (self.recording != Recording::Off).then(Vec::new),
+                operations: Some(Vec::new()),
             };
             let applied = work.run(&mut transaction)?;
-            let operations = transaction.operations;
+            let operations = transaction.operations.unwrap_or_default();
             if needs.undo {
                 if !applied {
                     execute("ROLLBACK TO job")?;
@@ -218,24 +209,18 @@ impl Thread {
                 }
                 execute("RELEASE job")?;
             }
-            if let Some(operations) = operations.filter(|some| applied && !some.is_empty()) {
+            if applied && !operations.is_empty() {
                 let payload = Payload { namespace: namespace.clone(), operations };
                 let bytes = payload.encode()?;
                 notifies |= payload.notifies();
-                match self.recording {
-                    Recording::Stored => {
-                        head.append(connection, &local, (&payload, &bytes), durable)?
-                    }
-                    Recording::InMemory | Recording::Off => head.advance(&bytes),
-                }
+                head.append(connection, &local, (&payload, &bytes), durable)?;
             }
         }
         execute("COMMIT").map_err(|error| match error.sqlite_error_code() {
-            Some(ErrorCode::DiskFull) => Failure::Sqlite(error),
+            Some(ErrorCode::DiskFull) => SqlError::Sqlite(error),
             // A failed sync can leave the commit in the log, to be recovered later.
-            _ => {
-                Error::outcome_unknown(Failure::Sqlite(error).describe(&self.pool.file.path)).into()
-            }
+            _ => Error::outcome_unknown(SqlError::Sqlite(error).describe(&self.pool.file.path))
+                .into(),
         })?;
         self.commits.send_replace(());
         if notifies {

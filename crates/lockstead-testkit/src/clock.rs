@@ -41,7 +41,8 @@ impl WallClock {
     /// What it reads at a true time.
     pub fn at(&self, now: Duration) -> Duration {
         let skew = self.0.load(Ordering::Relaxed);
-        let (right, error) = (WALL_AT_START + now, Duration::from_secs(skew.unsigned_abs()));
+        let right = WALL_AT_START + now;
+        let error = Duration::from_secs(skew.unsigned_abs());
         if skew < 0 { right - error } else { right + error }
     }
 }

@@ -13,9 +13,9 @@ use lockstead_core::{
     Body, CollectionName, Document, Environment, Error, Key, Namespace, Result, Revision,
     ServiceName,
     seam::{
-        Admin, Backend, Commit, Documents, Explanation, Filter, Loaded, Notice, Observed,
-        OnExisting, Outcome, Password, Record, RecordWrite, Register, Rows, Scan, Step, UserState,
-        Version,
+        Admin, Backend, Capabilities, Commit, Documents, Explanation, Filter, Loaded, Notice,
+        Observed, OnExisting, Password, Record, RecordWrite, Register, Scan, ScanResult, Step,
+        UserState, Version, WriteOutcome,
     },
 };
 use tokio::sync::watch;
@@ -246,7 +246,7 @@ impl Register for Faulty {
         &self,
         namespace: &Namespace,
         write: RecordWrite,
-    ) -> Result<Outcome<Version>> {
+    ) -> Result<WriteOutcome<Version>> {
         pass!(self, Call::WriteRecord(write.key.clone()), put_record(namespace; write))
     }
 
@@ -255,7 +255,7 @@ impl Register for Faulty {
         namespace: &Namespace,
         key: &str,
         expect: Option<Version>,
-    ) -> Result<Outcome<()>> {
+    ) -> Result<WriteOutcome<()>> {
         pass!(self, Call::WriteRecord(key.into()), delete_record(namespace, key; expect))
     }
 
@@ -290,10 +290,6 @@ impl Register for Faulty {
 
 #[async_trait::async_trait]
 impl Documents for Faulty {
-    fn has_bson_types(&self) -> bool {
-        self.inner.has_bson_types()
-    }
-
     async fn get(
         &self,
         namespace: &Namespace,
@@ -330,7 +326,7 @@ impl Documents for Faulty {
         namespace: &Namespace,
         collection: &CollectionName,
         scan: Scan,
-    ) -> Result<Rows> {
+    ) -> Result<ScanResult> {
         pass!(self, Call::ReadDocuments, scan(namespace, collection; scan))
     }
 
@@ -368,7 +364,8 @@ impl Admin for Faulty {
         namespace: &Namespace,
         only: Option<&[CollectionName]>,
     ) -> Result<Observed> {
-        let (namespace, only) = (namespace.clone(), only.map(<[_]>::to_vec));
+        let namespace = namespace.clone();
+        let only = only.map(<[_]>::to_vec);
         self.pass(
             Call::Observe,
             |inner| async move { inner.observe(&namespace, only.as_deref()).await },
@@ -388,10 +385,6 @@ impl Admin for Faulty {
         self.inner.throttle()
     }
 
-    fn needs_namespaces(&self) -> bool {
-        self.inner.needs_namespaces()
-    }
-
     async fn check(&self, steps: &[(Namespace, Step)]) -> Result<()> {
         pass!(self, Call::Observe, check(steps))
     }
@@ -407,6 +400,10 @@ impl Admin for Faulty {
 
 #[async_trait::async_trait]
 impl Backend for Faulty {
+    fn capabilities(&self) -> Capabilities {
+        self.inner.capabilities()
+    }
+
     async fn close(&self) {
         self.inner.close().await;
     }

@@ -48,7 +48,8 @@ impl SharedKubeApiServer {
 impl KubeApiServer {
     /// Starts one, and blocks until it is ready.
     pub fn start() -> Self {
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let folder = tempfile::tempdir().unwrap();
+        let port = free_port();
         let (etcd, etcd_url) = start_etcd(folder.path());
         write_users(folder.path(), port);
         let root = folder.path().display();
@@ -103,7 +104,8 @@ impl KubeApiServer {
     async fn try_client(&self, user: &str) -> Option<Client> {
         let file = Kubeconfig::read_from(self.kubeconfig(user)).unwrap();
         let mut config = Config::from_custom_kubeconfig(file, &Default::default()).await.ok()?;
-        (config.default_retry, config.proxy_url) = (false, None);
+        config.default_retry = false;
+        config.proxy_url = None;
         Client::try_from(config).ok()
     }
 
@@ -116,12 +118,14 @@ impl KubeApiServer {
 
     /// Makes a namespace in which [`CANDIDATE`] may use `verbs` on Leases, and returns its name.
     pub async fn namespace(&self, verbs: &[&str]) -> String {
-        let (admin, name) = (self.client(ADMIN).await, format!("test-{:x}", rand::random::<u64>()));
+        let admin = self.client(ADMIN).await;
+        let name = format!("test-{:x}", rand::random::<u64>());
         let post = async |path: &str, body: Value| {
             let request = http::Request::post(path).header("content-type", "application/json");
             admin.request::<Value>(request.body(body.to_string().into()).unwrap()).await.unwrap()
         };
-        let (metadata, group) = (json!({ "name": name }), "coordination.k8s.io");
+        let metadata = json!({ "name": name });
+        let group = "coordination.k8s.io";
         let rbac = format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{name}");
         post("/api/v1/namespaces", json!({ "metadata": metadata })).await;
         let rule = json!({ "apiGroups": [group], "resources": ["leases"], "verbs": verbs });
@@ -134,9 +138,9 @@ impl KubeApiServer {
         post(&format!("{rbac}/rolebindings"), binding).await;
 
         // The authorizer learns of a role a moment after it is stored.
-        let wish =
+        let access =
             json!({ "namespace": name, "group": group, "resource": "leases", "verb": verbs[0] });
-        let review = json!({ "spec": { "user": CANDIDATE, "resourceAttributes": wish } });
+        let review = json!({ "spec": { "user": CANDIDATE, "resourceAttributes": access } });
         let reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
         while post(reviews, review.clone()).await["status"]["allowed"] != true {}
         name

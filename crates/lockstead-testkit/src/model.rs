@@ -12,8 +12,8 @@ use lockstead_core::{
     Revision, ServiceName,
     seam::{
         Admin, Backend, Change, Commit, Documents, Durability, Explanation, Filter, IndexState,
-        Loaded, Notice, Observed, ObservedCollection, ObservedIndex, OnExisting, Outcome, Record,
-        RecordWrite, Register, Rows, Run, Scan, Sorted, Step, Version,
+        Loaded, Notice, Observed, ObservedCollection, ObservedIndex, OnExisting, Record,
+        RecordWrite, Register, Scan, ScanResult, Sorted, SortedRun, Step, Version, WriteOutcome,
     },
     value,
 };
@@ -108,15 +108,16 @@ impl Register for Model {
         &self,
         namespace: &Namespace,
         write: RecordWrite,
-    ) -> Result<Outcome<Version>> {
+    ) -> Result<WriteOutcome<Version>> {
         let RecordWrite { key, expect, value, durability, notify } = write;
         assert!(
             notify.is_empty() || durability == Durability::Durable,
             "only a durable write notifies"
         );
-        let (mut state, place) = (self.state(), (namespace.clone(), key.clone()));
+        let mut state = self.state();
+        let place = (namespace.clone(), key.clone());
         if state.records.get(&place).map(|record| record.version) != expect {
-            return Ok(Outcome::Conflict);
+            return Ok(WriteOutcome::Conflict);
         }
         state.writes += 1;
         state.history.push(Event::Record(key.clone(), Some(value.clone())));
@@ -129,7 +130,7 @@ impl Register for Model {
         for topic in notify {
             let _ = self.notices.send(((namespace.clone(), topic), record.clone()));
         }
-        Ok(Outcome::Applied(record.version))
+        Ok(WriteOutcome::Applied(record.version))
     }
 
     async fn delete_record(
@@ -137,14 +138,15 @@ impl Register for Model {
         namespace: &Namespace,
         key: &str,
         expect: Option<Version>,
-    ) -> Result<Outcome<()>> {
-        let (mut state, place) = (self.durable_state(), (namespace.clone(), key.to_owned()));
+    ) -> Result<WriteOutcome<()>> {
+        let mut state = self.durable_state();
+        let place = (namespace.clone(), key.to_owned());
         if expect.is_some() && state.records.get(&place).map(|record| record.version) != expect {
-            return Ok(Outcome::Conflict);
+            return Ok(WriteOutcome::Conflict);
         }
         state.records.remove(&place);
         state.history.push(Event::Record(place.1, None));
-        Ok(Outcome::Applied(()))
+        Ok(WriteOutcome::Applied(()))
     }
 
     async fn list_records(
@@ -291,7 +293,7 @@ impl Documents for Model {
         namespace: &Namespace,
         collection: &CollectionName,
         scan: Scan,
-    ) -> Result<Rows> {
+    ) -> Result<ScanResult> {
         let state = self.state();
         let found = state.collections.get(&(namespace.clone(), collection.clone()));
         let mut all: Vec<_> =
@@ -299,8 +301,11 @@ impl Documents for Model {
         if scan.descending_keys {
             all.reverse();
         }
-        Ok(Rows {
-            runs: vec![Run { batches: stream::iter([Ok(all)]).boxed(), sorted: sorted(&scan) }],
+        Ok(ScanResult {
+            runs: vec![SortedRun {
+                batches: stream::iter([Ok(all)]).boxed(),
+                sorted: sorted(&scan),
+            }],
             exact: false,
         })
     }

@@ -149,7 +149,8 @@ impl World {
     /// Lets time pass until `future` resolves, and returns its output and how long that took.
     pub async fn until<T>(&self, future: impl Future<Output = T>) -> (T, Duration) {
         const LIMIT: Duration = Duration::from_secs(600);
-        let (began, mut future) = (self.now(), pin!(future));
+        let began = self.now();
+        let mut future = pin!(future);
         tokio::select! {
             biased;
             output = &mut future => (output, self.now() - began),

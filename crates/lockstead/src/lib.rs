@@ -22,47 +22,46 @@
 //!
 //! Start at [`Store`], and go on to [`Service`], [`Repository`], [`Collection`], [`lock`] and [`workflow`].
 
-mod batch;
-mod collection;
-mod deadlines;
+#![warn(missing_debug_implementations, unnameable_types)]
+
+// The modules are layers, whose order is in `tests/layers.rs`.
+mod context;
+mod documents;
 pub mod election;
-mod environment;
 mod grants;
-mod json;
-mod lifecycle;
-mod location;
+mod lease;
 pub mod lock;
-mod manager;
-mod placement;
-pub mod query;
 #[cfg(feature = "embedded")]
 pub mod replica;
-pub mod repository;
 pub mod schema;
 mod service;
+mod storage;
 mod store;
-mod stored;
-mod transaction;
+mod text;
 pub mod transfer;
 pub mod workflow;
 
-pub use batch::Batch;
 pub use bson::{self, DateTime, oid::ObjectId};
-pub use collection::Collection;
-pub use environment::EnvironmentStatus;
-pub use lifecycle::Dependent;
-use lockstead_core::locked;
 #[doc(hidden)]
 pub use lockstead_core::suggestion;
 pub use lockstead_core::{
     Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key,
-    MemoryAccount, MemoryPool, Reservation, Result, Revision, ServiceName,
-    seam::Backend,
+    MemoryAccount, MemoryPool, Namespace, OnExistingData, Remedy, Reservation, Result, Revision,
+    ServiceName,
+    seam::{Backend, Capabilities},
     time::{Clock, SystemClock},
 };
 pub use lockstead_derive::{Document, Fields, repository};
-pub use repository::{Document, Fields, Repository, Stored};
 pub use serde_json::{Value, json};
-pub use service::Service;
-pub use store::{Counters, Store, StoreBuilder};
-pub use transaction::{LockedDocument, Transaction};
+
+pub use self::{
+    context::Dependent,
+    documents::{
+        Batch, Collection, LockedDocument, Transaction, query, repository,
+        repository::{Document, Fields, Repository, Stored},
+    },
+    lease::Lease,
+    service::Service,
+    storage::{EnvironmentStatus, OnInUse},
+    store::{Counters, Store, StoreBuilder},
+};

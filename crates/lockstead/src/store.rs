@@ -2,28 +2,25 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, atomic::Ordering},
+    fmt,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
 use futures_util::future::join_all;
 use lockstead_core::{
-    Environment, Error, Result, ServiceName,
-    seam::Backend,
-    suggestion,
+    Environment, Error, Remedy, Result, ServiceName,
+    seam::{Backend, Capabilities},
     time::{Clock, SystemClock},
 };
+use parking_lot::Mutex;
 
 use crate::{
-    Dependent, Service,
-    deadlines::{Deadlines, Source},
-    lifecycle::Lifecycle,
-    location,
+    context::{Connection, Dependent, HandleMap, Opened, Source, Tasks, Timer, connect},
+    grants,
     lock::LockSettings,
-    locked,
-    manager::{Budget, Cluster, Manager},
-    placement::Placement,
-    schema::Manifest,
+    service::Service,
+    storage::{Budget, Cluster, Manifest, Storage, unnameable_database_comment},
 };
 
 /// How to open a [`Store`].
@@ -33,8 +30,18 @@ pub struct StoreBuilder {
     manifest: Option<Manifest>,
     environment: Environment,
     call_timeout: Duration,
-    locks: LockSettings,
+    timer: Timer,
     budget: Budget,
+}
+
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder")
+            .field("environment", &self.environment)
+            .field("call_timeout", &self.call_timeout)
+            .field("budget", &self.budget)
+            .finish_non_exhaustive()
+    }
 }
 
 /// A duration that can be added to a time, and that no loop spins on. `Duration::MAX` is a year.
@@ -75,20 +82,22 @@ impl StoreBuilder {
     /// How often a waiter looks at its lock in case a notification was lost: 1 s by default, and
     /// between 1 ms and an hour.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
-        self.locks.poll = interval.clamp(Duration::from_millis(1), Duration::from_secs(3600));
+        self.timer.poll = interval.clamp(Duration::from_millis(1), Duration::from_secs(3600));
         self
     }
 
     /// The clock that leases run on, so that a test can control time.
     pub fn clock(mut self, clock: Arc<dyn Clock>) -> Self {
-        self.locks.clock = clock;
+        self.timer.clock = clock;
         self
     }
 
     /// Opens a path, `file:PATH`, `memory:`, `mongodb://…`, `mongodb+srv://…`, `couchbase://…` or
     /// `couchbases://…`. Opening creates nothing.
+    ///
+    /// The store's background tasks run on the Tokio runtime that this is called on; see [`Store`].
     pub async fn open(self, url: &str) -> Result<Store> {
-        let store = self.on(location::connect(url).await?);
+        let store = self.start(connect(url).await?);
         if let Err(error) = store.check_environment().await {
             let _ = store.shutdown().await;
             return Err(error);
@@ -96,18 +105,20 @@ impl StoreBuilder {
         Ok(store)
     }
 
-    /// Opens a store on a back end of your own.
+    /// Opens a store on a back end of your own. Call it within a Tokio runtime, as for [`open`](Self::open).
     pub fn on(self, backend: Arc<dyn Backend>) -> Store {
+        self.start(Opened::new(backend))
+    }
+
+    fn start(self, backend: Opened) -> Store {
         let manifest = self.manifest.clone().unwrap_or_default();
-        let (budget, lifecycle) = (manifest.budget.over(self.budget.clone()), Lifecycle::default());
+        let budget = manifest.budget.over(self.budget.clone());
+        let tasks = Tasks::on_current_runtime();
+        let locks = LockSettings { decode_grants: grants::decode, deposed: Arc::default() };
         let cluster = |source| {
-            let backend = Deadlines::new(
-                source,
-                self.call_timeout,
-                budget.calls_per_second,
-                lifecycle.clone(),
-            );
-            Cluster::new(backend, budget.clone(), self.locks.clone())
+            let backend =
+                Connection::new(source, self.call_timeout, budget.calls_per_second, tasks.clone());
+            Cluster::new(backend, budget.clone(), locks.clone(), self.timer.clone())
         };
         let home = cluster(Source::Open(backend));
         let clusters = manifest
@@ -115,13 +126,7 @@ impl StoreBuilder {
             .into_iter()
             .map(|(name, url_env)| (name, cluster(Source::UrlIn(url_env))))
             .collect();
-        Store(Arc::new(Shared {
-            home,
-            clusters,
-            manager: Manager::default(),
-            settings: self,
-            services: Mutex::default(),
-        }))
+        Store(Arc::new(Shared { home, clusters, settings: self, services: Mutex::default() }))
     }
 }
 
@@ -136,6 +141,11 @@ pub struct Counters {
 }
 
 /// A connection to one store. Clones share it.
+///
+/// Its renewals and other background tasks run on the Tokio runtime that it was opened on. That
+/// runtime needs its timer and its I/O driver, and must keep running while the store is in use. Any
+/// other runtime may make calls. Once the runtime has shut down or a task has panicked, calls fail
+/// with [`Closed`](crate::ErrorKind::Closed).
 #[derive(Clone)]
 pub struct Store(Arc<Shared>);
 
@@ -143,9 +153,17 @@ struct Shared {
     /// Where a service lives unless the manifest names one of `clusters`.
     home: Arc<Cluster>,
     clusters: BTreeMap<String, Arc<Cluster>>,
-    manager: Manager,
     settings: StoreBuilder,
-    services: Mutex<BTreeMap<ServiceName, Service>>,
+    services: Mutex<HandleMap<ServiceName, Service>>,
+}
+
+impl fmt::Debug for Store {
+    /// Leaves out the URL, which may hold a password.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store")
+            .field("environment", &self.0.settings.environment)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Store {
@@ -161,11 +179,7 @@ impl Store {
             environment: Environment::default(),
             budget: Budget::default(),
             call_timeout: Duration::from_secs(30),
-            locks: LockSettings {
-                clock: Arc::new(SystemClock),
-                poll: Duration::from_secs(1),
-                deposed: Arc::default(),
-            },
+            timer: Timer { clock: Arc::new(SystemClock), poll: Duration::from_secs(1) },
         }
     }
 
@@ -190,22 +204,24 @@ impl Store {
     pub fn service(&self, name: &str) -> Result<Service> {
         let name: ServiceName = name.parse()?;
         let StoreBuilder { manifest, environment, .. } = &self.0.settings;
-        let mut services = locked(&self.0.services);
-        let service = services.entry(name.clone()).or_insert_with(|| {
-            let spec = manifest.as_ref().and_then(|manifest| manifest.services.get(&name));
-            let cluster = spec
-                .and_then(|spec| self.0.clusters.get(spec.cluster.as_ref()?))
-                .unwrap_or(&self.0.home);
-            let placement = Placement::new(&name, spec, environment, &self.0.home);
-            Service::new(name, placement, Arc::clone(cluster), &self.0.manager, manifest.as_ref())
-        });
-        Ok(service.clone())
+        let mut services = self.0.services.lock();
+        if let Some(service) = services.get(&name) {
+            return Ok(service.clone());
+        }
+        let spec = manifest.as_ref().and_then(|manifest| manifest.services.get(&name));
+        let home = &self.0.home;
+        let cluster =
+            spec.and_then(|spec| self.0.clusters.get(spec.cluster.as_ref()?)).unwrap_or(home);
+        let service =
+            Service::new(Storage::new(name.clone(), environment, manifest.as_ref(), home, cluster));
+        services.insert(name, service.clone(), Service::is_idle)?;
+        Ok(service)
     }
 
     /// The services that the manifest declares. Without a manifest that is an error.
     pub fn declared_services(&self) -> Result<Vec<Service>> {
         let manifest = self.0.settings.manifest.as_ref().ok_or_else(|| {
-            Error::invalid("there is no manifest: declare storage in lockstead.toml, or name another file with --manifest")
+            Error::invalid("there is no manifest").with_remedy(Remedy::NameManifest)
         })?;
         manifest.services.keys().map(|name| self.service(name.as_str())).collect()
     }
@@ -218,11 +234,12 @@ impl Store {
             for service in self
                 .declared_services()?
                 .iter()
-                .filter(|service| Arc::ptr_eq(service.cluster(), cluster))
+                .filter(|service| Arc::ptr_eq(&service.storage().cluster, cluster))
             {
                 // Elsewhere there is no limit that several services could pass together.
-                if cluster.backend.connected().await?.needs_namespaces() {
-                    steps.extend(service.keeper().steps(service.status().await?.iter()));
+                if cluster.backend.capabilities().await?.needs_namespaces {
+                    steps
+                        .extend(service.storage().reconciler.steps(service.status().await?.iter()));
                 }
             }
             if !steps.is_empty() {
@@ -232,9 +249,14 @@ impl Store {
         Ok(())
     }
 
-    #[cfg(feature = "embedded")]
-    pub(crate) fn home_backend(&self) -> &Deadlines {
+    /// The back end that was opened, as opposed to a manifest's other clusters.
+    pub(crate) fn home_backend(&self) -> &Connection {
         &self.0.home.backend
+    }
+
+    /// What its back end differs in from others.
+    pub fn capabilities(&self) -> Capabilities {
+        self.home_backend().known_capabilities()
     }
 
     /// What this store has done since it was opened, for monitoring.
@@ -243,7 +265,7 @@ impl Store {
             self.clusters().filter_map(|cluster| cluster.backend.if_connected()?.throttle());
         Counters {
             management_calls: throttles.map(|throttle| throttle.total()).sum(),
-            deposed_holders: self.0.settings.locks.deposed.load(Ordering::Relaxed),
+            deposed_holders: self.0.home.locks.deposed.load(Ordering::Relaxed),
         }
     }
 
@@ -254,7 +276,7 @@ impl Store {
 
     /// The clock that its leases run on.
     pub fn clock(&self) -> Arc<dyn Clock> {
-        Arc::clone(&self.0.settings.locks.clock)
+        Arc::clone(&self.0.settings.timer.clock)
     }
 
     fn clusters(&self) -> impl Iterator<Item = &Arc<Cluster>> {
@@ -268,9 +290,9 @@ impl Store {
         {
             if name != self.0.home.budget.control
                 && name != ServiceName::control()
-                && !services
-                    .iter()
-                    .any(|service| service.namespace().service == name || *service.name() == name)
+                && !services.iter().any(|service| {
+                    service.storage().namespace().service == name || *service.name() == name
+                })
             {
                 services.push(self.service(name.as_str())?);
             }
@@ -285,9 +307,21 @@ impl Store {
         self.0.home.backend.manage(|b| b.unnameable_databases(&self.0.settings.environment)).await
     }
 
+    /// A manifest that declares every collection and index in the store, so that applying it changes
+    /// nothing. Whatever cannot be declared is named in a comment, which has a line of its own.
+    pub async fn draft_manifest(&self) -> Result<String> {
+        let databases = self.unnameable_databases().await?;
+        let mut text: String =
+            databases.iter().map(|name| unnameable_database_comment(name)).collect();
+        for service in self.services().await? {
+            service.storage().draft(&mut text).await?;
+        }
+        Ok(text.trim_start().to_owned())
+    }
+
     /// Something for a task to hold, so that a shutdown tells it and waits for it.
     pub fn dependent(&self) -> Dependent {
-        self.0.home.backend.lifecycle().dependent()
+        self.home_backend().tasks().dependent()
     }
 
     /// [Shuts down](Self::shutdown_within), giving work one call timeout to finish.
@@ -299,9 +333,9 @@ impl Store {
     /// among them. Then it releases every lock, withdraws every waiter, and closes the connections.
     /// The error says if work was cut short, or a lock is left to expire.
     pub async fn shutdown_within(&self, deadline: Duration) -> Result<()> {
-        let finished = tokio::time::timeout(deadline, self.0.home.backend.lifecycle().stop()).await;
-        let services: Vec<_> = locked(&self.0.services).values().cloned().collect();
-        let mut released = join_all(services.iter().map(Service::close)).await;
+        let finished = tokio::time::timeout(deadline, self.home_backend().tasks().stop()).await;
+        let services: Vec<_> = self.0.services.lock().values().cloned().collect();
+        let mut released = join_all(services.iter().map(|service| service.storage().close())).await;
         let controls: Vec<_> =
             self.clusters().flat_map(|cluster| cluster.control_tables()).collect();
         released.extend(join_all(controls.iter().map(|table| table.shutdown())).await);
@@ -316,19 +350,14 @@ impl Store {
     }
 }
 
-/// What to tell somebody who names a service that the manifest lacks.
-pub(crate) fn undeclared_service(name: &ServiceName, manifest: &Manifest) -> String {
-    let nearest = suggestion(name.as_str(), manifest.services.keys().map(ServiceName::as_str));
-    format!("the manifest declares no service `{name}`{nearest}")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn extreme_settings_become_ones_that_work() {
-        let (stuck_after, check_every) = (Duration::MAX, Duration::ZERO);
+        let stuck_after = Duration::MAX;
+        let check_every = Duration::ZERO;
         let budget = Budget { builds: 0, stuck_after, check_every, ..Budget::default() };
         let builder = Store::builder().budget(budget).call_timeout(Duration::MAX);
         assert!(builder.call_timeout.checked_add(builder.budget.stuck_after).is_some());

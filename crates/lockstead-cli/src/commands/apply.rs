@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::{
     context::Context,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     output,
     plan_lines::{Line, diff},
 };
@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         context.store.check().await?;
         let services = context.store.declared_services()?;
         let mut doomed =
@@ -106,13 +106,14 @@ async fn apply(
     (created, result)
 }
 
-async fn confirm(doomed: &[Line]) -> Outcome {
+async fn confirm(doomed: &[Line]) -> CommandResult {
     let question = format!("{}\nRemove these, and the documents in them? Type yes: ", diff(doomed));
-    let (mut stderr, mut answer) = (tokio::io::stderr(), String::new());
+    let mut stderr = tokio::io::stderr();
+    let mut answer = String::new();
     stderr.write_all(question.as_bytes()).await.and(stderr.flush().await)?;
     BufReader::new(tokio::io::stdin()).read_line(&mut answer).await?;
     match answer.trim().eq_ignore_ascii_case("yes") {
         true => Ok(()),
-        false => Err(Failure::new("nothing was changed; answer yes, or pass --yes")),
+        false => Err(CommandError::new("nothing was changed; answer yes, or pass --yes")),
     }
 }

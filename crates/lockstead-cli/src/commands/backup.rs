@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use lockstead::json;
 
-use crate::{arguments::SourceHealth, context::Context, failure::Outcome, output};
+use crate::{arguments::SourceHealth, context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         self.health.check(&context.store).await?;
         let position = context.store.journal()?.backup(&self.file).await?.position;
         let text = format!("Backed up to {}, at position {position}.", self.file.display());

@@ -8,7 +8,7 @@ use lockstead::{
 use crate::{
     arguments::SourceHealth,
     context::{Context, Options},
-    failure::Outcome,
+    error::CommandResult,
     output,
 };
 
@@ -28,7 +28,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, options: Options) -> Outcome {
+    pub async fn run(self, options: Options) -> CommandResult {
         let mut target = Store::builder().environment(options.env.clone());
         if let Some(manifest) = options.load_manifest().await? {
             target = target.manifest(manifest.on_one_cluster());
@@ -69,7 +69,7 @@ impl Args {
     }
 
     /// A service that cannot be copied as it is stops no other, so that one run names all there is.
-    async fn copy(&self, context: &Context, services: &[Service], target: &Store) -> Outcome {
+    async fn copy(&self, context: &Context, services: &[Service], target: &Store) -> CommandResult {
         let mut left_behind = Vec::new();
         let mut empty = Vec::new();
         if self.services.is_empty() {
@@ -115,7 +115,9 @@ impl Args {
             let documents = output::counted(documents, "document");
             bar.set_message(format!("{phase} {name}/{collection}: {documents}"));
         };
-        let copied = service.copy_to(&target.service(name.as_str())?, self.replace, report).await;
+        let copied = service
+            .copy_to(&target.service(name.as_str())?, super::on_existing(self.replace), report)
+            .await;
         bar.finish_and_clear();
         for difference in copied.iter().flat_map(|copied| &copied.left_out) {
             tracing::warn!("{name}: {}", output::printable(difference));

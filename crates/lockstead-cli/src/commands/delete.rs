@@ -2,7 +2,7 @@
 
 use lockstead::{json, lock::Fence};
 
-use crate::{arguments::DocumentPath, context::Context, failure::Outcome, output};
+use crate::{arguments::DocumentPath, context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let collection = self.document.collection.open(&context.store)?;
         collection.require().await?;
         let key = self.document.resolve(&collection).await?;

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use lockstead::{Environment, EnvironmentStatus, ErrorKind, Service, ServiceName, Value, json};
+use lockstead::{
+    Environment, EnvironmentStatus, ErrorKind, OnInUse, Service, ServiceName, Value, json,
+};
 
 use crate::{
     context::{Context, Options},
-    failure::Outcome,
+    error::CommandResult,
     global_options::{Global, Ignored},
     output,
 };
@@ -49,11 +51,12 @@ impl Command {
         }
     }
 
-    pub async fn run(self, context: &Context, current: &Environment) -> Outcome {
+    pub async fn run(self, context: &Context, current: &Environment) -> CommandResult {
         match self {
             Self::List => show(context, &all(context).await?, "", "There is only main.").await,
             Self::Drop { service, name, force } => {
-                context.store.service(service.as_str())?.drop_environment(&name, force).await?;
+                let on_in_use = if force { OnInUse::Drop } else { OnInUse::Refuse };
+                context.store.service(service.as_str())?.drop_environment(&name, on_in_use).await?;
                 output::either(
                     context.is_json,
                     json!({ "service": service, "dropped": name }),
@@ -62,14 +65,15 @@ impl Command {
                 .await
             }
             Self::Prune { idle, dry_run } => {
-                let (mut pruned, mut outcome) = (Vec::new(), Ok(()));
+                let mut pruned = Vec::new();
+                let mut outcome = Ok(());
                 for (service, status) in all(context).await?.into_iter().filter(|(_, status)| {
                     !status.is_in_use && status.idle >= idle && status.name != *current
                 }) {
                     match if dry_run {
                         Ok(())
                     } else {
-                        service.drop_environment(&status.name, false).await
+                        service.drop_environment(&status.name, OnInUse::Refuse).await
                     } {
                         Ok(()) => pruned.push((service, status)),
                         // It has been opened or dropped since it was listed.
@@ -95,7 +99,7 @@ impl Command {
 }
 
 /// With a manifest, only its services: others on the same server are not this team's to prune.
-async fn all(context: &Context) -> Outcome<Vec<(Service, EnvironmentStatus)>> {
+async fn all(context: &Context) -> CommandResult<Vec<(Service, EnvironmentStatus)>> {
     let mut all = Vec::new();
     for service in context.services().await? {
         all.extend(
@@ -110,7 +114,7 @@ async fn show(
     environments: &[(Service, EnvironmentStatus)],
     verb: &str,
     if_none: &str,
-) -> Outcome {
+) -> CommandResult {
     let row = |(service, status): &(Service, EnvironmentStatus)| {
         let idle = format!(
             "idle for {}",

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use futures_util::StreamExt;
 use indicatif::ProgressBar;
 
-use crate::{arguments::CollectionPath, context::Context, failure::Outcome, output};
+use crate::{arguments::CollectionPath, context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let collection = self.collection.open(&context.store)?;
         collection.require().await?;
         // On a terminal the documents themselves show the progress.

@@ -2,7 +2,7 @@
 
 use lockstead::ServiceName;
 
-use crate::{arguments::DocumentPath, context::Context, failure::Outcome, output};
+use crate::{arguments::DocumentPath, context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let path = &self.document.collection;
         let service = path.service(&context.store)?;
         let is_outsider = self.reader.is_some_and(|reader| reader != path.service);

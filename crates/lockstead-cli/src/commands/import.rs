@@ -11,7 +11,7 @@ use lockstead::{
 use crate::{
     arguments::CollectionPath,
     context::Context,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     output,
 };
 
@@ -37,7 +37,7 @@ enum Conflict {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let collection = self.collection.open(&context.store)?;
         let (source, input, size): (_, Box<dyn Read + Send>, _) = if self.file.as_os_str() == "-" {
             ("standard input".to_owned(), Box::new(std::io::stdin()), None)
@@ -45,7 +45,7 @@ impl Args {
             let source = self.file.display().to_string();
             let file = tokio::fs::File::open(&self.file)
                 .await
-                .map_err(|e| Failure::new(format!("{source}: {e}")))?;
+                .map_err(|e| CommandError::new(format!("{source}: {e}")))?;
             let size = Some(file.metadata().await?)
                 .filter(|found| found.is_file())
                 .map(|found| found.len());

@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::{
     context::Options,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     global_options::{Global, Ignored},
     output,
 };
@@ -32,7 +32,7 @@ impl Args {
         Ignored::flags(unused, "it reads only the store that --from names")
     }
 
-    pub async fn run(self, options: Options) -> Outcome {
+    pub async fn run(self, options: Options) -> CommandResult {
         let mut text = STARTER.to_owned();
         if let Some(url) = &self.from {
             let store = Store::builder().environment(options.env.clone()).open(url).await?;
@@ -42,17 +42,19 @@ impl Args {
                 tracing::warn!("{left_out}");
             }
             if !text.lines().any(|line| line.starts_with('[')) {
-                return Err(Failure::new("that store has no collections; no manifest was written"));
+                return Err(CommandError::new(
+                    "that store has no collections; no manifest was written",
+                ));
             }
         }
         let path = options.manifest_path();
         let mut file =
             tokio::fs::File::create_new(&path).await.map_err(|error| match error.kind() {
-                AlreadyExists => Failure::new(format!(
+                AlreadyExists => CommandError::new(format!(
                     "{} exists and was left as it is; name another file with --manifest",
                     path.display()
                 )),
-                _ => Failure::new(format!("{}: {error}", path.display())),
+                _ => CommandError::new(format!("{}: {error}", path.display())),
             })?;
         file.write_all(text.as_bytes()).await.and(file.flush().await)?;
         output::either(

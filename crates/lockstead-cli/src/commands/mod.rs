@@ -22,10 +22,11 @@ mod status;
 mod workflow;
 
 use clap::CommandFactory;
+use lockstead::OnExistingData;
 
 use crate::{
     context::Options,
-    failure::Outcome,
+    error::CommandResult,
     global_options::{Global, Ignored},
     output, supervise,
 };
@@ -104,7 +105,7 @@ impl Command {
         }
     }
 
-    pub async fn run(self, options: Options) -> Outcome {
+    pub async fn run(self, options: Options) -> CommandResult {
         match self {
             Self::Demo => demo::run(options.json).await,
             Self::Init(args) => args.run(options).await,
@@ -155,4 +156,9 @@ impl Command {
             Self::DemoWorker(args) => args.run().await,
         }
     }
+}
+
+/// What `--replace` means.
+fn on_existing(replace: bool) -> OnExistingData {
+    if replace { OnExistingData::Replace } else { OnExistingData::Refuse }
 }

@@ -4,7 +4,7 @@ use lockstead::{Service, schema::State};
 
 use crate::{
     context::Context,
-    failure::Outcome,
+    error::CommandResult,
     output,
     plan_lines::{Line, diff},
 };
@@ -17,17 +17,15 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         context.store.check().await?;
         let mut lines = Line::all(&context.store.declared_services()?, Service::plan).await?;
         lines.iter().for_each(Line::warn);
         lines.retain(|line| {
             line.item.is_pending() || self.prune && line.item.state == State::Undeclared
         });
-        let (changes, flag) = (
-            output::counted(lines.len() as u64, "change"),
-            if self.prune { " --prune" } else { "" },
-        );
+        let changes = output::counted(lines.len() as u64, "change");
+        let flag = if self.prune { " --prune" } else { "" };
         let text = match lines.is_empty() {
             true => "Nothing to do: the store has all that the manifest declares.".to_owned(),
             false => format!("{}\n{changes} for `lockstead apply{flag}`.", diff(&lines)),

@@ -2,7 +2,7 @@
 
 use lockstead::{Error, Key, Value, json, lock::Fence};
 
-use crate::{arguments::DocumentPath, context::Context, failure::Outcome, output};
+use crate::{arguments::DocumentPath, context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let body: Value = serde_json::from_str(&self.body)
             .map_err(|e| Error::invalid(format!("the document is not valid JSON: {e}")))?;
         let collection = self.document.collection.open(&context.store)?;

@@ -5,7 +5,7 @@ use lockstead::{
     query::{Explanation, Parameters, Query},
 };
 
-use crate::{context::Context, failure::Outcome, output};
+use crate::{context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +30,7 @@ fn parameter(text: &str) -> Result<(String, Value), &'static str> {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         self.refuse_unused_parameters()?;
         let service = context.store.service(self.service.as_str())?;
         let parameters = self

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use lockstead::json;
 
-use crate::{context::Context, failure::Outcome, output};
+use crate::{context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,8 +16,9 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
-        let position = context.store.restore(&self.file, self.replace).await?.position;
+    pub async fn run(self, context: &Context) -> CommandResult {
+        let position =
+            context.store.restore(&self.file, super::on_existing(self.replace)).await?.position;
         let text = format!(
             "Restored {}. The store is a primary at position {position}, and no lock is held.",
             self.file.display()

@@ -11,7 +11,7 @@ use lockstead::{Error, Result, Store, json};
 use lockstead_server::{Limits, MIN_MEMORY_BYTES, Server, Tls, Tokens};
 use tracing::Level;
 
-use crate::{context::Context, failure::Outcome, open_files, output, supervise::Signals};
+use crate::{context::Context, error::CommandResult, open_files, output, supervise::Signals};
 
 pub const OPERATOR_TOKEN: &str = "LOCKSTEAD_ADMIN_TOKEN";
 
@@ -96,7 +96,7 @@ fn tokens(store: &Store) -> Result<Tokens> {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let tls = match (&self.tls_cert, &self.tls_key) {
             (Some(chain), Some(key)) => Tls::from_pem(&read(chain).await?, &read(key).await?)?,
             _ if self.behind_tls_proxy => Tls::ByProxy,
@@ -104,9 +104,10 @@ impl Args {
         };
         let mut limits = Limits::default();
         limits.memory_bytes = self.max_memory;
-        (limits.max_wait, limits.client_timeout) = (self.max_wait, self.client_timeout);
-        (limits.waiters, limits.connections) =
-            (self.max_waiters, self.max_waiters.saturating_mul(2).max(limits.connections));
+        limits.max_wait = self.max_wait;
+        limits.client_timeout = self.client_timeout;
+        limits.waiters = self.max_waiters;
+        limits.connections = self.max_waiters.saturating_mul(2).max(limits.connections);
         // The usual soft limit of 1,024 descriptors is fewer than the waiters that are allowed.
         open_files::raise_limit_to(u64::MAX);
 

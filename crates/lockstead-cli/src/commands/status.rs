@@ -2,9 +2,9 @@
 
 use lockstead::{Service, Store, Value, json, replica::Role, schema::BudgetScope};
 
-use crate::{context::Context, failure::Outcome, output, plan_lines::Line};
+use crate::{context::Context, error::CommandResult, output, plan_lines::Line};
 
-pub async fn run(context: &Context) -> Outcome {
+pub async fn run(context: &Context) -> CommandResult {
     let services = context.services().await?;
     let lines = Line::all(&services, Service::status).await?;
     let mut json: Vec<_> = lines.iter().map(|line| json!(line)).collect();
@@ -23,8 +23,10 @@ pub async fn run(context: &Context) -> Outcome {
         }
     }
     for service in services.iter().filter(|service| lines.iter().any(|line| line.is_of(service))) {
-        let ((budget, scope), name) = (service.budget().await?, service.name());
-        let (calls, builds) = (budget.calls_per_second, budget.builds);
+        let (budget, scope) = service.budget().await?;
+        let name = service.name();
+        let calls = budget.calls_per_second;
+        let builds = budget.builds;
         let sharers = match scope {
             BudgetScope::Shared => "with other services",
             BudgetScope::Service => "only by its own environments",
@@ -46,11 +48,14 @@ pub async fn run(context: &Context) -> Outcome {
 async fn replication(store: &Store) -> lockstead::Result<Option<(Value, String)>> {
     let Ok(journal) = store.journal() else { return Ok(None) };
     let standing = journal.standing().await?;
-    let (role, position, wall) = (standing.role.name(), standing.position, store.clock().wall());
+    let role = standing.role.name();
+    let position = standing.position;
+    let wall = store.clock().wall();
     let mut json = json!({ "kind": "replication", "role": role, "position": position, "epoch": standing.epoch() });
     let mut text = format!("Role: {role}, at position {position}.");
     if let Some((following, lag)) = standing.following().zip(standing.lag()) {
-        let (complaint, silence) = (following.complaint(wall), following.silence(wall));
+        let complaint = following.complaint(wall);
+        let silence = following.silence(wall);
         text += &format!(
             " Lag: {} behind {}, as of {} ago. {}",
             output::counted(lag, "commit"),
@@ -58,9 +63,11 @@ async fn replication(store: &Store) -> lockstead::Result<Option<(Value, String)>
             humantime::format_duration(silence),
             complaint.as_ref().map_or("Healthy.".to_owned(), |why| format!("Unhealthy: {why}")),
         );
-        (json["source"], json["lag"]) = (json!(following.source), json!(lag));
+        json["source"] = json!(following.source);
+        json["lag"] = json!(lag);
         json["heard_seconds_ago"] = json!(silence.as_secs());
-        (json["healthy"], json["trouble"]) = (json!(complaint.is_none()), json!(complaint));
+        json["healthy"] = json!(complaint.is_none());
+        json["trouble"] = json!(complaint);
     }
     Ok((position > 0 || standing.role != Role::Primary).then_some((json, text)))
 }

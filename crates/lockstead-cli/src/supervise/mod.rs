@@ -6,7 +6,7 @@
 //! A command's output may still be on its way through another process, such as `tee`, when the command
 //! exits. So the rest of the group gets a while to finish, under the lease, before it is killed.
 
-mod lease;
+mod margins;
 mod members;
 mod piped;
 mod signals;
@@ -22,20 +22,17 @@ use std::{
 };
 
 use lockstead::Environment;
+use lockstead::Lease;
 use nix::sys::signal::Signal;
 use tokio::process::Command;
 
-use self::{
-    lease::{Lease, Margins},
-    terminal::Terminal,
-    watchdog::Group,
-};
+use self::{margins::Margins, terminal::Terminal, watchdog::Group};
 pub use self::{
     piped::{DESCRIPTORS_PER_COMMAND, Output, Piped},
     signals::{Signals, killed_by},
     watchdog::{WATCHDOG_COMMAND, watchdog},
 };
-use crate::failure::{Failure, Outcome};
+use crate::error::{CommandError, CommandResult};
 
 /// A command to run under a lease.
 #[derive(clap::Args)]
@@ -50,7 +47,7 @@ pub struct Job {
 /// How a supervised command ended. Either way, nothing is left of its process group.
 pub enum Ending {
     /// It exited while the lease lasted.
-    Exited(Outcome),
+    Exited(CommandResult),
     /// The lease ended first. Somebody may have asked this process to stop meanwhile.
     Lost { stop_signal: Option<Signal> },
 }
@@ -60,7 +57,7 @@ pub async fn supervise(
     environment: &Environment,
     lease: &impl Lease,
     signals: &mut Signals,
-) -> Outcome<Ending> {
+) -> CommandResult<Ending> {
     let Margins { polite, backstop, mut refresh } = Margins::of(lease);
     let mut group = Group::start().await?;
     let mut stop_signal = None;
@@ -127,9 +124,9 @@ fn spawn(
     lease: &impl Lease,
     group: &Group,
     stream: fn() -> Stdio,
-) -> Outcome<tokio::process::Child> {
+) -> CommandResult<tokio::process::Child> {
     let (program, arguments) =
-        command.split_first().ok_or_else(|| Failure::new("no command was given"))?;
+        command.split_first().ok_or_else(|| CommandError::new("no command was given"))?;
     let mut child = Command::new(program);
     child
         .args(arguments)
@@ -145,24 +142,25 @@ fn spawn(
     child.spawn().map_err(|error| {
         // The codes that shells use.
         let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-        Failure::new(format!("cannot run {}: {error}", program.display())).with_code(code)
+        CommandError::new(format!("cannot run {}: {error}", program.display())).with_code(code)
     })
 }
 
 /// Refuses a command whose program does not exist or is not executable.
-pub fn find_program(job: &Job) -> Outcome {
-    let program = job.command.first().ok_or_else(|| Failure::new("no command was given"))?;
-    let missing = |e| Failure::new(format!("cannot run {}: {e}", program.display())).with_code(127);
+pub fn find_program(job: &Job) -> CommandResult {
+    let program = job.command.first().ok_or_else(|| CommandError::new("no command was given"))?;
+    let missing =
+        |e| CommandError::new(format!("cannot run {}: {e}", program.display())).with_code(127);
     which::which(program).map(drop).map_err(missing)
 }
 
-fn passed_on(status: ExitStatus, terminal: &Terminal) -> Outcome {
+fn passed_on(status: ExitStatus, terminal: &Terminal) -> CommandResult {
     if status.signal() == Some(Signal::SIGINT as i32) {
         terminal.pass_back_interrupt();
         return Err(killed_by(Signal::SIGINT));
     }
     match status.code().or(status.signal().map(|signal| 128 + signal)) {
         Some(0) => Ok(()),
-        code => Err(Failure::silent(code.and_then(|code| code.try_into().ok()).unwrap_or(1))),
+        code => Err(CommandError::silent(code.and_then(|code| code.try_into().ok()).unwrap_or(1))),
     }
 }

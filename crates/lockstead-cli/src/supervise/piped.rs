@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{Job, Lease, Margins, spawn, stop_politely, watchdog::Group};
-use crate::failure::{Failure, Outcome};
+use crate::error::{CommandError, CommandResult};
 
 /// Three pipes to the command, two to its watchdog, a handle on each process, and one to look for
 /// what it has left running.
@@ -44,11 +44,15 @@ pub struct Piped {
 
 impl Piped {
     /// After a failure, nothing of the command has run.
-    pub async fn start(job: &Job, environment: &Environment, lease: &impl Lease) -> Outcome<Self> {
+    pub async fn start(
+        job: &Job,
+        environment: &Environment,
+        lease: &impl Lease,
+    ) -> CommandResult<Self> {
         let mut group = Group::start().await?;
         let margins = Margins::of(lease);
         if !group.allow(lease, margins.backstop).await {
-            return Err(Failure::new("the lease ran out before the command could start"));
+            return Err(CommandError::new("the lease ran out before the command could start"));
         }
         let child = spawn(&job.command, environment, lease, &group, Stdio::piped)?;
         Ok(Self { group, child, margins })
@@ -61,10 +65,13 @@ impl Piped {
         lease: &impl Lease,
         input: &[u8],
         output_limit: usize,
-    ) -> Outcome<Option<Output>> {
+    ) -> CommandResult<Option<Output>> {
         let Self { mut group, mut child, mut margins } = self;
-        let (stdin, out, err) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let stdin = child.stdin.take();
+        let out = child.stdout.take();
+        let err = child.stderr.take();
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         let (status, is_whole) = {
             let mut write = std::pin::pin!(give(stdin, input).fuse());
             let mut read = std::pin::pin!(keep(out, output_limit, &mut stdout).fuse());

@@ -26,7 +26,8 @@ impl Terminal {
         else {
             return false;
         };
-        (self.is_wanted, self.lent) = (false, Some(terminal));
+        self.is_wanted = false;
+        self.lent = Some(terminal);
         true
     }
 

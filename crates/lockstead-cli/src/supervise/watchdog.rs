@@ -23,7 +23,7 @@ use super::{
     Lease,
     signals::{FORWARDED, Signals},
 };
-use crate::failure::{Failure, Outcome};
+use crate::error::{CommandError, CommandResult};
 
 pub const WATCHDOG_COMMAND: &str = "internal-watchdog";
 
@@ -36,7 +36,7 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub(super) async fn start() -> Outcome<Self> {
+    pub(super) async fn start() -> CommandResult<Self> {
         // On Linux this name still works after an upgrade has replaced the program's file.
         let program = if cfg!(target_os = "linux") {
             "/proc/self/exe".into()
@@ -50,7 +50,7 @@ impl Group {
             .env_remove("LOCKSTEAD_ENV")
             .process_group(0);
         let mut watchdog = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let failed = || Failure::new("the watchdog process did not start");
+        let failed = || CommandError::new("the watchdog process did not start");
         watchdog.stdout.as_mut().ok_or_else(failed)?.read_u8().await.map_err(|_| failed())?;
         Ok(Self {
             id: Pid::from_raw(watchdog.id().ok_or_else(failed)?.cast_signed()),
@@ -66,7 +66,8 @@ impl Group {
     /// Lets the group live until `extra` after the lease's present end. False if it is too late.
     pub(super) async fn allow(&mut self, lease: &impl Lease, extra: Duration) -> bool {
         // In this order, a pause in between makes the deadline earlier and never later.
-        let (now, remaining) = (SystemClock.now(), lease.remaining());
+        let now = SystemClock.now();
+        let remaining = lease.remaining();
         let Some(pipe) = self.watchdog.stdin.as_mut().filter(|_| !remaining.is_zero()) else {
             return false;
         };
@@ -113,14 +114,15 @@ impl Drop for Group {
     }
 }
 
-pub async fn watchdog() -> Outcome {
+pub async fn watchdog() -> CommandResult {
     let group = getpid();
     if getpgrp() != group || std::io::stdin().is_terminal() {
-        return Err(Failure::new("this command is only for Lockstead's own use"));
+        return Err(CommandError::new("this command is only for Lockstead's own use"));
     }
     let mut signals =
         Signals::catch(FORWARDED.into_iter().chain([SIGTSTP, SIGTTIN, SIGTTOU, SIGALRM])).await?;
-    let (mut deadlines, mut reports) = (tokio::io::stdin(), tokio::io::stdout());
+    let mut deadlines = tokio::io::stdin();
+    let mut reports = tokio::io::stdout();
     let mut report = async || reports.write_u8(0).await.and(reports.flush().await);
     report().await?;
 

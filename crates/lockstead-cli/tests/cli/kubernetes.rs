@@ -5,7 +5,8 @@ use lockstead_testkit::kube_apiserver::{ADMIN, KubeApiServer};
 use crate::shell::Shell;
 
 pub fn a_branch_has_a_lease_of_its_own() {
-    let (server, shell) = (KubeApiServer::start(), Shell::embedded());
+    let server = KubeApiServer::start();
+    let shell = Shell::embedded();
     let lockstead = format!("env KUBECONFIG={} lockstead", server.kubeconfig(ADMIN).display());
     let election = "shop/compactor --kubernetes --namespace default";
     let _leaders = ["main", "feature/X"].map(|name| {

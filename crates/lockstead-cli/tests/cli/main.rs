@@ -34,7 +34,8 @@ fn main() -> ExitCode {
     if let Ok(url) = std::env::var(workflow_chaos::WORKER) {
         workflow_chaos::work_until_killed(&url);
     }
-    let (mut suite, mongod) = (Suite::default(), SharedMongod::default());
+    let mut suite = Suite::default();
+    let mongod = SharedMongod::default();
     let mut on_each_store = [
         main_job::CASES,
         managing::CASES,

@@ -99,10 +99,8 @@ pub fn write_until_killed(round: &str) -> ! {
         let load = Store::open("lockstead.db").await.unwrap().service("load").unwrap();
         join_all((0..4).map(async |task| {
             for n in 0.. {
-                let (key, guard) = (
-                    format!("{round}-{task}-{n}"),
-                    load.lock(format!("{round}-{task}")).acquire().await.unwrap(),
-                );
+                let key = format!("{round}-{task}-{n}");
+                let guard = load.lock(format!("{round}-{task}")).acquire().await.unwrap();
                 let body = json!({ "pad": "x".repeat(2000) });
                 load.collection("items").unwrap().insert(&key, body).await.unwrap();
                 println!("{key}");
@@ -116,7 +114,8 @@ pub fn write_until_killed(round: &str) -> ! {
 
 fn primary_and_follower_are_each_killed_a_hundred_times(shell: &Shell) {
     shell.run("lockstead put load/items first '{}'; lockstead replica retain 1");
-    let (mut rng, mut acknowledged) = (StdRng::seed_from_u64(0), BTreeSet::new());
+    let mut rng = StdRng::seed_from_u64(0);
+    let mut acknowledged = BTreeSet::new();
     let start_follower = || shell.spawn("lockstead --store replica.db replica follow lockstead.db");
     let position = |store| replication(shell, store)["position"].as_u64();
     for round in 0..100 {
@@ -132,8 +131,8 @@ fn primary_and_follower_are_each_killed_a_hundred_times(shell: &Shell) {
             let goal = position("lockstead.db");
             eventually("the follower resumes", || (position("replica.db") >= goal).then_some(()));
         }
-        let (mut before_first, mut before_second) =
-            (rng.random_range(1..80), rng.random_range(1..20));
+        let mut before_first = rng.random_range(1..80);
+        let mut before_second = rng.random_range(1..20);
         let follower_first: bool = rng.random();
         for kills_follower in [follower_first, !follower_first] {
             acknowledged.extend(keys.by_ref().take(before_first));

@@ -91,7 +91,8 @@ fn disturb(url: &str, mut restart: impl FnMut(&mut Vec<Job>)) {
         let mut worker = Command::new(std::env::current_exe().unwrap());
         Job::start(worker.env(WORKER, url).current_dir(folder.path()))
     };
-    let (mut workers, mut frozen) = (Vec::new(), None::<Job>);
+    let mut workers = Vec::new();
+    let mut frozen = None::<Job>;
     for round in 1..=12 {
         workers.resize_with(3, start);
         let started = || fs::read_to_string(folder.path().join(LOG)).unwrap().lines().count();

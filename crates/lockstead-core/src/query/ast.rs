@@ -195,7 +195,8 @@ impl Expr {
 
     /// Splits `root.a.b` into its root and the names after it.
     pub fn root_and_names(&self) -> (&Self, Vec<String>) {
-        let (mut root, mut names) = (self, Vec::new());
+        let mut root = self;
+        let mut names = Vec::new();
         while let Self::Field(parent, name) = root {
             names.push(name.clone());
             root = parent;

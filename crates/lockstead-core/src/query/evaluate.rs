@@ -26,6 +26,12 @@ pub struct Row<'a> {
     meter: Option<&'a Meter>,
 }
 
+impl std::fmt::Debug for Row<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Row").finish_non_exhaustive()
+    }
+}
+
 impl<'a> Row<'a> {
     /// The row for a document.
     pub fn new(document: &'a Document) -> Result<Self> {
@@ -151,7 +157,8 @@ impl<'a> Scope<'a> {
                 Some(Cow::Owned(present.collect()))
             }
             Expr::Compare(op, left, right) => {
-                let (left, right) = (self.evaluate(left)?, self.evaluate(right)?);
+                let left = self.evaluate(left)?;
+                let right = self.evaluate(right)?;
                 known(match op {
                     Comparison::Equal => equals(&left, &right, self.meter),
                     Comparison::NotEqual => equals(&left, &right, self.meter).map(|equal| !equal),
@@ -197,7 +204,8 @@ impl<'a> Scope<'a> {
     /// AND is settled by a false operand and OR by a true one. Failing that, AND prefers MISSING
     /// to NULL, and OR the other way round.
     fn connective(self, operands: &'a [Expr], settled_by: bool) -> Evaluated<'a> {
-        let (mut missing, mut null) = (false, false);
+        let mut missing = false;
+        let mut null = false;
         for operand in operands {
             match self.evaluate(operand) {
                 None => missing = true,

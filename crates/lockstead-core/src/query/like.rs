@@ -9,13 +9,13 @@ use crate::{Error, Result};
 const MAX_PATTERN_CHARS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Piece {
+enum PatternPart {
     Char(char),
     AnyChar,
     AnyText,
 }
 
-impl Piece {
+impl PatternPart {
     fn literal(self) -> Option<char> {
         if let Self::Char(c) = self { Some(c) } else { None }
     }
@@ -26,14 +26,15 @@ impl Piece {
     }
 }
 
-fn pieces(pattern: &str) -> Option<Vec<Piece>> {
-    let (mut chars, mut pieces) = (pattern.chars(), Vec::new());
+fn pieces(pattern: &str) -> Option<Vec<PatternPart>> {
+    let mut chars = pattern.chars();
+    let mut pieces = Vec::new();
     while let Some(c) = chars.next() {
         pieces.push(match c {
-            '\\' => Piece::Char(chars.next()?),
-            '%' => Piece::AnyText,
-            '_' => Piece::AnyChar,
-            c => Piece::Char(c),
+            '\\' => PatternPart::Char(chars.next()?),
+            '%' => PatternPart::AnyText,
+            '_' => PatternPart::AnyChar,
+            c => PatternPart::Char(c),
         });
         if pieces.len() > MAX_PATTERN_CHARS {
             return None;
@@ -57,7 +58,7 @@ pub(super) fn check(pattern: &str) -> Result<()> {
 
 /// The text that every match starts with.
 pub(super) fn prefix(pattern: &str) -> String {
-    pieces(pattern).into_iter().flatten().map_while(Piece::literal).collect()
+    pieces(pattern).into_iter().flatten().map_while(PatternPart::literal).collect()
 }
 
 /// Whether `text` matches, or `None` if the pattern is malformed or the meter says stop.
@@ -67,7 +68,7 @@ pub(super) fn prefix(pattern: &str) -> String {
 pub(super) fn matches(text: &str, pattern: &str, meter: &Meter) -> Option<bool> {
     meter.spend(pattern.len().min(4 * MAX_PATTERN_CHARS) / 2)?;
     let pieces = pieces(pattern)?;
-    let mut segments = pieces.split(|piece| *piece == Piece::AnyText);
+    let mut segments = pieces.split(|piece| *piece == PatternPart::AnyText);
     let mut chars = text.chars();
     if !segments.next()?.iter().all(|piece| piece.admits(chars.next())) {
         return Some(false);
@@ -96,12 +97,14 @@ pub(super) fn matches(text: &str, pattern: &str, meter: &Meter) -> Option<bool> 
 ///
 /// This is the shift-and algorithm: bit `n` of the state says whether the segment's first `n + 1`
 /// pieces match the text that ends here.
-fn after_wildcards<'a>(text: &'a str, segment: &[Piece], meter: &Meter) -> Option<&'a str> {
+fn after_wildcards<'a>(text: &'a str, segment: &[PatternPart], meter: &Meter) -> Option<&'a str> {
     let words = segment.len().div_ceil(64);
     meter.spend(segment.len() * (2 + words / 8))?;
     let set = |mask: &mut [u64], place: usize| mask[place / 64] |= 1 << (place % 64);
     let mut wildcards = vec![0; words];
-    for (place, _) in segment.iter().enumerate().filter(|(_, piece)| **piece == Piece::AnyChar) {
+    for (place, _) in
+        segment.iter().enumerate().filter(|(_, piece)| **piece == PatternPart::AnyChar)
+    {
         set(&mut wildcards, place);
     }
     let mut masks = HashMap::new();
@@ -160,7 +163,8 @@ mod tests {
 
     #[test]
     fn the_work_grows_with_the_text_alone() {
-        let (text, run) = ("a".repeat(200_000), "a".repeat(4000));
+        let text = "a".repeat(200_000);
+        let run = "a".repeat(4000);
         for pattern in [format!("%{run}b"), format!("%{run}b%"), format!("%{run}_b%")] {
             let meter = Meter::default();
             assert_eq!(matches(&text, &pattern, &meter), Some(false));

@@ -39,7 +39,8 @@ impl Pushdown {
     }
 
     fn with(condition: &Expr, bias: Bias) -> Self {
-        let (mut filters, mut residual) = (Vec::new(), Vec::new());
+        let mut filters = Vec::new();
+        let mut residual = Vec::new();
         for conjunct in conjuncts(condition) {
             let narrowed = narrow(conjunct, false, None, bias);
             if !narrowed.exact {
@@ -132,7 +133,8 @@ fn leaf(expr: &Expr, negated: bool, element: Element<'_>, bias: Bias) -> Option<
             }
             (Function::Between, [operand, low, high], true) => {
                 // A value that does not compare with both ends gives NULL.
-                let (low, high) = (scalar(low)?, scalar(high)?);
+                let low = scalar(low)?;
+                let high = scalar(high)?;
                 let below = comparing(Comparison::Less, low);
                 let above = comparing(Comparison::Greater, high);
                 let below = spans::both(&below, &spans::comparable(high, bias));
@@ -162,7 +164,8 @@ fn leaf(expr: &Expr, negated: bool, element: Element<'_>, bias: Bias) -> Option<
 }
 
 fn test_spans(test: Test, negated: bool) -> Vec<Span> {
-    let (null, valued) = (Span::Point(Value::Null), Span::Range(Unbounded, Unbounded));
+    let null = Span::Point(Value::Null);
+    let valued = Span::Range(Unbounded, Unbounded);
     match (test, negated) {
         (Test::Null, false) => vec![null],
         (Test::Null, true) | (Test::Valued, false) => vec![valued],

@@ -60,7 +60,8 @@ pub(super) fn both(a: &[Span], b: &[Span]) -> Vec<Span> {
 
 /// Everything between and around some ascending values.
 fn other_than(values: impl Iterator<Item = Value>) -> Vec<Span> {
-    let (mut spans, mut low) = (Vec::new(), Unbounded);
+    let mut spans = Vec::new();
+    let mut low = Unbounded;
     for value in values {
         spans.push(Span::Range(low, Excluded(value.clone())));
         low = Excluded(value);

@@ -25,7 +25,9 @@ fn select(results: &str) -> Value {
 
 #[test]
 fn expressions_follow_sqlpp() {
-    let (yes, no, null) = (Some(json!(true)), Some(json!(false)), Some(Value::Null));
+    let yes = Some(json!(true));
+    let no = Some(json!(false));
+    let null = Some(Value::Null);
     for (expression, expected) in [
         ("n = 5.0", &yes),
         ("n = '5'", &no),

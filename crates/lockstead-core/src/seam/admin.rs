@@ -12,7 +12,7 @@ use crate::{
 
 /// How far an index build has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Progress {
+pub struct BuildProgress {
     /// Documents done.
     pub done: u64,
     /// Documents in all.
@@ -25,9 +25,9 @@ pub enum IndexState {
     /// It can.
     Ready,
     /// The server is building it and will finish unaided.
-    Building(Option<Progress>),
+    Building(Option<BuildProgress>),
     /// It is defined, and gets built only while somebody applies [`Step::BuildIndexes`].
-    Unbuilt(Option<Progress>),
+    Unbuilt(Option<BuildProgress>),
     /// It is queued, or the server is busy. However long that lasts, dropping it would not help.
     Waiting,
     /// The server has given up on it, for this reason. It must be dropped and created again.
@@ -151,8 +151,6 @@ pub enum NamespaceState {
 pub struct Observed {
     /// The namespace itself.
     pub namespace: NamespaceState,
-    /// Whether an index of one type should leave out other types' documents, as a partial index.
-    pub narrows_indexes: bool,
     /// Its collections.
     pub collections: BTreeMap<CollectionName, ObservedCollection>,
     /// Collections whose names Lockstead cannot use. Only a look at everything finds them.
@@ -160,7 +158,7 @@ pub struct Observed {
 }
 
 /// How to size a new namespace, in a store that asks. One that exists is never resized.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NamespaceSettings {
     /// Memory on each node, in MiB.
     pub ram_mb: Option<u32>,
@@ -168,8 +166,8 @@ pub struct NamespaceSettings {
     pub replicas: Option<u8>,
 }
 
-/// One change to storage. The order of variants is part of the embedded store's journal format.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// One change to storage.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     /// Creates an empty collection, or completes one that lacks its index of keys.
     CreateCollection(CollectionName),
@@ -262,11 +260,6 @@ pub trait Admin: Send + Sync {
     /// What every request to a server's management interface passes, if there is such an interface.
     fn throttle(&self) -> Option<&Throttle> {
         None
-    }
-
-    /// Whether a namespace takes management calls and memory, instead of coming with a first write.
-    fn needs_namespaces(&self) -> bool {
-        false
     }
 
     /// Whether the service's confined user can use a namespace.

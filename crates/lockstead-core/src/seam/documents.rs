@@ -1,6 +1,6 @@
 //! Users' documents.
 
-use super::{Explanation, Filter, Rows, Scan};
+use super::{Explanation, Filter, Scan, ScanResult};
 use crate::{Body, CollectionName, Document, Error, ErrorKind, Key, Namespace, Result, Revision};
 
 /// What a write requires of the document that it changes.
@@ -113,12 +113,6 @@ pub struct Loaded {
 /// creates a collection before it writes there.
 #[async_trait::async_trait]
 pub trait Documents: Send + Sync {
-    /// Whether a plain integer past 32 bits stands for a BSON `Int64`, a type that its field should
-    /// keep. Not so where other programs read the documents as plain JSON.
-    fn has_bson_types(&self) -> bool {
-        true
-    }
-
     /// One document, reflecting every write acknowledged before the call.
     async fn get(
         &self,
@@ -148,7 +142,7 @@ pub trait Documents: Send + Sync {
         namespace: &Namespace,
         collection: &CollectionName,
         scan: Scan,
-    ) -> Result<Rows>;
+    ) -> Result<ScanResult>;
 
     /// How many documents match, if the back end can tell exactly and sooner than a scan.
     async fn count(

@@ -5,33 +5,41 @@
 //! suite that it must pass.
 
 mod admin;
+mod capabilities;
 mod documents;
 mod driven;
-mod looks;
 mod register;
 mod scan;
 mod seat;
+mod single_flight;
 mod throttle;
 mod turns;
 
 pub use admin::{
-    Admin, IndexState, KEY_INDEX, NamespaceSettings, NamespaceState, Observed, ObservedCollection,
-    ObservedIndex, Password, Progress, ReadOnlyKind, Step, UserState,
+    Admin, BuildProgress, IndexState, KEY_INDEX, NamespaceSettings, NamespaceState, Observed,
+    ObservedCollection, ObservedIndex, Password, ReadOnlyKind, Step, UserState,
 };
+pub use capabilities::Capabilities;
 pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
 pub use driven::driven;
-pub use looks::SharedLooks;
-pub use register::{Durability, Notice, Outcome, Record, RecordWrite, Register, Version};
+pub use register::{Durability, Notice, Record, RecordWrite, Register, Version, WriteOutcome};
 pub use scan::{
-    Band, Explanation, Filter, Position, Rows, Run, Scan, SortField, Sorted, Span, Subject,
+    Band, Explanation, Filter, Position, Scan, ScanResult, SortField, Sorted, SortedRun, Span,
+    Subject,
 };
 pub use seat::{Leader, Seat, Tenure};
+pub use single_flight::SingleFlight;
 pub use throttle::Throttle;
 pub use turns::FenceTurns;
 
 /// A whole back end.
 #[async_trait::async_trait]
-pub trait Backend: Register + Documents + Admin + std::any::Any {
+pub trait Backend: Register + Documents + Admin + 'static {
+    /// What it differs in from other back ends.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
     /// Finishes writes that are under way and closes connections. Later calls fail.
     async fn close(&self);
 

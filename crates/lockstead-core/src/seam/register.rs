@@ -52,7 +52,7 @@ pub struct RecordWrite {
 /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
-pub enum Outcome<T> {
+pub enum WriteOutcome<T> {
     /// It was written.
     Applied(T),
     /// The record was not as expected, and nothing was written.
@@ -89,7 +89,7 @@ pub trait Register: Send + Sync {
         &self,
         namespace: &Namespace,
         write: RecordWrite,
-    ) -> Result<Outcome<Version>>;
+    ) -> Result<WriteOutcome<Version>>;
 
     /// Durably deletes a record: the given version of it, or with `None` whichever is there.
     ///
@@ -100,7 +100,7 @@ pub trait Register: Send + Sync {
         namespace: &Namespace,
         key: &str,
         expect: Option<Version>,
-    ) -> Result<Outcome<()>>;
+    ) -> Result<WriteOutcome<()>>;
 
     /// Up to `limit` records whose keys lie strictly between `after` and `before`, in byte order
     /// of their keys, each as fresh as a [read](Self::read_record).

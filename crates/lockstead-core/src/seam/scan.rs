@@ -72,20 +72,27 @@ pub struct Position {
 }
 
 /// The answer to a [`Scan`].
-pub struct Rows {
+#[derive(Debug)]
+pub struct ScanResult {
     /// The documents, which the caller merges. A scan in key order alone must get one run, fully
     /// sorted, so that it streams.
-    pub runs: Vec<Run>,
+    pub runs: Vec<SortedRun>,
     /// Whether every document matches the filter.
     pub exact: bool,
 }
 
 /// Some of the documents of a scan.
-pub struct Run {
+pub struct SortedRun {
     /// The documents, in batches of modest size. A batch may be empty.
     pub batches: BoxStream<'static, Result<Vec<Document>>>,
     /// How much of the order they follow.
     pub sorted: Sorted,
+}
+
+impl std::fmt::Debug for SortedRun {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SortedRun").finish_non_exhaustive()
+    }
 }
 
 /// How much of a scan's order a run follows.
@@ -104,7 +111,7 @@ pub struct Explanation {
     pub index: Option<String>,
     /// The query in the back end's own language.
     pub native: String,
-    /// See [`Rows::exact`].
+    /// See [`ScanResult::exact`].
     pub exact: bool,
     /// How much of the order the back end provides.
     pub sorted: Sorted,

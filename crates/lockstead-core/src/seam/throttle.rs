@@ -1,11 +1,8 @@
 //! Keeping calls to a server's management interface under a rate.
 
-use std::{
-    collections::VecDeque,
-    sync::{Mutex, MutexGuard},
-    time::Duration,
-};
+use std::{collections::VecDeque, time::Duration};
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 /// A little over a second, so that uneven delays on the way cannot bunch calls up at the server.
@@ -16,6 +13,12 @@ const MAX_UNREPORTED: usize = 4096;
 /// Admits so many calls in any second. Processes that take turns pass the recent calls on, so that
 /// the limit holds for all of them together.
 pub struct Throttle(Mutex<State>);
+
+impl std::fmt::Debug for Throttle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Throttle").finish_non_exhaustive()
+    }
+}
 
 struct State {
     per_second: usize,
@@ -43,7 +46,7 @@ impl Default for Throttle {
 
 impl Throttle {
     fn state(&self) -> MutexGuard<'_, State> {
-        let mut state = crate::locked(&self.0);
+        let mut state = self.0.lock();
         state.calls.retain(|(at, _)| at.elapsed() < WINDOW);
         state
     }
@@ -63,13 +66,15 @@ impl Throttle {
     }
 
     fn try_to_admit(&self) -> Result<(), Instant> {
-        let (mut state, now) = (self.state(), Instant::now());
+        let mut state = self.state();
+        let now = Instant::now();
         if let Some(&(oldest, _)) = state.calls.iter().nth_back(state.per_second - 1) {
             state.latest = Some(oldest + WINDOW);
             return Err(oldest + WINDOW);
         }
         state.calls.push((now, false));
-        (state.total, state.latest) = (state.total + 1, Some(now));
+        state.total = state.total + 1;
+        state.latest = Some(now);
         if state.unreported.len() == MAX_UNREPORTED {
             state.unreported.pop_front();
         }
@@ -103,7 +108,8 @@ impl Throttle {
 
     /// Takes over the recent calls of earlier turns, which include those passed on from here.
     pub fn take_over(&self, ages: impl IntoIterator<Item = Duration>) {
-        let (mut state, now) = (self.state(), Instant::now());
+        let mut state = self.state();
+        let now = Instant::now();
         state.calls.retain(|(_, is_passed_on)| !is_passed_on);
         state.calls.extend(ages.into_iter().filter_map(|age| Some((now.checked_sub(age)?, true))));
         state.calls.sort_unstable();
@@ -116,7 +122,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn callers_that_give_up_hold_nobody_back() {
-        let (throttle, began) = (Throttle::default(), Instant::now());
+        let throttle = Throttle::default();
+        let began = Instant::now();
         throttle.limit_to(1);
         for _ in 0..100 {
             let _ = tokio::time::timeout(Duration::from_millis(1), throttle.admit()).await;
@@ -141,8 +148,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn processes_that_take_turns_share_one_rate() {
-        let (throttles, mut times, mut recent) =
-            ([(); 3].map(|()| Throttle::default()), Vec::new(), Vec::new());
+        let throttles = [(); 3].map(|()| Throttle::default());
+        let mut times = Vec::new();
+        let mut recent = Vec::new();
         for throttle in throttles.iter().cycle().take(20) {
             throttle.limit_to(10);
             throttle.take_over(recent);

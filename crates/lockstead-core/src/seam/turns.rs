@@ -8,6 +8,7 @@ use std::{
 use tokio::sync::{Mutex, MutexGuard};
 
 /// Transactions under one fence would only abort each other, so a process runs them in turn.
+#[derive(Debug)]
 pub struct FenceTurns {
     stripes: [Mutex<()>; 256],
     hasher: RandomState,

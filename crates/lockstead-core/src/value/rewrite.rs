@@ -68,6 +68,12 @@ impl Rewrite<'_> {
 #[serde(transparent)]
 pub struct Name<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
+impl std::fmt::Debug for Name<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Name").finish_non_exhaustive()
+    }
+}
+
 impl<'de> DeserializeSeed<'de> for Rewrite<'_> {
     type Value = ();
 
@@ -119,7 +125,8 @@ impl<'de> Visitor<'de> for Rewrite<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<(), A::Error> {
-        let (start, outer_names) = (self.output.text.len(), self.output.names.len());
+        let start = self.output.text.len();
+        let outer_names = self.output.names.len();
         let twice = |name: &dyn fmt::Display| {
             Error::custom(format!("the field {name} appears twice in one object"))
         };
@@ -156,8 +163,8 @@ impl<'de> Visitor<'de> for Rewrite<'_> {
 
         // Keeping either of two values would silently lose the other.
         let Output { text, names, .. } = self.output;
-        let (own, spelling) =
-            (&mut names[outer_names..], |name: &Range<usize>| (name.len(), &text[name.clone()]));
+        let own = &mut names[outer_names..];
+        let spelling = |name: &Range<usize>| (name.len(), &text[name.clone()]);
         own.sort_unstable_by_key(spelling);
         if let Some(pair) = own.windows(2).find(|pair| spelling(&pair[0]) == spelling(&pair[1])) {
             return Err(twice(&String::from_utf8_lossy(spelling(&pair[0]).1)));

@@ -2,7 +2,7 @@
 
 use lockstead_core::{
     Error, IndexSpec, Result,
-    seam::{IndexState, KEY_INDEX, ObservedIndex, Progress},
+    seam::{BuildProgress, IndexState, KEY_INDEX, ObservedIndex},
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -11,7 +11,7 @@ use super::definition::{self, DEFERRED};
 use crate::{
     CouchbaseBackend,
     place::{DEFAULT, Place},
-    query::{Failure, Statement, quoted},
+    query::{QueryError, Statement, quoted},
 };
 
 pub(super) const RECORDS_INDEX: &str = "by_key";
@@ -74,7 +74,7 @@ fn state(row: &Row, replicas: &[&Status]) -> IndexState {
         ("deferred", None) => IndexState::Unbuilt(None),
         ("building", _) => {
             let percent = replicas.iter().map(|replica| replica.progress as u64).min();
-            IndexState::Building(percent.map(|done| Progress { done, total: 100 }))
+            IndexState::Building(percent.map(|done| BuildProgress { done, total: 100 }))
         }
         _ => IndexState::Waiting,
     }
@@ -91,7 +91,7 @@ pub(super) fn best_primary<'a>(indexes: impl Iterator<Item = &'a Listed>) -> Opt
 }
 
 /// Whether a statement about indexes did its job, or the server will finish it unaided.
-fn outcome(result: Result<Vec<Value>, Failure>) -> Result<()> {
+fn outcome(result: Result<Vec<Value>, QueryError>) -> Result<()> {
     let Err(failure) = result else { return Ok(()) };
     let says_any = |phrases: &[&str]| phrases.iter().any(|phrase| failure.says(phrase));
     if failure.code() == Some(INDEX_EXISTS)
@@ -234,7 +234,7 @@ mod tests {
     #[test]
     fn only_an_offline_index_of_a_calm_indexer_has_failed() {
         let retry = Some("will retry in the background");
-        let progress = Some(Progress { done: 40, total: 100 });
+        let progress = Some(BuildProgress { done: 40, total: 100 });
         for (own, message, status, stale, expected) in [
             ("scheduled for creation", None, "Scheduled for Creation", false, IndexState::Waiting),
             ("deferred", None, "Created", false, IndexState::Unbuilt(None)),

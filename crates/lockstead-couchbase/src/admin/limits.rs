@@ -97,8 +97,8 @@ fn check_room(
 ) -> Result<()> {
     let mut new_buckets = BTreeMap::new();
     for (place, settings) in additions {
-        let (name, existing) =
-            (&place.bucket, buckets.iter().find(|(bucket, _)| bucket.name == place.bucket));
+        let name = &place.bucket;
+        let existing = buckets.iter().find(|(bucket, _)| bucket.name == place.bucket);
         let replicas = match existing {
             Some((bucket, _)) if !["membase", "couchbase"].contains(&&*bucket.bucket_type) => {
                 return Err(Error::invalid(format!(
@@ -115,7 +115,8 @@ fn check_room(
         }
     }
 
-    let (mut scopes, mut collections) = (BTreeSet::new(), BTreeSet::new());
+    let mut scopes = BTreeSet::new();
+    let mut collections = BTreeSet::new();
     for (bucket, manifest) in buckets {
         for scope in &manifest.scopes {
             scopes.insert((&bucket.name, &scope.name));

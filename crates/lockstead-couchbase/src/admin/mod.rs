@@ -23,7 +23,8 @@ use crate::{
 #[async_trait::async_trait]
 impl Admin for CouchbaseBackend {
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
-        let (scope, mut services) = (scope_name(environment), Vec::new());
+        let scope = scope_name(environment);
+        let mut services = Vec::new();
         for Bucket { name, .. } in self.buckets().await? {
             if let Ok(service) = name.parse()
                 && self
@@ -44,11 +45,7 @@ impl Admin for CouchbaseBackend {
         only: Option<&[CollectionName]>,
     ) -> Result<Observed> {
         let records = Place::records(namespace);
-        let mut observed = Observed {
-            namespace: NamespaceState::Absent,
-            narrows_indexes: true,
-            ..Observed::default()
-        };
+        let mut observed = Observed { namespace: NamespaceState::Absent, ..Observed::default() };
         let Some(bucket) = self.rest.get::<Bucket>(&records.bucket_path()).await? else {
             return Ok(observed);
         };
@@ -114,10 +111,6 @@ impl Admin for CouchbaseBackend {
 
     fn throttle(&self) -> Option<&Throttle> {
         Some(&self.rest.throttle)
-    }
-
-    fn needs_namespaces(&self) -> bool {
-        true
     }
 
     async fn observe_user(&self, namespace: &Namespace) -> Result<UserState> {

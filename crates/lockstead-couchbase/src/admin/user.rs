@@ -104,10 +104,13 @@ impl CouchbaseBackend {
         let User { name, groups, roles } = existing.unwrap_or_default();
         let roles: BTreeSet<_> =
             roles.iter().filter(|role| role.is_own()).map(Role::text).chain(wanted).collect();
-        let (roles, groups) = (Vec::from_iter(roles).join(","), groups.join(","));
+        let roles = Vec::from_iter(roles).join(",");
+        let groups = groups.join(",");
         let mut form = vec![("roles", &*roles), ("name", &*name), ("groups", &*groups)];
         form.retain(|(_, value)| !value.is_empty());
-        form.extend(is_new.then(|| ("password", password.expose())));
+        if is_new {
+            form.push(("password", password.expose()));
+        }
         let granted = self.rest.call(Method::PUT, &path(place), &form).await?.accepted();
         // In case a server's complaint about the password quotes it.
         granted.map(drop).map_err(|error| {

@@ -81,7 +81,8 @@ impl Compiler<'_> {
     }
 
     fn keys(&mut self, spans: &[Span]) -> String {
-        let (mut arms, mut points) = (Vec::new(), Vec::new());
+        let mut arms = Vec::new();
+        let mut points = Vec::new();
         for span in spans {
             match span {
                 Span::Missing => {}
@@ -112,8 +113,10 @@ impl Compiler<'_> {
 
     /// `is_tag` spares a type tag the objects, which its partial indexes do not hold.
     fn values(&mut self, subject: &str, spans: &[Span], is_tag: bool) -> String {
-        let (mut arms, mut points, mut ranges, mut keeps_objects) =
-            (Vec::new(), Vec::new(), Vec::new(), false);
+        let mut arms = Vec::new();
+        let mut points = Vec::new();
+        let mut ranges = Vec::new();
+        let mut keeps_objects = false;
         for span in spans {
             match span {
                 Span::Missing => arms.push(format!("{subject} IS MISSING")),
@@ -232,7 +235,8 @@ mod tests {
             .unwrap()
             .bind(&Parameters::new())
             .unwrap();
-        let (mut statement, tag) = (Statement::default(), "_class".parse().unwrap());
+        let mut statement = Statement::default();
+        let tag = "_class".parse().unwrap();
         let mut compiler =
             Compiler { statement: &mut statement, type_tag: Some(&tag), reads_fields: false };
         let text =

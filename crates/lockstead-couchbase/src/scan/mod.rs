@@ -8,7 +8,7 @@ use std::{collections::VecDeque, sync::Arc};
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
     Document, Error, ErrorKind, Key, Result,
-    seam::{Explanation, Rows, Run, Scan, Sorted, Span, Subject},
+    seam::{Explanation, Scan, ScanResult, Sorted, SortedRun, Span, Subject},
 };
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ use crate::{
     keys,
     kv::Kv,
     place::Place,
-    query::{Failure, Statement},
+    query::{QueryError, Statement},
 };
 
 /// How many ids one query takes from the primary index.
@@ -63,8 +63,8 @@ fn source(place: &Place, scan: &Scan, reached: Option<&str>) -> Source {
         type_tag: scan.type_tag.as_ref(),
         reads_fields: false,
     };
-    let (mut tests, reads_fields) =
-        (Vec::from_iter(compiler.compile(&scan.filter)), compiler.reads_fields);
+    let mut tests = Vec::from_iter(compiler.compile(&scan.filter));
+    let reads_fields = compiler.reads_fields;
     let (past, direction) = if scan.descending_keys { ("<", " DESC") } else { (">", "") };
     if let Some(id) = reached.filter(|_| !reads_fields) {
         tests.push(format!("META(d).id {past} {}", statement.bind(id)));
@@ -177,11 +177,11 @@ impl Cursor {
 }
 
 impl CouchbaseBackend {
-    pub(crate) async fn rows(&self, place: Place, scan: Scan) -> Result<Rows> {
+    pub(crate) async fn rows(&self, place: Place, scan: Scan) -> Result<ScanResult> {
         let sorted = sorted(&scan);
         let Some(kv) = self.open(&place).await? else {
-            return Ok(Rows {
-                runs: vec![Run { batches: stream::empty().boxed(), sorted }],
+            return Ok(ScanResult {
+                runs: vec![SortedRun { batches: stream::empty().boxed(), sorted }],
                 exact: true,
             });
         };
@@ -203,7 +203,7 @@ impl CouchbaseBackend {
         // Now rather than on the first poll, because this call is the one that gets a retry.
         cursor.find_ids().await?;
         let batches = stream::try_unfold(cursor, Cursor::next_batch).boxed();
-        Ok(Rows { runs: vec![Run { batches, sorted }], exact: true })
+        Ok(ScanResult { runs: vec![SortedRun { batches, sorted }], exact: true })
     }
 
     /// The rows of a query on one collection, which has none if it has been dropped.
@@ -211,7 +211,7 @@ impl CouchbaseBackend {
         &self,
         place: &Place,
         statement: &Statement,
-    ) -> Result<Vec<Value>, Failure> {
+    ) -> Result<Vec<Value>, QueryError> {
         match self.rest.query_anywhere(statement).await {
             Err(failure) if failure.lacks_keyspace() && self.rest.has(place).await == Ok(false) => {
                 self.sdk.forget_scope_of(place);
@@ -251,7 +251,7 @@ impl CouchbaseBackend {
     }
 }
 
-fn unplanned(place: &Place, failure: Failure) -> Error {
+fn unplanned(place: &Place, failure: QueryError) -> Error {
     if !failure.lacks_index() {
         return failure.into();
     }

@@ -86,7 +86,9 @@ fn collect(expr: &mut Expr, scope: &mut Scope, uses: &mut Vec<Use>) -> lockstead
         if let (Some(path), Expr::Parameter(name)) =
             (scope.path(unfolded(subject)), unfolded(operand))
         {
-            uses.extend((!path.is_empty()).then(|| Use { parameter: name.clone(), path, role }));
+            if !path.is_empty() {
+                uses.push(Use { parameter: name.clone(), path, role });
+            }
         }
     };
     let is_element = |subject: &Expr| {

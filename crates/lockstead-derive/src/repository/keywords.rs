@@ -96,7 +96,8 @@ impl Operator {
             }
             Containing { negated } => {
                 // Where the field's type does not show, the test that does not apply gives NULL.
-                let (not, mut tests) = (not(negated), Vec::new());
+                let not = not(negated);
+                let mut tests = Vec::new();
                 if kind != Kind::Text {
                     tests.push(format!("{not}{}", any(field, &parameter(0, Form::Value))));
                 }

@@ -75,7 +75,8 @@ pub(super) fn body(
 
     let generated = quote!(::lockstead::repository::generated);
     let values = statement.parameters.iter().map(|Parameter { name, argument, form }| {
-        let (ident, label) = (arguments[*argument], &names[*argument]);
+        let ident = arguments[*argument];
+        let label = &names[*argument];
         let (function, around) = match form {
             Form::Value => (quote!(value), None),
             Form::Pattern([a, b]) => (quote!(pattern), Some(quote!([#a, #b]))),
@@ -86,7 +87,8 @@ pub(super) fn body(
     let span = query.map_or(signature.ident.span(), Spanned::span);
     let checks = statement.paths.iter().map(|path| check_path(document, path, span));
     let checks = checks.chain(arguments::checks(declaration, document, signature, &statement));
-    let (text, row) = (&statement.text, row.map_or_else(|| quote!(#document), |row| quote!(#row)));
+    let text = &statement.text;
+    let row = row.map_or_else(|| quote!(#document), |row| quote!(#row));
     // The arguments become values before the future exists, so that it is `Send` whatever they are.
     Ok(quote! {
         #(#checks)*

@@ -191,7 +191,8 @@ impl<'a> Search<'a> {
         }
         match word(text, "order_by") {
             Some(rest) => self.order(rest, &reading),
-            None => self.readings.extend(text.is_empty().then_some(reading)),
+            None if text.is_empty() => self.readings.push(reading),
+            None => {}
         }
     }
 
@@ -216,7 +217,8 @@ impl<'a> Search<'a> {
 
     /// Says what could not be read, and the nearest field, with its keyword, that could have been.
     fn fault(&self, document: &Declaration) -> String {
-        let (text, is_order) = (self.stuck.0.trim_start_matches('_'), self.stuck.1);
+        let text = self.stuck.0.trim_start_matches('_');
+        let is_order = self.stuck.1;
         let endings: Vec<_> = match is_order {
             true => ["", "asc", "desc"].map(str::to_owned).into(),
             false => keywords().flat_map(|(k, _)| [k.clone(), joined(&k, "ignore_case")]).collect(),
@@ -256,7 +258,9 @@ impl Reading<'_> {
     }
 
     fn statement(&self, verb: Verb, limit: Option<u32>) -> Result<Statement, String> {
-        let (mut text, mut parameters, mut used) = (String::new(), Vec::new(), 0);
+        let mut text = String::new();
+        let mut parameters = Vec::new();
+        let mut used = 0;
         for &Term { joint, property, operator, ignores_case } in &self.terms {
             let parameter = |nth, form| {
                 let name = (parameters.len() + 1).to_string();

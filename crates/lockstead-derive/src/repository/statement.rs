@@ -62,7 +62,8 @@ pub(super) fn parse(
             flag => Ok((literal, flag.map(|_| Verb::Delete))),
         }
     })?;
-    let (text, span) = (literal.value(), literal.span());
+    let text = literal.value();
+    let span = literal.span();
     let first_word = text.split_whitespace().next().unwrap_or_default().to_ascii_uppercase();
     if ["SELECT", "WHERE"].contains(&first_word.as_str()) {
         return Err(Error::new(span, "write only what would follow WHERE"));

@@ -6,7 +6,7 @@
 use std::{sync::atomic::Ordering, time::Duration};
 
 use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
-use lockstead_core::{Error, ErrorKind, Result, locked};
+use lockstead_core::{Error, ErrorKind, Result};
 use mongodb::{Database, options::ServerAddress};
 
 use super::{
@@ -48,7 +48,7 @@ impl Freshness<'_> {
         if let Some(Proof::Server(trusted)) = &self.proof
             && server != Some(trusted)
         {
-            locked(&self.link.0.trust).distrust(trusted);
+            self.link.0.trust.lock().distrust(trusted);
             self.proof = None;
         }
         self.proof.is_some()
@@ -58,10 +58,11 @@ impl Freshness<'_> {
     pub(super) fn renew_in_time(&self) {
         let link = self.link;
         if matches!(self.proof, Some(Proof::Server(_)))
-            && locked(&link.0.trust).is_due_for_renewal(self.began)
+            && link.0.trust.lock().is_due_for_renewal(self.began)
             && !link.0.is_renewing_trust.swap(true, Ordering::Relaxed)
         {
-            let (link, target) = (link.clone(), self.target.clone());
+            let link = link.clone();
+            let target = self.target.clone();
             tokio::spawn(async move {
                 // After a failure, the next read asks for itself and gets the error.
                 let _ = link.confirm(&target).await;
@@ -95,7 +96,8 @@ impl Link {
             if let Some(proof) = self.proof(began) {
                 return Ok(proof);
             }
-            let (link, target) = (self.clone(), target.clone());
+            let link = self.clone();
+            let target = target.clone();
             let confirm = async move {
                 // The confirmation that this one has waited for may be enough.
                 if link.proof(began).is_none() { link.confirm(&target).await } else { Ok(()) }
@@ -105,13 +107,14 @@ impl Link {
     }
 
     fn proof(&self, began: Duration) -> Option<Proof> {
-        locked(&self.0.trust).proof(began)
+        self.0.trust.lock().proof(began)
     }
 
     /// Has a majority confirm the primary, which a linearizable read does even for a user who
     /// cannot write.
     async fn confirm(&self, target: &Target) -> Result<()> {
-        let (sent, database) = (now(), database_of(target));
+        let sent = now();
+        let database = database_of(target);
         let read_nothing = |collection: &str| {
             let find = rawdoc! { "find": collection, "filter": { "_id": false } };
             self.read_linearizably(&database, find)
@@ -123,7 +126,7 @@ impl Link {
         };
         let server =
             server.ok_or_else(|| Error::internal("MongoDB: the driver named no server"))?;
-        locked(&self.0.trust).confirm(server, sent);
+        self.0.trust.lock().confirm(server, sent);
         Ok(())
     }
 
@@ -175,7 +178,7 @@ impl Link {
     /// Takes in that a majority has confirmed a change that was sent to `server` at `sent`.
     pub(crate) fn note_confirmed(&self, server: Option<&ServerAddress>, sent: Duration) {
         if let Some(server) = server.filter(|_| !self.is_routed()) {
-            locked(&self.0.trust).confirm(server.clone(), sent);
+            self.0.trust.lock().confirm(server.clone(), sent);
         }
     }
 
@@ -184,7 +187,7 @@ impl Link {
         if self.is_routed() {
             return;
         }
-        let safe_at = locked(&self.0.trust).acknowledge_at(term, now());
+        let safe_at = self.0.trust.lock().acknowledge_at(term, now());
         if let Some(wait) = safe_at.checked_sub(now()) {
             tokio::time::sleep(wait).await;
         }

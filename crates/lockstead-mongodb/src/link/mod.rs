@@ -13,16 +13,17 @@ mod trust;
 mod write;
 
 use std::{
-    sync::{Arc, Mutex, atomic::AtomicBool},
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
 use lockstead_core::{
-    Result, locked,
-    seam::{FenceTurns, SharedLooks},
+    Result,
+    seam::{FenceTurns, SingleFlight},
     time::{Clock, SystemClock},
 };
 use mongodb::{Client, event::EventHandler, options::ClientOptions};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub(crate) use self::{
@@ -47,8 +48,8 @@ struct Shared {
     election_timeout: Duration,
     trust: Arc<Mutex<Trust>>,
     /// Those in progress, by collection.
-    confirmations: SharedLooks<String, ()>,
-    routed_confirmations: SharedLooks<String, bson::Timestamp>,
+    confirmations: SingleFlight<String, ()>,
+    routed_confirmations: SingleFlight<String, bson::Timestamp>,
     is_renewing_trust: AtomicBool,
     write_sessions: Arc<Mutex<Vec<WriteSession>>>,
     blocked_writes: FenceTurns,
@@ -63,7 +64,7 @@ impl Link {
         let told = Arc::clone(&trust);
         options.sdam_event_handler = Some(EventHandler::callback(move |event| {
             if let Some(term) = topology::term_in(&event) {
-                locked(&told).meet(term, now());
+                told.lock().meet(term, now());
             }
             publisher.send_modify(|topology| topology.learn(&event, now()));
         }));
@@ -105,7 +106,7 @@ impl Link {
         // The driver waits until no request is in flight, and this ends the abandoned ones.
         self.0.is_closed.send_replace(true);
         // The driver takes these back on tasks of its own, and then ends them on the server.
-        locked(&self.0.write_sessions).clear();
+        self.0.write_sessions.lock().clear();
         tokio::task::yield_now().await;
         // Without `immediate`, the driver would wait for every stream that a caller still holds.
         self.0.client.clone().shutdown().immediate(true).await;

@@ -4,15 +4,12 @@
 //! still works in it, and whoever took that session next would wait. So each request has a task of
 //! its own, and the server is told how long it may take.
 
-use std::{
-    pin::pin,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bson::{Document, doc};
-use lockstead_core::{Error, Result, locked};
+use lockstead_core::{Error, Result};
 use mongodb::{Client, Database, error as driver, event::cmap::CmapEvent, options::ServerAddress};
+use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::Link;
@@ -54,8 +51,8 @@ tokio::task_local! {
 /// the task that makes the request.
 pub(super) fn note_route(event: CmapEvent) {
     let _ = ROUTE.try_with(|route| match event {
-        CmapEvent::ConnectionCheckoutStarted(event) => locked(route).chosen = Some(event.address),
-        CmapEvent::ConnectionCheckedOut(event) => locked(route).connected = Some(event.address),
+        CmapEvent::ConnectionCheckoutStarted(event) => route.lock().chosen = Some(event.address),
+        CmapEvent::ConnectionCheckedOut(event) => route.lock().connected = Some(event.address),
         _ => {}
     });
 }
@@ -87,7 +84,7 @@ impl Link {
         tokio::select! {
             biased;
             output = output => Ok(match output {
-                Ok(output) => Sent::Done { output, server: locked(&route).connected.take() },
+                Ok(output) => Sent::Done { output, server: route.lock().connected.take() },
                 Err(_) => Sent::Abandoned(Error::internal("MongoDB: the driver's task has ended")),
             }),
             cause = self.reason_to_give_up(needs, &route) => Ok(Sent::Abandoned(cause)),
@@ -152,7 +149,7 @@ impl Link {
             if let Err(error) = self.check(needs) {
                 return error;
             }
-            let chosen = locked(route).chosen.clone();
+            let chosen = route.lock().chosen.clone();
             let is_replaced = chosen.is_some_and(|one| self.0.topology.borrow().has_replaced(&one));
             if is_replaced && was_replaced {
                 return Error::unavailable("MongoDB: the primary fell silent, and was replaced");
@@ -175,7 +172,8 @@ impl Link {
     /// Runs a command that is harmless to repeat, and whose answer need not be fresh.
     pub(crate) async fn command(&self, database: &Database, command: Document) -> Result<Document> {
         let request = || {
-            let (database, command) = (database.clone(), command.clone());
+            let database = database.clone();
+            let command = command.clone();
             async move { database.run_command(command).await }
         };
         self.repeat(request).await?.map_err(error::of_read)

@@ -4,14 +4,12 @@
 //! Without the helpers, a write is made retryable here: the server applies each number of a session
 //! once, and answers a repetition from its record, also after a failover.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bson::{RawDocumentBuf, Timestamp, oid::ObjectId, raw::cstr, rawdoc};
-use lockstead_core::{Error, Result, locked, seam::Durability};
+use lockstead_core::{Error, Result, seam::Durability};
 use mongodb::{ClientSession, Database, action::Action, error as driver, options::ServerAddress};
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::{Link, Needs, Sent, TIME_LIMIT, now};
@@ -90,7 +88,7 @@ struct Borrowed {
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        locked(&self.pool).extend(self.session.take());
+        self.pool.lock().extend(self.session.take());
     }
 }
 
@@ -272,7 +270,7 @@ impl Link {
 
     async fn borrow_session(&self) -> Result<Borrowed> {
         let pool = Arc::clone(&self.0.write_sessions);
-        let idle = locked(&pool).pop();
+        let idle = pool.lock().pop();
         let session = match idle {
             Some(WriteSession(session, number)) => WriteSession(session, number + 1),
             None => WriteSession(self.start_session().await?, FIRST_NUMBER),

@@ -7,7 +7,7 @@ use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc};
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
     IndexShape, Result,
-    seam::{Explanation, Filter, Rows, Run, Scan, Sorted},
+    seam::{Explanation, Filter, Scan, ScanResult, Sorted, SortedRun},
     value,
 };
 use mongodb::raw_batch_cursor::RawBatch;
@@ -27,16 +27,16 @@ use crate::{
 const BATCH_ROWS: u32 = 1000;
 
 impl MongoBackend {
-    pub(crate) async fn run_scan(&self, target: &Target, scan: &Scan) -> Result<Rows> {
+    pub(crate) async fn run_scan(&self, target: &Target, scan: &Scan) -> Result<ScanResult> {
         let runs = match self.probe_for(target, scan) {
             Some(probe) => self.read_sorted(scan, &probe).await?,
             None => self.read_runs(target, scan, false, None).await?.0,
         };
-        Ok(Rows { runs, exact: filter::is_exact(&scan.filter) })
+        Ok(ScanResult { runs, exact: filter::is_exact(&scan.filter) })
     }
 
     /// Reads a scan that the server can sort alone if no document has an odd value.
-    async fn read_sorted(&self, scan: &Scan, probe: &Probe) -> Result<Vec<Run>> {
+    async fn read_sorted(&self, scan: &Scan, probe: &Probe) -> Result<Vec<SortedRun>> {
         let mut last = self.probes.last(probe);
         if let Some(last) = &mut last
             && let Some(empty) = last.take()
@@ -59,7 +59,7 @@ impl MongoBackend {
         scan: &Scan,
         probe: &Probe,
         last: Empty,
-    ) -> Result<Option<(Vec<Run>, Timestamp)>> {
+    ) -> Result<Option<(Vec<SortedRun>, Timestamp)>> {
         let known = async {
             if last.is_quiet { Ok(Some(last.at)) } else { probe.empty_at(Level::Snapshot).await }
         };
@@ -77,7 +77,7 @@ impl MongoBackend {
         scan: &Scan,
         all_regular: bool,
         mut snapshot: Option<Timestamp>,
-    ) -> Result<(Vec<Run>, Option<Timestamp>)> {
+    ) -> Result<(Vec<SortedRun>, Option<Timestamp>)> {
         let mut runs = Vec::new();
         for find in plan::finds(scan, all_regular)? {
             // A snapshot lasts only minutes. A walk over every key does without, since no write
@@ -93,7 +93,7 @@ impl MongoBackend {
             snapshot = snapshot.or(snapshot_of(first.as_raw_document()));
             let batches = stream::iter([Ok(first)]).chain(stream::try_unfold(rest, Cursor::next));
             let batches = batches.map(|batch| decode(&batch?)).boxed();
-            runs.push(Run { batches, sorted: find.sorted });
+            runs.push(SortedRun { batches, sorted: find.sorted });
         }
         Ok((runs, snapshot))
     }

@@ -92,20 +92,22 @@ pub(super) fn finds(scan: &Scan, all_regular: bool) -> Result<Vec<Find>> {
         };
         let arms: Arms = filter::all_of(vec![own, filter::arms(&others)?]);
         let is_sortable = class != Class::Stray;
-        finds.extend((!arms.is_empty() || class == Class::Regular).then(|| Find {
-            filter: filter::any_of(arms),
-            sort: is_sortable.then(|| sort.clone()),
-            is_by_field: true,
-            may_stop: is_whole
-                && is_only
-                && is_sortable
-                && resume.is_some() == scan.after.is_some(),
-            sorted: match (is_sortable, is_only) {
-                (true, true) => Sorted::Fully,
-                (true, false) => Sorted::Leading(place + 1),
-                (false, _) => Sorted::Leading(0),
-            },
-        }));
+        if !arms.is_empty() || class == Class::Regular {
+            finds.push(Find {
+                filter: filter::any_of(arms),
+                sort: is_sortable.then(|| sort.clone()),
+                is_by_field: true,
+                may_stop: is_whole
+                    && is_only
+                    && is_sortable
+                    && resume.is_some() == scan.after.is_some(),
+                sorted: match (is_sortable, is_only) {
+                    (true, true) => Sorted::Fully,
+                    (true, false) => Sorted::Leading(place + 1),
+                    (false, _) => Sorted::Leading(0),
+                },
+            });
+        }
     }
     Ok(finds)
 }

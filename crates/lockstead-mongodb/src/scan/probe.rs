@@ -1,13 +1,11 @@
 //! Finding out whether a field's [side index](crate::side_index) is empty, so that the server's sort
 //! on that field is right. The answer counts only for the snapshot that the query reads.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashMap, sync::Arc};
 
 use bson::{RawDocument, Timestamp, rawdoc};
-use lockstead_core::{FieldPath, Result, locked, seam::SharedLooks};
+use lockstead_core::{FieldPath, Result, seam::SingleFlight};
+use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::{
@@ -31,7 +29,7 @@ pub(super) struct Empty {
 /// The probes of all side indexes.
 #[derive(Default)]
 pub(crate) struct Probes {
-    shared: SharedLooks<String, Option<Timestamp>>,
+    shared: SingleFlight<String, Option<Timestamp>>,
     last: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Empty>>>>>,
 }
 
@@ -54,7 +52,7 @@ impl Probes {
     /// What the last query found, unless another caller is using that. Many callers at once do
     /// better to share a probe.
     pub(super) fn last(&self, probe: &Probe) -> Option<OwnedMutexGuard<Option<Empty>>> {
-        let mut last = locked(&self.last);
+        let mut last = self.last.lock();
         if last.len() > MAX_REMEMBERED {
             last.clear();
         }

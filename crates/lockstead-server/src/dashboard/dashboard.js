@@ -1,8 +1,8 @@
 // Draws /operator/overview. Text only ever becomes text nodes, and never markup.
 
 /**
- * @typedef {{name: string, state: string, done: ?number, total: ?number, heals: number, cause: ?string}} Piece
- * @typedef {{pieces: Piece[], control: {service: string, environment: string}, calls_per_second: number,
+ * @typedef {{name: string, state: string, done: ?number, total: ?number, heals: number, cause: ?string}} Resource
+ * @typedef {{resources: Resource[], control: {service: string, environment: string}, calls_per_second: number,
  *   calls: Record<string, number>}} Storage
  * @typedef {{holder: string, host: string, mode: string, token: ?string, age_ms: number, revoked: boolean,
  *   silent: boolean}} Claimant
@@ -79,7 +79,7 @@ const cut = (text, most) => ([...text].length > most ? `${[...text].slice(0, mos
 function alarms({ services, replication }) {
   const found = services.flatMap(({ name, error, storage, locks = [], runs = [] }) => [
     ...(error ? [`${name}: ${error}`] : []),
-    ...(storage?.pieces ?? []).filter((piece) => piece.cause).map((piece) => `${name}/${piece.name} has failed`),
+    ...(storage?.resources ?? []).filter((resource) => resource.cause).map((resource) => `${name}/${resource.name} has failed`),
     ...locks
       .filter((lock) => lock.holders.some((holder) => holder.silent))
       .map((lock) => `${name}/${cut(lock.name, 80)} is held by somebody who has stopped renewing`),
@@ -99,20 +99,20 @@ function alarms({ services, replication }) {
 /** @param {Service[]} services */
 function storageTable(services) {
   const rows = services.flatMap(({ name, storage }) => {
-    const pieces = storage?.pieces ?? [];
-    const open = pieces.filter((piece) => piece.state !== "ready" || piece.heals > 0);
-    const ready = pieces.filter((piece) => piece.state === "ready").length;
-    const summary = html("span", ready === pieces.length ? "good" : "warn", `${ready} of ${pieces.length} ready`);
-    const details = open.map((piece) => {
-      const state = html("span", piece.state === "ready" ? "good" : piece.state, piece.cause ?? piece.state);
-      if (piece.total) {
-        const bar = Object.assign(document.createElement("progress"), { max: piece.total, value: piece.done ?? 0 });
-        state.replaceChildren(bar, `${(piece.done ?? 0).toLocaleString()} of ${piece.total.toLocaleString()}`);
+    const resources = storage?.resources ?? [];
+    const open = resources.filter((resource) => resource.state !== "ready" || resource.heals > 0);
+    const ready = resources.filter((resource) => resource.state === "ready").length;
+    const summary = html("span", ready === resources.length ? "good" : "warn", `${ready} of ${resources.length} ready`);
+    const details = open.map((resource) => {
+      const state = html("span", resource.state === "ready" ? "good" : resource.state, resource.cause ?? resource.state);
+      if (resource.total) {
+        const bar = Object.assign(document.createElement("progress"), { max: resource.total, value: resource.done ?? 0 });
+        state.replaceChildren(bar, `${(resource.done ?? 0).toLocaleString()} of ${resource.total.toLocaleString()}`);
       }
-      if (piece.heals > 0) state.append(`, restarted ${piece.heals}×`);
-      return [html("span", "faint", `↳ ${piece.name}`), state];
+      if (resource.heals > 0) state.append(`, restarted ${resource.heals}×`);
+      return [html("span", "faint", `↳ ${resource.name}`), state];
     });
-    return pieces.length === 0 ? [] : [[name, summary], ...details];
+    return resources.length === 0 ? [] : [[name, summary], ...details];
   });
   return table(["Service", "Collections, indexes and views"], rows, "Nothing is declared.");
 }

@@ -5,9 +5,8 @@ use std::{cmp::Reverse, time::Duration};
 use axum::{Json, extract::State};
 use futures_util::{StreamExt, stream};
 use lockstead::{Error, Result, Service, Value, json};
-use lockstead_core::locked;
 
-use crate::{access::Operator, app::App, problem::Reply, routes::locks::Queue};
+use crate::{access::Operator, app::App, problem::ApiResult, routes::locks::Queue};
 
 /// The most locks of a service, and claimants of a lock, that are shown.
 const LOCKS: usize = 100;
@@ -17,10 +16,10 @@ const CLAIMANTS: usize = 8;
 const RUNS: usize = 6;
 
 /// The page is for when things go wrong, so it waits for nothing for long.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 async fn soon<T>(read: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, read)
+    tokio::time::timeout(TIMEOUT, read)
         .await
         .unwrap_or_else(|_| Err(Error::unavailable("the store does not answer")))
 }
@@ -30,7 +29,7 @@ async fn soon<T>(read: impl Future<Output = Result<T>>) -> Result<T> {
     get, path = "/operator/overview", tag = "health",
     responses((status = 200, description = "Its shape may change between versions", body = Object))
 )]
-pub(crate) async fn overview(_: Operator, State(app): State<App>) -> Reply<Json<Value>> {
+pub(crate) async fn overview(_: Operator, State(app): State<App>) -> ApiResult<Json<Value>> {
     let services = stream::iter(soon(app.services()).await?).map(|service| async move {
         let described = soon(describe(&service)).await;
         described
@@ -50,7 +49,10 @@ async fn describe(service: &Service) -> Result<Value> {
     let held = locks.len();
     locks.sort_by_key(|lock| (lock.kind != "election", Reverse(lock.waiters.len())));
     let locks = locks.into_iter().take(LOCKS).map(|mut lock| {
-        let (kind, name, holding, waiting) = (lock.kind, lock.name.clone(), lock.holders.len(), lock.waiters.len());
+        let kind = lock.kind;
+        let name = lock.name.clone();
+        let holding = lock.holders.len();
+        let waiting = lock.waiters.len();
         lock.holders.truncate(CLAIMANTS);
         lock.waiters.truncate(CLAIMANTS);
         let Queue { holders, waiters } = lock.into();
@@ -64,8 +66,9 @@ async fn describe(service: &Service) -> Result<Value> {
 
 async fn replication(app: &App) -> Result<Value> {
     let Ok(journal) = app.store.journal() else { return Ok(Value::Null) };
-    let (standing, wall) = (journal.standing().await?, app.store.clock().wall());
-    let mut links: Vec<_> = locked(&app.followers)
+    let standing = journal.standing().await?;
+    let wall = app.store.clock().wall();
+    let mut links: Vec<_> = app.followers.lock()
         .iter()
         .map(|(host, (position, at))| {
             let lag = standing.position.saturating_sub(*position);

@@ -13,7 +13,7 @@ use crate::{
     access::Own,
     app::App,
     extract::Body,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 #[derive(Deserialize, ToSchema)]
@@ -65,7 +65,7 @@ pub(super) async fn commit(
     State(app): State<App>,
     headers: HeaderMap,
     Body(commit): Body<Commit>,
-) -> Reply<Json<Committed>> {
+) -> ApiResult<Json<Committed>> {
     if !(1..=Batch::MAX_WRITES).contains(&commit.writes.len())
         || commit.fences.len() > Batch::MAX_WRITES
     {
@@ -79,7 +79,8 @@ pub(super) async fn commit(
         batch = batch.fenced(fence.parse::<Fence>()?);
     }
     for (place, Write { op, collection, key, document, revision }) in (1..).zip(commit.writes) {
-        let (collection, key) = (app.collection(&service, &collection).await?, Key::new(key)?);
+        let collection = app.collection(&service, &collection).await?;
+        let key = Key::new(key)?;
         let revision = revision.as_deref().map(revision_of).transpose()?;
         batch = match (op, document, revision) {
             (Operation::Insert, Some(document), None) => batch.insert(&collection, key, document),

@@ -4,7 +4,7 @@ use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use lockstead::{Revision, lock::Fence};
 use utoipa::IntoParams;
 
-use crate::problem::{Problem, Reply};
+use crate::problem::{ApiResult, Problem};
 
 pub(super) const FENCE: &str = "Lockstead-Fence";
 
@@ -72,7 +72,7 @@ pub(super) fn unmet(detail: impl Into<String>) -> Problem {
 }
 
 /// A header's values as one list.
-fn list(headers: &HeaderMap, name: &str) -> Reply<Option<String>> {
+fn list(headers: &HeaderMap, name: &str) -> ApiResult<Option<String>> {
     let values: Result<Vec<_>, _> =
         headers.get_all(name).iter().map(|value| value.to_str()).collect();
     let values = values.map_err(|_| Problem::invalid(format!("{name} is not text")))?;
@@ -80,14 +80,14 @@ fn list(headers: &HeaderMap, name: &str) -> Reply<Option<String>> {
 }
 
 impl Conditions {
-    pub(super) fn of(headers: &HeaderMap) -> Reply<Self> {
-        let tags = |name| Reply::Ok(list(headers, name)?.as_deref().map(Tags::parse));
+    pub(super) fn of(headers: &HeaderMap) -> ApiResult<Self> {
+        let tags = |name| ApiResult::Ok(list(headers, name)?.as_deref().map(Tags::parse));
         Ok(Self { if_match: tags("if-match")?, if_none_match: tags("if-none-match")? })
     }
 }
 
 impl Fences {
-    pub(super) fn of(headers: &HeaderMap) -> Reply<Self> {
+    pub(super) fn of(headers: &HeaderMap) -> ApiResult<Self> {
         let list = list(headers, FENCE)?;
         let fences = list.iter().flat_map(|list| list.split(',')).map(str::parse);
         Ok(Self { all: fences.collect::<Result<_, _>>()? })

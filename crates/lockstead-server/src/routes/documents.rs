@@ -18,7 +18,7 @@ use crate::{
     app::App,
     extract::{self, Document, Path, Query},
     memory::Memory,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 #[derive(Deserialize, IntoParams)]
@@ -39,7 +39,7 @@ pub(super) struct Spelling {
 }
 
 impl Place {
-    fn key(&self, Spelling { json_key }: Spelling) -> Reply<Key> {
+    fn key(&self, Spelling { json_key }: Spelling) -> ApiResult<Key> {
         if !json_key {
             return Ok(Key::from(&self.key));
         }
@@ -54,7 +54,12 @@ impl Place {
     }
 
     /// The collection, with the fences that the request has.
-    async fn fenced(&self, app: &App, service: &Service, headers: &HeaderMap) -> Reply<Collection> {
+    async fn fenced(
+        &self,
+        app: &App,
+        service: &Service,
+        headers: &HeaderMap,
+    ) -> ApiResult<Collection> {
         let fences = Fences::of(headers)?.all;
         let collection = app.collection(service, &self.collection).await?;
         Ok(fences.iter().fold(collection, |collection, fence| collection.fenced(fence)))
@@ -64,7 +69,11 @@ impl Place {
 const OTHER_ETAG: &str = "the document does not have that ETag";
 
 /// Which of some revisions a write is to replace.
-async fn current_among(listed: &[Revision], collection: &Collection, key: &Key) -> Reply<Revision> {
+async fn current_among(
+    listed: &[Revision],
+    collection: &Collection,
+    key: &Key,
+) -> ApiResult<Revision> {
     if let [only] = listed {
         return Ok(*only);
     }
@@ -95,7 +104,7 @@ pub(super) async fn get_document(
     Query(spelling): Query<Spelling>,
     headers: HeaderMap,
     memory: Memory,
-) -> Reply<Response> {
+) -> ApiResult<Response> {
     let key = place.key(spelling)?;
     let Conditions { if_match, if_none_match } = Conditions::of(&headers)?;
     let (found, is_own) = match reader {
@@ -131,7 +140,7 @@ pub(super) async fn put_document(
     Query(spelling): Query<Spelling>,
     headers: HeaderMap,
     Document(body): Document,
-) -> Reply<Response> {
+) -> ApiResult<Response> {
     let key = place.key(spelling)?;
     let Conditions { if_match, if_none_match } = Conditions::of(&headers)?;
     let body = extract::parse::<Value>(&body)?;
@@ -165,8 +174,9 @@ pub(super) async fn delete_document(
     Path(place): Path<Place>,
     Query(spelling): Query<Spelling>,
     headers: HeaderMap,
-) -> Reply<StatusCode> {
-    let (key, conditions) = (place.key(spelling)?, Conditions::of(&headers)?);
+) -> ApiResult<StatusCode> {
+    let key = place.key(spelling)?;
+    let conditions = Conditions::of(&headers)?;
     if conditions.if_none_match.is_some() {
         return Err(Problem::invalid("a deletion takes no If-None-Match"));
     }

@@ -12,7 +12,7 @@ use crate::{
     access::Own,
     app::App,
     extract::{Body, Path, Query},
-    problem::Reply,
+    problem::ApiResult,
 };
 
 #[derive(Deserialize, ToSchema)]
@@ -55,7 +55,7 @@ pub(super) async fn campaign(
     State(app): State<App>,
     Path(Named { name }): Path<Named>,
     Body(asked): Body<Candidacy>,
-) -> Reply<Json<Grant>> {
+) -> ApiResult<Json<Grant>> {
     let seat =
         service.election_lock(name).label(asked.identity).lease(locks::lease(asked.lease_ms));
     locks::grant(&app, seat, asked.request_id, asked.wait_ms).await
@@ -71,7 +71,7 @@ pub(super) async fn renew_term(
     State(app): State<App>,
     Path(Named { name }): Path<Named>,
     Body(held): Body<Held>,
-) -> Reply<Json<Renewed>> {
+) -> ApiResult<Json<Renewed>> {
     held.renew(&app, service.election_lock(name)).await
 }
 
@@ -84,7 +84,7 @@ pub(super) async fn resign(
     Own(service): Own,
     Path(Named { name }): Path<Named>,
     Body(held): Body<Held>,
-) -> Reply<StatusCode> {
+) -> ApiResult<StatusCode> {
     held.release(service.election_lock(name)).await
 }
 
@@ -99,19 +99,20 @@ pub(super) async fn observe(
     Path(Named { name }): Path<Named>,
     Query(known): Query<Known>,
     Query(Wait { wait_ms }): Query<Wait>,
-) -> Reply<Json<Leader>> {
-    let (election, wait) = (service.election(&name), app.wait(wait_ms));
+) -> ApiResult<Json<Leader>> {
+    let election = service.election(&name);
+    let wait = app.wait(wait_ms);
     let look = async || {
         let (identity, term) =
             election.leader().await?.map(|one| (one.identity, one.term.to_string())).unzip();
-        Reply::Ok(Leader { identity, term })
+        ApiResult::Ok(Leader { identity, term })
     };
     let change = async {
         let mut changes = app.observers.subscribe(&service, &name)?;
         loop {
             let leader = look().await?;
             if leader.term != known.term || changes.changed().await.is_err() {
-                return Reply::Ok(leader);
+                return ApiResult::Ok(leader);
             }
         }
     };

@@ -14,7 +14,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::{
     app::App,
     extract::Query,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 const PROBE_LIMIT: Duration = Duration::from_secs(2);
@@ -60,7 +60,7 @@ const CLOSED: Fault = "the store's file was deleted or replaced; restart this se
 pub(super) async fn readyz(
     State(app): State<App>,
     Query(Expected { role }): Query<Expected>,
-) -> Reply<&'static str> {
+) -> ApiResult<&'static str> {
     let duty = tokio::time::timeout(PROBE_LIMIT, probe(&app)).await.unwrap_or(Err(NO_ANSWER));
     let other_role = |fault| Err(Error::new(ErrorKind::Conflict, fault).into());
     match (duty.map_err(Error::unavailable)?, role) {

@@ -13,7 +13,6 @@ use lockstead::{
     Error,
     replica::{LocalTransport, Standing, Transport},
 };
-use lockstead_core::locked;
 use serde::Deserialize;
 use tokio::time::Instant;
 use tokio_util::io::ReaderStream;
@@ -24,7 +23,7 @@ use crate::{
     access::Operator,
     app::App,
     extract::{Body, Query},
-    problem::Reply,
+    problem::ApiResult,
 };
 
 /// How many hosts' followers the dashboard shows.
@@ -55,10 +54,11 @@ pub(super) async fn feed(
     Extension(ConnectInfo(peer)): Extension<ConnectInfo<SocketAddr>>,
     Query(Position { after }): Query<Position>,
     Query(Wait { wait_ms }): Query<Wait>,
-) -> Reply<Vec<u8>> {
-    let (source, wait) = (LocalTransport::new(&app.store)?, app.wait(wait_ms));
+) -> ApiResult<Vec<u8>> {
+    let source = LocalTransport::new(&app.store)?;
+    let wait = app.wait(wait_ms);
     {
-        let mut followers = locked(&app.followers);
+        let mut followers = app.followers.lock();
         followers.insert(peer.ip(), (after, Instant::now()));
         let oldest = followers.iter().min_by_key(|(_, (_, at))| *at).map(|(host, _)| *host);
         oldest.filter(|_| followers.len() > MAX_FOLLOWERS).map(|host| followers.remove(&host));
@@ -71,7 +71,7 @@ pub(super) async fn feed(
     get, path = "/operator/journal/snapshot", tag = "replication",
     responses((status = 200, description = "A backup", content_type = "application/octet-stream"))
 )]
-pub(super) async fn snapshot(_: Operator, State(app): State<App>) -> Reply<Response> {
+pub(super) async fn snapshot(_: Operator, State(app): State<App>) -> ApiResult<Response> {
     let journal = &app.store.journal()?;
     let failed = |error| Error::unavailable(format!("cannot read the snapshot: {error}"));
     // The open file outlives its folder.
@@ -102,7 +102,7 @@ pub(super) async fn demote(
     _: Operator,
     State(app): State<App>,
     Body(asked): Body<Demotion>,
-) -> Reply<Json<Standing>> {
+) -> ApiResult<Json<Standing>> {
     let standing = LocalTransport::new(&app.store)?.demote(asked.successor).await?;
     tracing::warn!(position = standing.position, "demoted, for a replica to take over");
     Ok(Json(standing))

@@ -17,7 +17,7 @@ use crate::{
     access::Own,
     app::App,
     extract::{Body, Path},
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 /// Watching a holder that looks dead outlasts the wait that was asked for, but not by more than this.
@@ -97,7 +97,7 @@ pub(crate) struct Claimant {
 
 impl From<LockStatus> for Queue {
     fn from(LockStatus { holders, waiters, .. }: LockStatus) -> Self {
-        let describe = |one: lock::Claimant| Claimant {
+        let describe = |one: lock::Participant| Claimant {
             holder: one.identity,
             host: one.host,
             pid: one.pid,
@@ -122,9 +122,10 @@ pub(super) async fn grant(
     lock: Lock,
     request_id: Option<String>,
     wait_ms: u64,
-) -> Reply<Json<Grant>> {
-    let (request_id, wait, began) =
-        (request_id.unwrap_or_else(Tokens::generate), app.wait(wait_ms), Instant::now());
+) -> ApiResult<Json<Grant>> {
+    let request_id = request_id.unwrap_or_else(Tokens::generate);
+    let wait = app.wait(wait_ms);
+    let began = Instant::now();
     let acquire = tokio::time::timeout(wait + OVERTIME, lock.acquire_detached(&request_id, wait));
     let busy = |_| {
         Error::new(
@@ -134,27 +135,31 @@ pub(super) async fn grant(
     };
     let granted = app.long_poll(wait, acquire).await?.map_err(busy)??;
     app.metrics.lock_waits.observe(began.elapsed().as_secs_f64());
-    let (token, fence) = (granted.fence.token().to_string(), granted.fence.to_string());
+    let token = granted.fence.token().to_string();
+    let fence = granted.fence.to_string();
     Ok(Json(Grant { token, fence, valid_for_ms: granted.valid_for.as_millis() as u64 }))
 }
 
 impl Held {
-    fn token(&self) -> Reply<u64> {
+    fn token(&self) -> ApiResult<u64> {
         self.token
             .parse()
             .map_err(|_| Problem::invalid("that is not a token: send the one that the grant had"))
     }
 
-    pub(super) async fn renew(&self, app: &App, lock: Lock) -> Reply<Json<Renewed>> {
+    pub(super) async fn renew(&self, app: &App, lock: Lock) -> ApiResult<Json<Renewed>> {
         renewed(app, lock.renew_detached(self.token()?).await)
     }
 
-    pub(super) async fn release(&self, lock: Lock) -> Reply<StatusCode> {
+    pub(super) async fn release(&self, lock: Lock) -> ApiResult<StatusCode> {
         Ok(lock.release_detached(self.token()?).await.map(|()| StatusCode::NO_CONTENT)?)
     }
 }
 
-pub(super) fn renewed(app: &App, valid_for: lockstead::Result<Duration>) -> Reply<Json<Renewed>> {
+pub(super) fn renewed(
+    app: &App,
+    valid_for: lockstead::Result<Duration>,
+) -> ApiResult<Json<Renewed>> {
     let is_late = valid_for.as_ref().is_err_and(|error| error.kind() == ErrorKind::LockLost);
     app.metrics.refused_renewals.inc_by(is_late.into());
     Ok(Json(Renewed { valid_for_ms: valid_for?.as_millis() as u64 }))
@@ -170,7 +175,7 @@ pub(super) async fn acquire(
     State(app): State<App>,
     Path(Named { name }): Path<Named>,
     Body(asked): Body<Acquire>,
-) -> Reply<Json<Grant>> {
+) -> ApiResult<Json<Grant>> {
     let mut lock =
         match (service.lock(name).lease(lease(asked.lease_ms)), asked.shared, asked.permits) {
             (lock, false, None) => lock,
@@ -198,7 +203,7 @@ pub(super) async fn renew_lock(
     State(app): State<App>,
     Path(Named { name }): Path<Named>,
     Body(held): Body<Held>,
-) -> Reply<Json<Renewed>> {
+) -> ApiResult<Json<Renewed>> {
     held.renew(&app, service.lock(name)).await
 }
 
@@ -211,7 +216,7 @@ pub(super) async fn release(
     Own(service): Own,
     Path(Named { name }): Path<Named>,
     Body(held): Body<Held>,
-) -> Reply<StatusCode> {
+) -> ApiResult<StatusCode> {
     held.release(service.lock(name)).await
 }
 
@@ -223,6 +228,6 @@ pub(super) async fn release(
 pub(super) async fn inspect_lock(
     Own(service): Own,
     Path(Named { name }): Path<Named>,
-) -> Reply<Json<Queue>> {
+) -> ApiResult<Json<Queue>> {
     Ok(Json(service.lock(name).status().await?.into()))
 }

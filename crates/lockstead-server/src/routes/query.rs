@@ -22,7 +22,7 @@ use crate::{
     app::App,
     extract::Body,
     memory::Memory,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 const DEFAULT_ROWS: usize = 1000;
@@ -81,7 +81,7 @@ pub(super) async fn query(
     State(app): State<App>,
     memory: Memory,
     Body(asked): Body<Statement>,
-) -> Reply<Response> {
+) -> ApiResult<Response> {
     let size = asked.page_size.unwrap_or(DEFAULT_ROWS);
     if !(1..=MAX_ROWS).contains(&size) {
         return Err(Problem::invalid(format!("a page has 1 to {MAX_ROWS} rows")));
@@ -109,7 +109,7 @@ pub(super) async fn query(
     reply(page, &memory).await
 }
 
-async fn bind(statement: &str, parameters: Value, memory: &Memory) -> Reply<Query> {
+async fn bind(statement: &str, parameters: Value, memory: &Memory) -> ApiResult<Query> {
     let parameters = match parameters {
         Value::Null => Parameters::new(),
         Value::Array(values) => Parameters::positional(values),
@@ -131,9 +131,10 @@ async fn bind(statement: &str, parameters: Value, memory: &Memory) -> Reply<Quer
     Ok(query.bind(&parameters)?)
 }
 
-async fn whole(selection: &Selection, memory: &Memory) -> Reply<Page<String>> {
+async fn whole(selection: &Selection, memory: &Memory) -> ApiResult<Page<String>> {
     let mut stream = selection.rows_as_json().await?;
-    let (mut rows, mut held) = (Vec::new(), memory.account().empty());
+    let mut rows = Vec::new();
+    let mut held = memory.account().empty();
     while let Some(row) = stream.try_next().await? {
         if rows.len() == MAX_ROWS || held.bytes() > MAX_BYTES {
             return Err(Problem::invalid(format!(
@@ -148,7 +149,7 @@ async fn whole(selection: &Selection, memory: &Memory) -> Reply<Page<String>> {
 }
 
 /// [`Rows`], from rows that are text already.
-async fn reply(Page { rows, next }: Page<String>, memory: &Memory) -> Reply<Response> {
+async fn reply(Page { rows, next }: Page<String>, memory: &Memory) -> ApiResult<Response> {
     memory.hold(3 * rows.iter().map(String::len).sum::<usize>()).await?;
     let body =
         ["{\"rows\":[", &rows.join(","), "],\"cursor\":", &json!(next).to_string(), "}"].concat();

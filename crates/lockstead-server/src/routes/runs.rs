@@ -22,7 +22,7 @@ use crate::{
     app::App,
     extract::{Body, Path, Query},
     memory::Memory,
-    problem::Reply,
+    problem::ApiResult,
 };
 
 const PAGE: usize = 100;
@@ -65,7 +65,10 @@ pub(super) struct Runs {
     post, path = "/v1/{service}/runs", tag = "workflows", params(InService), request_body = Graph,
     responses((status = 200, description = "Started", body = Submitted))
 )]
-pub(super) async fn submit(Own(service): Own, Body(graph): Body<Graph>) -> Reply<Json<Submitted>> {
+pub(super) async fn submit(
+    Own(service): Own,
+    Body(graph): Body<Graph>,
+) -> ApiResult<Json<Submitted>> {
     Ok(Submitted::of(&service.workflows().submit(&graph).await?))
 }
 
@@ -78,7 +81,7 @@ pub(super) async fn submit_as(
     Own(service): Own,
     Path(Named { name }): Path<Named>,
     Body(graph): Body<Graph>,
-) -> Reply<Json<Submitted>> {
+) -> ApiResult<Json<Submitted>> {
     Ok(Submitted::of(&service.workflows().submit_as(name, &graph).await?))
 }
 
@@ -90,7 +93,7 @@ pub(super) async fn submit_as(
 pub(super) async fn list_runs(
     Own(service): Own,
     Query(After { cursor }): Query<After>,
-) -> Reply<Json<Runs>> {
+) -> ApiResult<Json<Runs>> {
     let runs: Vec<_> = service.workflows().list(cursor.as_deref()).take(PAGE).try_collect().await?;
     Ok(Json(Runs { cursor: runs.get(PAGE - 1).map(|last| last.id.clone()), runs }))
 }
@@ -106,8 +109,9 @@ pub(super) async fn get_run(
     Path(Named { name }): Path<Named>,
     Query(Wait { wait_ms }): Query<Wait>,
     memory: Memory,
-) -> Reply<Response> {
-    let (run, wait) = (service.workflows().run(name), app.wait(wait_ms));
+) -> ApiResult<Response> {
+    let run = service.workflows().run(name);
+    let wait = app.wait(wait_ms);
     let status = match if wait.is_zero() { None } else { app.up_to(wait, run.wait()).await? } {
         Some(ended) => ended?,
         None => run.status().await?,
@@ -128,7 +132,7 @@ pub(super) async fn get_run(
 pub(super) async fn remove_run(
     Own(service): Own,
     Path(Named { name }): Path<Named>,
-) -> Reply<StatusCode> {
+) -> ApiResult<StatusCode> {
     Ok(service.workflows().run(name).remove().await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
@@ -140,7 +144,7 @@ pub(super) async fn remove_run(
 pub(super) async fn cancel(
     Own(service): Own,
     Path(Named { name }): Path<Named>,
-) -> Reply<StatusCode> {
+) -> ApiResult<StatusCode> {
     Ok(service.workflows().run(name).cancel().await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
@@ -152,6 +156,6 @@ pub(super) async fn cancel(
 pub(super) async fn retry(
     Own(service): Own,
     Path(Named { name }): Path<Named>,
-) -> Reply<StatusCode> {
+) -> ApiResult<StatusCode> {
     Ok(service.workflows().run(name).retry().await.map(|()| StatusCode::NO_CONTENT)?)
 }

@@ -13,7 +13,7 @@ use crate::{
     access::Own,
     app::App,
     extract::{Body, Path, Query},
-    problem::Reply,
+    problem::ApiResult,
 };
 
 #[derive(Deserialize, IntoParams)]
@@ -69,11 +69,12 @@ pub(super) async fn declare(
     Path(InCollection { collection }): Path<InCollection>,
     Query(Wait { wait_ms }): Query<Wait>,
     Body(declared): Body<Declaration>,
-) -> Reply<Json<Storage>> {
+) -> ApiResult<Json<Storage>> {
     let mut spec = CollectionSpec::new(collection.parse()?);
     spec.source = declared.source.as_ref().unwrap_or(&collection).parse()?;
     spec.public = declared.public.iter().map(|path| path.parse()).collect::<Result<_, _>>()?;
-    (spec.tag, spec.lockable) = (declared.tag, declared.lockable);
+    spec.tag = declared.tag;
+    spec.lockable = declared.lockable;
     for Index { name, fields, unique } in &declared.indexes {
         let fields: Vec<_> = fields.iter().map(String::as_str).collect();
         spec = if *unique { spec.unique_index(name, &fields) } else { spec.index(name, &fields) }?;
@@ -91,7 +92,7 @@ pub(super) async fn declare(
 pub(super) async fn withdraw_declaration(
     Own(service): Own,
     Path(InCollection { collection }): Path<InCollection>,
-) -> Reply<StatusCode> {
+) -> ApiResult<StatusCode> {
     if service.withdraw_declaration(&collection).await? {
         return Ok(StatusCode::NO_CONTENT);
     }
@@ -108,7 +109,7 @@ pub(super) async fn await_storage(
     Own(service): Own,
     State(app): State<App>,
     Query(Wait { wait_ms }): Query<Wait>,
-) -> Reply<Json<Storage>> {
+) -> ApiResult<Json<Storage>> {
     service.adopt_all().await?;
     let ready = app.up_to(app.wait(wait_ms), service.ready()).await?.transpose()?;
     Ok(Json(Storage { ready: ready.is_some() || service.readiness() == Readiness::Ready }))

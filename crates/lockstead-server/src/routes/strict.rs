@@ -12,7 +12,7 @@ use axum::{
 use serde_json::Value;
 
 use super::conditions::FENCE;
-use crate::problem::{Problem, Reply};
+use crate::problem::{ApiResult, Problem};
 
 const PRECONDITIONS: [&str; 3] = ["If-Match", "If-None-Match", "If-Unmodified-Since"];
 
@@ -57,7 +57,7 @@ pub(super) async fn refuse_ignored(
     State(routes): State<Arc<Routes>>,
     request: Request,
     next: Next,
-) -> Reply<Response> {
+) -> ApiResult<Response> {
     let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
     let path = request.extensions().get::<MatchedPath>();
     if let Some(takes) = path.and_then(|path| routes.0.get(path.as_str())?.get(method)) {
@@ -70,7 +70,7 @@ pub(super) async fn refuse_ignored(
 }
 
 impl Takes {
-    fn check_parameters(&self, query: &str) -> Reply<()> {
+    fn check_parameters(&self, query: &str) -> ApiResult<()> {
         let mut names = form_urlencoded::parse(query.as_bytes()).map(|(name, _)| name);
         let Some(unknown) = names.find(|name| self.parameters.iter().all(|own| own != name)) else {
             return Ok(());
@@ -88,7 +88,7 @@ impl Takes {
         )))
     }
 
-    fn check_headers(&self, request: &Request) -> Reply<()> {
+    fn check_headers(&self, request: &Request) -> ApiResult<()> {
         let conditions = PRECONDITIONS.into_iter().chain(self.writes_data.then_some(FENCE));
         let mut ignored = conditions.filter(|name| self.headers.iter().all(|own| own != name));
         match ignored.find(|name| request.headers().contains_key(*name)) {

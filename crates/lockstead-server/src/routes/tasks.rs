@@ -10,7 +10,7 @@ use axum::{
 };
 use lockstead::{
     Value,
-    workflow::{Assignment, Claimant, Consequence, Failure, Graph, Progress, TaskType},
+    workflow::{Assignment, ClaimOptions, Consequence, Failure, Graph, Progress, TaskType},
 };
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -24,7 +24,7 @@ use crate::{
     access::Own,
     app::App,
     extract::Body,
-    problem::{Problem, Reply},
+    problem::{ApiResult, Problem},
 };
 
 #[derive(Deserialize, ToSchema)]
@@ -92,13 +92,14 @@ pub(super) async fn claim(
     Own(service): Own,
     State(app): State<App>,
     Body(asked): Body<Claim>,
-) -> Reply<Response> {
-    let (clock, wait, mut kind) =
-        (app.store.clock(), app.wait(asked.wait_ms), TaskType::from(&*asked.kind));
+) -> ApiResult<Response> {
+    let clock = app.store.clock();
+    let wait = app.wait(asked.wait_ms);
+    let mut kind = TaskType::from(&*asked.kind);
     kind.1 = asked.version.unwrap_or(kind.1);
     let name = asked.worker.unwrap_or_else(|| "an HTTP client".into());
-    let (claimant, began) =
-        (Claimant { kind, name, lease: locks::lease(asked.lease_ms) }, clock.now());
+    let claimant = ClaimOptions { kind, name, lease: locks::lease(asked.lease_ms) };
+    let began = clock.now();
     let Some(attempt) = app.long_poll(wait, service.workflows().claim(&claimant, wait)).await??
     else {
         return Ok(StatusCode::NO_CONTENT.into_response());
@@ -108,7 +109,8 @@ pub(super) async fn claim(
     let since_sent = |left: Duration| waited.saturating_add(left).as_millis() as u64;
     let times_out_after_ms = attempt.time_left().map(since_sent);
     let valid_for_ms = since_sent(attempt.remaining());
-    let (task, fence) = (Assignment::clone(&attempt), attempt.fence().to_string());
+    let task = Assignment::clone(&attempt);
+    let fence = attempt.fence().to_string();
     Ok(Json(Claimed { task, fence, valid_for_ms, times_out_after_ms }).into_response())
 }
 
@@ -121,7 +123,7 @@ pub(super) async fn heartbeat(
     Own(service): Own,
     State(app): State<App>,
     Body(beat): Body<Heartbeat>,
-) -> Reply<Json<Renewed>> {
+) -> ApiResult<Json<Renewed>> {
     locks::renewed(&app, service.workflows().heartbeat(&beat.fence.parse()?, beat.progress).await)
 }
 
@@ -130,7 +132,10 @@ pub(super) async fn heartbeat(
     post, path = "/v1/{service}/tasks/complete", tag = "workflows", params(InService), request_body = Completion,
     responses((status = 204, description = "Recorded"))
 )]
-pub(super) async fn complete(Own(service): Own, Body(end): Body<Completion>) -> Reply<StatusCode> {
+pub(super) async fn complete(
+    Own(service): Own,
+    Body(end): Body<Completion>,
+) -> ApiResult<StatusCode> {
     let ending = match (end.result, end.error, end.consequence) {
         (result, None, None) => Ok(result),
         (Value::Null, Some(error), consequence) => {
@@ -154,6 +159,6 @@ pub(super) async fn complete(Own(service): Own, Body(end): Body<Completion>) -> 
 pub(super) async fn start_sub_run(
     Own(service): Own,
     Body(sub): Body<SubRun>,
-) -> Reply<Json<Submitted>> {
+) -> ApiResult<Json<Submitted>> {
     Ok(Submitted::of(&service.workflows().submit_under(&sub.fence.parse()?, &sub.graph).await?))
 }

@@ -15,7 +15,7 @@ use super::{
     standing::{Local, Role},
 };
 use crate::{
-    error::{Failure, Outcome},
+    error::{SqlError, SqlResult},
     file::{self, StoreFile},
     permissions,
     pool::{Pool, Purpose},
@@ -33,14 +33,17 @@ const CONTENTS: [&str; 7] = [
 ];
 
 /// Runs `work` on a store that must exist. A failure names the file.
-pub(super) fn with_file<T>(path: &Path, work: impl FnOnce(&Connection) -> Outcome<T>) -> Result<T> {
+pub(super) fn with_file<T>(
+    path: &Path,
+    work: impl FnOnce(&Connection) -> SqlResult<T>,
+) -> Result<T> {
     let file = StoreFile::at(path)?;
     let run = || {
         let connection = file.connect_existing()?.ok_or_else(|| no_store(path))?;
         file::tidy_on_close(&connection)?;
         work(&connection)
     };
-    run().map_err(|failure: Failure| failure.describe(path))
+    run().map_err(|failure: SqlError| failure.describe(path))
 }
 
 fn no_store(path: &Path) -> Error {
@@ -48,18 +51,19 @@ fn no_store(path: &Path) -> Error {
 }
 
 /// Copies one snapshot of a store to a new file, while writers go on.
-pub(super) fn copy(connection: &Connection, to: &Path) -> Outcome<()> {
+pub(super) fn copy(connection: &Connection, to: &Path) -> SqlResult<()> {
     // As text, the path would have to be UTF-8.
     let path = std::os::unix::ffi::OsStrExt::as_bytes(to.as_os_str());
     Ok(connection.execute("VACUUM INTO CAST(? AS TEXT)", [path]).map(drop)?)
 }
 
-fn checksum(connection: &Connection, local: &Local) -> Outcome<String> {
+fn checksum(connection: &Connection, local: &Local) -> SqlResult<String> {
     let mut hasher = blake3::Hasher::new();
     hasher.update(serde_json::json!(local.epochs).to_string().as_bytes());
     for select in CONTENTS {
         let mut select = connection.prepare(select)?;
-        let (columns, mut rows) = (select.column_count(), select.query([])?);
+        let columns = select.column_count();
+        let mut rows = select.query([])?;
         while let Some(row) = rows.next()? {
             for column in 0..columns {
                 match row.get_ref(column)? {
@@ -102,12 +106,12 @@ pub(super) fn write(pool: &Arc<Pool>, path: &Path) -> Result<Standing> {
         Local { role, ..local }.write(backup)?;
         Standing::read(backup)
     })?;
-    permissions::inherit(&staged, store).map_err(|error| super::file_error(path, &error))?;
+    permissions::inherit(&staged, store).map_err(|error| super::file_error(path, error))?;
     publish(&staged, path).map(|()| standing)
 }
 
 /// Refuses a file whose structure is damaged, or a backup whose contents have changed.
-pub(super) fn check(connection: &Connection, path: &Path) -> Outcome<()> {
+pub(super) fn check(connection: &Connection, path: &Path) -> SqlResult<()> {
     let verdict: String =
         connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
     let local = Local::read(connection)?;
@@ -126,14 +130,14 @@ pub(super) fn check(connection: &Connection, path: &Path) -> Outcome<()> {
 pub(super) fn install(
     staged: &Connection,
     target: &Arc<Pool>,
-    permit: impl FnOnce(&Connection) -> Outcome<()>,
+    permit: impl FnOnce(&Connection) -> SqlResult<()>,
 ) -> Result<()> {
     target.write(|writing| {
         writing.set_durable(&target.file, true)?;
         let transfer = Backup::new(staged, writing)?;
         let step = |pages, expected| {
             if transfer.step(pages)? == expected {
-                return Outcome::Ok(());
+                return SqlResult::Ok(());
             }
             Err(Error::unavailable("another process is stalled in a write; resume or end it")
                 .into())

@@ -5,7 +5,7 @@ use std::{fmt, os::unix::ffi::OsStrExt, path::Path};
 use rusqlite::Connection;
 use serde::Serialize;
 
-use crate::error::Outcome;
+use crate::error::SqlResult;
 
 /// How many differences are named. All are counted.
 const NAMED: usize = 1000;
@@ -83,7 +83,7 @@ pub struct Comparison {
 }
 
 /// SQLite sorts in temporary files, so memory does not grow with the stores.
-pub(super) fn compare(replica: &Connection, source: &Path, position: u64) -> Outcome<Comparison> {
+pub(super) fn compare(replica: &Connection, source: &Path, position: u64) -> SqlResult<Comparison> {
     replica.execute("ATTACH CAST(? AS TEXT) AS source", [source.as_os_str().as_bytes()])?;
     let documents: i64 =
         replica.query_row("SELECT count(*) FROM source.documents", [], |row| row.get(0))?;
@@ -110,7 +110,10 @@ pub(super) fn compare(replica: &Connection, source: &Path, position: u64) -> Out
         })?;
         for difference in differences {
             found.different += 1;
-            found.differences.extend((found.differences.len() < NAMED).then_some(difference?));
+            let difference = difference?;
+            if found.differences.len() < NAMED {
+                found.differences.push(difference);
+            }
         }
     }
     Ok(found)

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-use lockstead_core::{CollectionName, Error, IndexName, Namespace, Result, seam::Step};
+use lockstead_core::{CollectionName, Error, IndexName, Namespace, Result};
 use serde::{Deserialize, Serialize};
+
+use super::SchemaChange;
 
 const MAGIC: &[u8; 4] = b"LKSJ";
 const FORMAT: u8 = 1;
@@ -58,7 +60,7 @@ pub enum Operation {
     /// One of Lockstead's own records was deleted.
     DeleteRecord { key: String },
     /// A collection or index was created or dropped.
-    Schema(Step),
+    Schema(SchemaChange),
     /// An index could not be built, and was removed.
     AbandonIndex { collection: CollectionName, name: IndexName },
     /// An index was built up to the key with these sort bytes, or with `None` to the end.
@@ -109,7 +111,8 @@ impl Entry {
         previous: Hash,
         bytes: Vec<u8>,
     ) -> Result<Self> {
-        let (hash, payload) = (previous.chain(position, &bytes), Payload::decode(&bytes)?);
+        let hash = previous.chain(position, &bytes);
+        let payload = Payload::decode(&bytes)?;
         Ok(Self { history, position, previous, hash, payload, bytes })
     }
 

@@ -6,7 +6,7 @@ use super::{
     entry::{Entry, Hash, History, Payload, damaged},
     standing::Local,
 };
-use crate::error::Outcome;
+use crate::error::SqlResult;
 
 /// What a row costs beyond its entry, so that tiny entries are bounded too.
 const ROW_BYTES: i64 = 64;
@@ -22,7 +22,7 @@ pub(crate) struct Head {
 }
 
 impl Head {
-    pub(crate) fn read(connection: &Connection) -> Outcome<Self> {
+    pub(crate) fn read(connection: &Connection) -> SqlResult<Self> {
         let last = connection
             .prepare_cached(
                 "SELECT position, hash, bytes_through FROM journal ORDER BY position DESC LIMIT 1",
@@ -40,13 +40,6 @@ impl Head {
         }
     }
 
-    /// Moves past an entry without storing it.
-    pub(crate) fn advance(&mut self, bytes: &[u8]) {
-        self.position += 1;
-        self.hash = self.hash.chain(self.position, bytes);
-        self.bytes_through += bytes.len() as i64 + ROW_BYTES;
-    }
-
     /// Appends an encoded payload. `synced` says whether its transaction will wait for the disk.
     pub(crate) fn append(
         &mut self,
@@ -54,10 +47,13 @@ impl Head {
         local: &Local,
         (payload, bytes): (&Payload, &[u8]),
         synced: bool,
-    ) -> Outcome<()> {
+    ) -> SqlResult<()> {
         let before = self.bytes_through;
-        self.advance(bytes);
-        let (position, through) = (self.position.cast_signed(), self.bytes_through);
+        self.position += 1;
+        self.hash = self.hash.chain(self.position, bytes);
+        self.bytes_through += bytes.len() as i64 + ROW_BYTES;
+        let position = self.position.cast_signed();
+        let through = self.bytes_through;
         connection
             .prepare_cached("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?)")?
             .execute(params![position, through, synced, payload.notifies(), self.hash.0, bytes])?;
@@ -78,40 +74,40 @@ impl Head {
     }
 }
 
-pub(crate) fn history(connection: &Connection) -> Outcome<History> {
+pub(crate) fn history(connection: &Connection) -> SqlResult<History> {
     let mut select = connection.prepare_cached("SELECT history FROM store")?;
     Ok(History(select.query_row([], |row| row.get(0))?))
 }
 
-fn position(connection: &Connection, select: &str) -> Outcome<u64> {
+fn position(connection: &Connection, select: &str) -> SqlResult<u64> {
     let found = connection.prepare_cached(select)?.query_row([], |row| row.get(0)).optional()?;
     Ok(found.map_or(0, i64::cast_unsigned))
 }
 
 /// The position of the last entry.
-pub(crate) fn last_position(connection: &Connection) -> Outcome<u64> {
+pub(crate) fn last_position(connection: &Connection) -> SqlResult<u64> {
     position(connection, "SELECT position FROM journal ORDER BY position DESC LIMIT 1")
 }
 
 /// The earliest position that entries can be read after.
-pub(crate) fn reaches_back_to(connection: &Connection) -> Outcome<u64> {
+pub(crate) fn reaches_back_to(connection: &Connection) -> SqlResult<u64> {
     let first = position(connection, "SELECT position FROM journal ORDER BY position LIMIT 1")?;
     Ok(if first == 1 { 0 } else { first })
 }
 
 /// The last entry that a power cut cannot take back. A replica must get no later one.
-pub(crate) fn last_synced(connection: &Connection) -> Outcome<u64> {
+pub(crate) fn last_synced(connection: &Connection) -> SqlResult<u64> {
     position(connection, "SELECT position FROM journal WHERE synced ORDER BY position DESC LIMIT 1")
 }
 
 /// In a durable transaction, this makes every entry survive a power cut.
-pub(crate) fn mark_synced(connection: &Connection) -> Outcome<()> {
+pub(crate) fn mark_synced(connection: &Connection) -> SqlResult<()> {
     let update = "UPDATE journal SET synced = 1 WHERE position = (SELECT max(position) FROM journal) AND NOT synced";
     Ok(connection.execute(update, []).map(drop)?)
 }
 
 /// The hash at a position, unless that is pruned or yet to come.
-pub(crate) fn hash_at(connection: &Connection, position: u64) -> Outcome<Option<Hash>> {
+pub(crate) fn hash_at(connection: &Connection, position: u64) -> SqlResult<Option<Hash>> {
     if position == 0 {
         return Ok(Some(Hash::origin(history(connection)?)));
     }
@@ -120,7 +116,7 @@ pub(crate) fn hash_at(connection: &Connection, position: u64) -> Outcome<Option<
 }
 
 /// The first few entries in `(after, through]`, or none if the journal does not reach back.
-pub(crate) fn entries(connection: &Connection, after: u64, through: u64) -> Outcome<Vec<Entry>> {
+pub(crate) fn entries(connection: &Connection, after: u64, through: u64) -> SqlResult<Vec<Entry>> {
     let Some(mut previous) = hash_at(connection, after)? else { return Ok(Vec::new()) };
     if after < reaches_back_to(connection)? {
         return Ok(Vec::new());
@@ -129,7 +125,9 @@ pub(crate) fn entries(connection: &Connection, after: u64, through: u64) -> Outc
         "SELECT hash, entry FROM journal WHERE position > ? AND position <= ? ORDER BY position",
     )?;
     let mut rows = select.query([after.cast_signed(), through.cast_signed()])?;
-    let (history, mut entries, mut bytes) = (history(connection)?, Vec::new(), 0);
+    let history = history(connection)?;
+    let mut entries = Vec::new();
+    let mut bytes = 0;
     while bytes < READ_BYTES
         && let Some(row) = rows.next()?
     {
@@ -138,7 +136,8 @@ pub(crate) fn entries(connection: &Connection, after: u64, through: u64) -> Outc
         if entry.hash != Hash(row.get(0)?) {
             return Err(damaged(format_args!("the one at {position} breaks the chain")).into());
         }
-        (previous, bytes) = (entry.hash, bytes + entry.footprint());
+        previous = entry.hash;
+        bytes = bytes + entry.footprint();
         entries.push(entry);
     }
     Ok(entries)
@@ -149,7 +148,7 @@ pub(crate) fn notifying(
     connection: &Connection,
     after: u64,
     through: u64,
-) -> Outcome<Vec<(u64, Payload)>> {
+) -> SqlResult<Vec<(u64, Payload)>> {
     let mut select = connection.prepare_cached(
         "SELECT position, entry FROM journal WHERE position > ? AND position <= ? AND notifies",
     )?;
@@ -170,10 +169,8 @@ mod tests {
     fn old_entries_are_pruned_and_the_rest_stay_gapless() {
         let file = StoreFile::scratch().unwrap();
         let connection = file.create().unwrap();
-        let (mut head, local) = (
-            Head::read(&connection).unwrap(),
-            Local { retained_bytes: 10_000, ..Local::default() },
-        );
+        let mut head = Head::read(&connection).unwrap();
+        let local = Local { retained_bytes: 10_000, ..Local::default() };
         let payload =
             Payload { namespace: Namespace::main_of(&"shop".parse().unwrap()), operations: vec![] };
         let bytes = payload.encode().unwrap();

@@ -8,18 +8,20 @@ pub(crate) mod entry;
 mod feed;
 pub(crate) mod log;
 mod replay;
+mod schema_change;
 mod snapshots;
 pub(crate) mod staging;
 pub(crate) mod standing;
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use lockstead_core::{Error, ErrorKind, Result, Revision, locked, seam::Step};
+use lockstead_core::{Error, ErrorKind, Result, Revision};
+use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::{sync::watch, time::Instant};
 
@@ -27,11 +29,12 @@ pub use self::{
     compare::{Comparison, Difference},
     entry::{Entry, Hash, History, Operation},
     feed::Feed,
+    schema_change::{IndexDefinition, SchemaChange},
     staging::file_error,
     standing::{DEFAULT_RETENTION, Following, Role, Standing},
 };
 use self::{replay::Replay, standing::Local};
-use crate::{anchor::Anchor, error::Outcome, permissions, pool::Pool, readers::Readers, space};
+use crate::{anchor::Anchor, error::SqlResult, permissions, pool::Pool, readers::Readers, space};
 
 /// SQLite cannot signal another process, so a wait looks at the journal's end this often.
 const POLL: Duration = Duration::from_millis(10);
@@ -42,6 +45,12 @@ pub type Rewrite = fn(&str, &str) -> Option<String>;
 /// The journal of an embedded store. Clones are cheap.
 #[derive(Clone)]
 pub struct Journal(Arc<Shared>);
+
+impl std::fmt::Debug for Journal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Journal").field(&self.path()).finish()
+    }
+}
 
 struct Shared {
     /// Held for writes that are not commits of this store's own, and so bypass its writer.
@@ -68,8 +77,8 @@ async fn blocking<T: Send + 'static>(
 fn transact<T>(
     connection: &Connection,
     begin: &str,
-    work: impl FnOnce(&Connection) -> Outcome<T>,
-) -> Outcome<T> {
+    work: impl FnOnce(&Connection) -> SqlResult<T>,
+) -> SqlResult<T> {
     connection.execute_batch(begin)?;
     let value = work(connection)?;
     connection.execute_batch("COMMIT")?;
@@ -145,7 +154,8 @@ impl Journal {
 
     /// What a follower at `after` needs. If the journal ends there, it waits up to `wait` for more.
     pub async fn feed(&self, after: u64, wait: Duration) -> Result<Feed> {
-        let (began, mut committed) = (Instant::now(), self.0.committed.clone());
+        let began = Instant::now();
+        let mut committed = self.0.committed.clone();
         committed.mark_unchanged();
         while began.elapsed() < wait && self.read(log::last_position).await? == after {
             let _ = tokio::time::timeout(POLL, committed.changed()).await;
@@ -204,7 +214,8 @@ impl Journal {
             let mut is_forked = false;
             let mut has_dropped = false;
             for entry in entries {
-                let (entry, position) = (entry.as_ref(), replay.head.position);
+                let entry = entry.as_ref();
+                let position = replay.head.position;
                 if is_forked || entry.position > position + 1 {
                     break;
                 }
@@ -259,7 +270,7 @@ impl Journal {
     pub(crate) async fn close(&self) {
         let shared = Arc::clone(&self.0);
         let close = move || {
-            let _writing = locked(&shared.writing);
+            let _writing = shared.writing.lock();
             shared.readers.pool.close();
         };
         let _ = tokio::task::spawn_blocking(close).await;
@@ -277,18 +288,18 @@ impl Journal {
     /// Reads one snapshot. A store that has not been created yet gives the default.
     async fn read<T: Default + Send + 'static>(
         &self,
-        read: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
+        read: impl FnOnce(&Connection) -> SqlResult<T> + Send + 'static,
     ) -> Result<T> {
         self.0.readers.read(|connection| transact(connection, "BEGIN", read)).await
     }
 
     async fn write<T: Send + 'static>(
         &self,
-        write: impl FnOnce(&Connection) -> Outcome<T> + Send + 'static,
+        write: impl FnOnce(&Connection) -> SqlResult<T> + Send + 'static,
     ) -> Result<T> {
         let shared = Arc::clone(&self.0);
         self.with_pool(move |pool| {
-            let _writing = locked(&shared.writing);
+            let _writing = shared.writing.lock();
             pool.write(|connection| {
                 connection.set_durable(&pool.file, true)?;
                 transact(connection, "BEGIN IMMEDIATE", write)
@@ -299,13 +310,13 @@ impl Journal {
 }
 
 fn is_drop(operation: &Operation) -> bool {
-    use Step::{DropCollection, DropIndex, DropNamespace};
+    use SchemaChange::{DropCollection, DropIndex, DropNamespace};
     matches!(operation, Operation::Schema(DropCollection(_) | DropIndex(..) | DropNamespace))
 }
 
 fn restrict(store: &Path, source: Option<&Path>) -> Result<()> {
     permissions::restrict(store, source).map_err(|error| {
-        file_error(store, &error).context("the store cannot be made as private as its source")
+        file_error(store, error).context("the store cannot be made as private as its source")
     })
 }
 
@@ -319,7 +330,7 @@ fn not_a_replica(role: &Role) -> Error {
     Error::new(ErrorKind::Denied, format!("this store is no replica: its role is {}", role.name()))
 }
 
-fn take_over(connection: &Connection, rewrite: Rewrite, is_restore: bool) -> Outcome<Standing> {
+fn take_over(connection: &Connection, rewrite: Rewrite, is_restore: bool) -> SqlResult<Standing> {
     let mut replay = Replay::begin(connection)?;
     replay.take_over(rewrite, is_restore)?;
     replay.finish()?;

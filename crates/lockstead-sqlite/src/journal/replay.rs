@@ -17,7 +17,7 @@ use super::{
 use crate::{
     catalog::{Catalog, parse_namespace},
     documents::parse_key,
-    error::{Failure, Outcome},
+    error::{SqlError, SqlResult},
     writer::Transaction,
 };
 
@@ -33,17 +33,18 @@ pub(super) struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    pub(super) fn begin(connection: &'a Connection) -> Outcome<Self> {
-        let (head, local) = (Head::read(connection)?, Local::read(connection)?);
+    pub(super) fn begin(connection: &'a Connection) -> SqlResult<Self> {
+        let head = Head::read(connection)?;
+        let local = Local::read(connection)?;
         Ok(Self { connection, head, local, catalog: Catalog::default() })
     }
 
-    pub(super) fn finish(self) -> Outcome<()> {
+    pub(super) fn finish(self) -> SqlResult<()> {
         self.local.write(self.connection)
     }
 
     /// Applies an entry if it continues this journal, and says whether it does.
-    pub(super) fn follow(&mut self, entry: &Entry) -> Outcome<bool> {
+    pub(super) fn follow(&mut self, entry: &Entry) -> SqlResult<bool> {
         if (self.head.position, entry.position) == (0, 1) {
             self.connection.execute("UPDATE store SET history = ?", [entry.history.0])?;
             self.head.hash = Hash::origin(entry.history);
@@ -52,7 +53,7 @@ impl<'a> Replay<'a> {
             return Ok(false);
         }
         match self.append(&entry.payload, &entry.bytes) {
-            Err(Failure::Refused(cause)) => Err(Error::incompatible(format!(
+            Err(SqlError::Refused(cause)) => Err(Error::incompatible(format!(
                 "entry {} does not fit the replica's contents: {cause}",
                 entry.position
             ))
@@ -62,14 +63,15 @@ impl<'a> Replay<'a> {
     }
 
     /// Makes this a primary in an epoch of its own, with its records rewritten.
-    pub(super) fn take_over(&mut self, rewrite: Rewrite, is_restore: bool) -> Outcome<()> {
+    pub(super) fn take_over(&mut self, rewrite: Rewrite, is_restore: bool) -> SqlResult<()> {
         let mut changes: BTreeMap<Namespace, Vec<Operation>> = BTreeMap::new();
         let mut select = self
             .connection
             .prepare("SELECT namespace, key, value FROM records WHERE namespace != ''")?;
         let mut rows = select.query([])?;
         while let Some(row) = rows.next()? {
-            let (key, value): (String, String) = (row.get(1)?, row.get(2)?);
+            let key: String = row.get(1)?;
+            let value: String = row.get(2)?;
             let operation = match rewrite(&key, &value) {
                 Some(same) if same == value => continue,
                 Some(value) => Operation::PutRecord { key, value, notify: Vec::new() },
@@ -94,7 +96,7 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    fn append(&mut self, payload: &Payload, bytes: &[u8]) -> Outcome<()> {
+    fn append(&mut self, payload: &Payload, bytes: &[u8]) -> SqlResult<()> {
         for operation in &payload.operations {
             if let Operation::BeginEpoch { offset, is_restore } = *operation {
                 self.local.begin_epoch(self.head.position, offset, is_restore);
@@ -114,10 +116,15 @@ impl<'a> Replay<'a> {
 
 impl Transaction<'_> {
     /// Takes the same path as the write that recorded the operation.
-    fn redo(&mut self, operation: &Operation) -> Outcome<()> {
+    fn redo(&mut self, operation: &Operation) -> SqlResult<()> {
         let change = |collection: &_, key: &str, body| {
             let collection = Clone::clone(collection);
-            Outcome::Ok(Change { collection, key: parse_key(key)?, expect: Expect::Anything, body })
+            SqlResult::Ok(Change {
+                collection,
+                key: parse_key(key)?,
+                expect: Expect::Anything,
+                body,
+            })
         };
         match operation {
             Operation::PutDocument { collection, key, body } => {
@@ -128,7 +135,7 @@ impl Transaction<'_> {
             }
             Operation::PutRecord { key, value, .. } => self.overwrite_record(key, value),
             Operation::DeleteRecord { key } => self.remove_record(key),
-            Operation::Schema(step) => self.define(step.clone()),
+            Operation::Schema(change) => self.define(change.clone().into()),
             Operation::AbandonIndex { collection, name } => {
                 self.define(Step::DropIndex(collection.clone(), name.to_string()))
             }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, OnExistingData, Remedy, Result};
 use rusqlite::Connection;
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
     take_over, transact,
 };
 use crate::{
-    error::{Failure, Outcome},
+    error::{SqlError, SqlResult},
     pool::Purpose,
 };
 
@@ -59,13 +59,14 @@ impl Journal {
     pub async fn install(&self, snapshot: PathBuf, source: Standing) -> Result<()> {
         let mut own = self.read(Local::read).await?;
         if let Role::Replica(following) = &mut own.role {
-            (following.divergence, following.was_primary) = (None, false);
+            following.divergence = None;
+            following.was_primary = false;
         }
         self.with_pool(move |pool| {
             with_file(&snapshot, |staged| {
                 // The next transfer may go better.
                 let broken =
-                    |failure: Failure| Error::unavailable(failure.describe(&snapshot).to_string());
+                    |failure: SqlError| Error::unavailable(failure.describe(&snapshot).to_string());
                 backup::check(staged, &snapshot).map_err(broken)?;
                 let found = Standing::read(staged)?;
                 if found.history != source.history || found.shared_with(&source) < source.position {
@@ -82,23 +83,21 @@ impl Journal {
         .await
     }
 
-    /// Checks a backup and makes it this store's contents, as a primary in an epoch of its own. A
-    /// store that holds anything is left as it is unless `replaces`.
+    /// Checks a backup and makes it this store's contents, as a primary in an epoch of its own.
     pub async fn restore(
         &self,
         from: PathBuf,
-        replaces: bool,
+        on_existing: OnExistingData,
         rewrite: Rewrite,
     ) -> Result<Standing> {
         self.with_pool(move |pool| {
             let file = &pool.file;
             let is_free = |target: &Connection| {
-                if replaces || log::last_position(target)? == 0 {
+                if on_existing == OnExistingData::Replace || log::last_position(target)? == 0 {
                     return Ok(());
                 }
-                let fault = "holds data and was left as it is; --replace overwrites it";
-                Err(Error::new(ErrorKind::Conflict, format!("{} {fault}", file.path.display()))
-                    .into())
+                let fault = format!("{} holds data and was left as it is", file.path.display());
+                Err(Error::new(ErrorKind::Conflict, fault).with_remedy(Remedy::Replace).into())
             };
             pool.read(Purpose::Read, is_free)?;
             let staging = Staging::beside(&file.path)?;
@@ -134,8 +133,9 @@ impl Journal {
 }
 
 /// Brings a copy of a replica to its source's position.
-fn catch_up(replica: &Connection, source: &Connection) -> Outcome<u64> {
-    let (mut replay, end) = (Replay::begin(replica)?, log::last_position(source)?);
+fn catch_up(replica: &Connection, source: &Connection) -> SqlResult<u64> {
+    let mut replay = Replay::begin(replica)?;
+    let end = log::last_position(source)?;
     while replay.head.position < end {
         let entries = log::entries(source, replay.head.position, end)?;
         if entries.is_empty() {

@@ -34,7 +34,7 @@ impl Staging {
             let folder = private_folder().prefix(name).rand_bytes(0).tempdir_in(parent)?;
             Ok(Self { folder, _mark: mark })
         };
-        make().map_err(|error| file_error(path, &error))
+        make().map_err(|error| file_error(path, error))
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -85,17 +85,17 @@ pub(crate) fn publish(staged: &Path, path: &Path) -> Result<()> {
         fs::rename(staged, path)?;
         File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()
     };
-    publish().map_err(|error| file_error(path, &error))
+    publish().map_err(|error| file_error(path, error))
 }
 
 /// A failure to read or write a file, by what the caller should do.
-pub fn file_error(path: &Path, error: &io::Error) -> Error {
+pub fn file_error(path: &Path, error: io::Error) -> Error {
     let kind = match error.kind() {
         io::ErrorKind::NotFound => ErrorKind::NotFound,
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => ErrorKind::Denied,
         _ => ErrorKind::Unavailable,
     };
-    Error::new(kind, format!("{}: {error}", path.display()))
+    Error::new(kind, format!("{}: {error}", path.display())).with_source(error)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use super::{
     entry::{Hash, History},
     log::{self, Head},
 };
-use crate::error::{Outcome, damaged};
+use crate::error::{SqlResult, damaged};
 
 /// How much of the journal is kept, unless the store is told otherwise.
 pub const DEFAULT_RETENTION: u64 = 128 << 20;
@@ -124,13 +124,14 @@ pub(crate) struct Local {
 
 impl Default for Local {
     fn default() -> Self {
-        let (role, epochs) = (Role::Primary, vec![Epoch::default()]);
+        let role = Role::Primary;
+        let epochs = vec![Epoch::default()];
         Self { role, epochs, retained_bytes: DEFAULT_RETENTION }
     }
 }
 
 impl Local {
-    pub(crate) fn read(connection: &Connection) -> Outcome<Self> {
+    pub(crate) fn read(connection: &Connection) -> SqlResult<Self> {
         let json: Option<String> = connection
             .prepare_cached("SELECT value FROM records WHERE namespace = '' AND key = 'standing'")?
             .query_row([], |row| row.get(0))
@@ -139,7 +140,7 @@ impl Local {
         Ok(local.map_err(|e| damaged("the role", e))?.unwrap_or_default())
     }
 
-    pub(crate) fn write(&self, connection: &Connection) -> Outcome<()> {
+    pub(crate) fn write(&self, connection: &Connection) -> SqlResult<()> {
         connection
             .prepare_cached(
                 "INSERT INTO records VALUES ('', 'standing', 0, ?)
@@ -189,11 +190,11 @@ pub struct Standing {
 }
 
 impl Standing {
-    pub(crate) fn read(connection: &Connection) -> Outcome<Self> {
-        let (Local { role, epochs, .. }, Head { position, hash, .. }) =
-            (Local::read(connection)?, Head::read(connection)?);
-        let (history, reaches_back_to) =
-            (log::history(connection)?, log::reaches_back_to(connection)?);
+    pub(crate) fn read(connection: &Connection) -> SqlResult<Self> {
+        let Local { role, epochs, .. } = Local::read(connection)?;
+        let Head { position, hash, .. } = Head::read(connection)?;
+        let history = log::history(connection)?;
+        let reaches_back_to = log::reaches_back_to(connection)?;
         Ok(Self { role, history, position, hash, reaches_back_to, epochs })
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use lockstead::{
     ErrorKind::{Conflict, Invalid, Unavailable},
-    Service, Store, json,
+    OnExistingData, Service, Store, json,
     query::Parameters,
     schema::{CollectionSpec, Item},
     workflow::Graph,
@@ -63,22 +63,28 @@ async fn a_copy_onto_itself_destroys_no_run(world: &World) {
     let workflows = source.service.workflows();
     workflows.submit(&Graph::new([task("a")])).await.unwrap();
     let attempt = workflows.claim(&claimant(), Duration::MAX).await.unwrap().unwrap();
-    for replaces in [false, true] {
-        let copied = source.service.copy_to(&same.service, replaces, |_| {}).await;
+    for on_existing in [OnExistingData::Refuse, OnExistingData::Replace] {
+        let copied = source.service.copy_to(&same.service, on_existing, |_| {}).await;
         assert_fails(copied, Invalid, "the source itself");
     }
     workflows.complete(attempt.fence(), Ok(json!(1))).await.unwrap();
 }
 
 async fn a_service_goes_there_and_back_whole(world: &World) {
-    let ((_, file), there, back) = (filled_file().await, world.client().await, empty_file().await);
-    let copied = file.copy_to(&there.service, false, |_| {}).await.unwrap();
+    let (_, file) = filled_file().await;
+    let there = world.client().await;
+    let back = empty_file().await;
+    let copied = file.copy_to(&there.service, OnExistingData::Refuse, |_| {}).await.unwrap();
     let same = world.client().await.service;
-    assert_fails(there.service.copy_to(&same, false, |_| {}).await, Invalid, "the source itself");
+    assert_fails(
+        there.service.copy_to(&same, OnExistingData::Refuse, |_| {}).await,
+        Invalid,
+        "the source itself",
+    );
     let declaring = world.declaring(MANIFEST).await;
     assert!(!declaring.service.status().await.unwrap().iter().any(Item::is_pending));
 
-    let returned = declaring.service.copy_to(&back, false, |_| {}).await.unwrap();
+    let returned = declaring.service.copy_to(&back, OnExistingData::Refuse, |_| {}).await.unwrap();
     let [first, second] = [&copied, &returned].map(|copy| &copy.collections[0]);
     assert_eq!((first.documents, first.indexes, &first.checksum), (3, 2, &second.checksum));
     assert_eq!(items(&back).await, items(&file).await);
@@ -90,23 +96,25 @@ async fn a_service_goes_there_and_back_whole(world: &World) {
 }
 
 async fn an_interrupted_copy_resumes(world: &World) {
-    let (file, target) = (empty_file().await, world.client().await);
+    let file = empty_file().await;
+    let target = world.client().await;
     let lines: String = (0..1200).map(|key| format!("{{\"_id\": {key}}}")).collect();
     import(&file.collection("items").unwrap(), lines).await.unwrap();
     let faults = &target.faults;
-    let cut = file.copy_to(&target.service, false, |progress| {
+    let cut = file.copy_to(&target.service, OnExistingData::Refuse, |progress| {
         if progress.phase == "copying" {
             faults.set(|call| (*call == Call::WriteDocuments).then_some(Fault::Refuse));
         }
     });
     assert_fails(cut.await, Unavailable, "copying `shop`");
     faults.heal();
-    let copied = file.copy_to(&target.service, false, |_| {}).await.unwrap();
+    let copied = file.copy_to(&target.service, OnExistingData::Refuse, |_| {}).await.unwrap();
     assert_eq!((copied.collections[0].documents, copied.collections[0].written), (1200, 200));
 }
 
 async fn a_source_that_changes_fails_the_copy(world: &World) {
-    let ((_, file), target) = (filled_file().await, world.client().await);
+    let (_, file) = filled_file().await;
+    let target = world.client().await;
     let (reached, at_the_load) = tokio::sync::oneshot::channel();
     let mut reached = Some(reached);
     target.faults.set(move |call| {
@@ -117,36 +125,45 @@ async fn a_source_that_changes_fails_the_copy(world: &World) {
         file.collection("items").unwrap().upsert("a", json!({ "n": 2 })).await.unwrap();
         target.faults.heal();
     };
-    let (copied, ()) = tokio::join!(file.copy_to(&target.service, false, |_| {}), write);
+    let (copied, ()) =
+        tokio::join!(file.copy_to(&target.service, OnExistingData::Refuse, |_| {}), write);
     assert_fails(copied, Conflict, "the source changed meanwhile, in `items`");
-    file.copy_to(&target.service, true, |_| {}).await.unwrap();
+    file.copy_to(&target.service, OnExistingData::Replace, |_| {}).await.unwrap();
     assert_eq!(items(&target.service).await, items(&file).await);
 }
 
 async fn other_documents_in_the_target_are_left_alone_unless_told(world: &World) {
-    let ((_, file), target) = (filled_file().await, world.client().await);
+    let (_, file) = filled_file().await;
+    let target = world.client().await;
     target.collection("items").insert("theirs", json!({})).await.unwrap();
-    assert_fails(file.copy_to(&target.service, false, |_| {}).await, Conflict, "\"theirs\"");
+    assert_fails(
+        file.copy_to(&target.service, OnExistingData::Refuse, |_| {}).await,
+        Conflict,
+        "\"theirs\"",
+    );
     assert_eq!(items(&target.service).await, [r#"{"_id":"theirs"}"#]);
-    file.copy_to(&target.service, true, |_| {}).await.unwrap();
+    file.copy_to(&target.service, OnExistingData::Replace, |_| {}).await.unwrap();
     assert_eq!(items(&target.service).await, items(&file).await);
 }
 
 async fn tokens_rise_through_a_copy_whatever_the_clock_says(world: &World) {
-    let (source, target) = (world.client().await, empty_file().await);
+    let source = world.client().await;
+    let target = empty_file().await;
     source.clock.wall.set_skew(100 * 365 * 24 * 3600);
     target.lock("l").acquire().await.unwrap().release().await.unwrap();
     let held = source.service.lock("l").acquire().await.unwrap();
-    source.service.copy_to(&target, false, |_| {}).await.unwrap();
+    source.service.copy_to(&target, OnExistingData::Refuse, |_| {}).await.unwrap();
     let next = target.lock("l").acquire_within(Duration::ZERO).await.unwrap();
     assert!(next.token() > held.token());
 }
 
 async fn a_journal_is_replayed_with_writes_of_the_callers_own(world: &World) {
-    let ((store, file), target) = (filled_file().await, world.client().await);
+    let (store, file) = filled_file().await;
+    let target = world.client().await;
     file.collection("items").unwrap().delete(7).await.unwrap();
     file.declare(CollectionSpec::new("unused".parse().unwrap())).await.unwrap();
-    let (marks, mut entries) = (target.collection("marks"), store.journal().unwrap().since(0));
+    let marks = target.collection("marks");
+    let mut entries = store.journal().unwrap().since(0);
     let mut last = None;
     while let Some(entry) = entries.try_next().await.unwrap() {
         if entry.namespace().service == *file.name() {

@@ -90,7 +90,8 @@ async fn tries_that_come_far_apart_free_a_dead_holders_lock_one_lease_after_the_
 async fn a_repeated_request_keeps_its_place_or_gets_its_grant(world: &World) {
     let [one, two] = world.clients().await;
     let guard = one.service.lock("l").acquire().await.unwrap();
-    let (first, behind) = (ask(world, &one, "r").await, ask(world, &one, "other").await);
+    let first = ask(world, &one, "r").await;
+    let behind = ask(world, &one, "other").await;
     let again = ask(world, &one, "r").await;
     assert_fails(first.await, Conflict, "a later request");
     let elsewhere = ask(world, &two, "r").await;
@@ -124,8 +125,8 @@ async fn dropping_a_repeated_request_releases_nothing(world: &World) {
 
 async fn a_late_or_doubted_release_frees_no_successor(world: &World) {
     let gateway = world.client().await;
-    let (lock, token) =
-        (gateway.service.lock("l"), ask(world, &gateway, "r").await.await.unwrap().fence.token());
+    let lock = gateway.service.lock("l");
+    let token = ask(world, &gateway, "r").await.await.unwrap().fence.token();
     gateway.faults.once(Call::writes_lock, Fault::LoseReply);
     world.until(lock.release_detached(token)).await.0.unwrap();
     let local = lock.acquire().await.unwrap();
@@ -138,8 +139,8 @@ async fn a_late_or_doubted_release_frees_no_successor(world: &World) {
 
 async fn a_detached_hold_can_be_broken_and_limited(world: &World) {
     let [gateway, operator] = world.clients().await;
-    let (lock, token) =
-        (gateway.service.lock("l"), ask(world, &gateway, "r").await.await.unwrap().fence.token());
+    let lock = gateway.service.lock("l");
+    let token = ask(world, &gateway, "r").await.await.unwrap().fence.token();
     operator.service.lock("l").revoke(None).await.unwrap();
     assert_fails(lock.renew_detached(token).await, LockLost, "broke it");
     let next = queue(world, operator.service.lock("l")).await;

@@ -75,7 +75,8 @@ async fn racing_read_modify_writes_lose_nothing(world: &World) {
 
 async fn a_commit_applies_whole_or_not_at_all(world: &World) {
     let client = world.client().await;
-    let (orders, stock) = (client.collection("orders"), client.collection("stock"));
+    let orders = client.collection("orders");
+    let stock = client.collection("stock");
     let read = stock.insert("hops", json!({"left": 2})).await.unwrap();
     let order = |key| {
         client.service.batch().insert(&orders, key, json!({})).replace(
@@ -265,8 +266,9 @@ async fn every_call_ends_and_says_whether_it_may_have_applied(world: &World) {
     assert!(began.elapsed() < Duration::from_secs(61));
 
     // Callers that share some set-up do not wait out each other's deadlines.
-    let (began, fenced, unprepared) =
-        (tokio::time::Instant::now(), items.fenced(&guard), client.collection("new"));
+    let began = tokio::time::Instant::now();
+    let fenced = items.fenced(&guard);
+    let unprepared = client.collection("new");
     let writes = [&fenced, &unprepared].repeat(20).into_iter().map(|to| to.upsert("a", json!({})));
     assert!(futures_util::future::join_all(writes).await.iter().all(Result::is_err));
     assert!(began.elapsed() < Duration::from_secs(400));

@@ -62,8 +62,9 @@ async fn stand(
     name: &'static str,
     log: &Log,
 ) -> (oneshot::Sender<()>, Started<()>) {
-    let (election, log, (stop, stopped)) =
-        (client.service.election("e").identity(name), log.clone(), oneshot::channel());
+    let election = client.service.election("e").identity(name);
+    let log = log.clone();
+    let (stop, stopped) = oneshot::channel();
     let work = move |_| {
         log.0.lock().unwrap().push(format!("+{name}"));
         let working = Working(log.clone(), name);
@@ -108,7 +109,8 @@ async fn observers_follow_a_handover_without_polling(world: &World) {
 }
 
 async fn a_leader_that_cannot_renew_stops_before_its_successor_starts(world: &World) {
-    let ([a, b], log) = (world.clients().await, Log::default());
+    let [a, b] = world.clients().await;
+    let log = Log::default();
     let _candidates = (stand(world, &a, "a", &log).await, stand(world, &b, "b", &log).await);
     a.faults.set(|call| call.writes_lock().then_some(Fault::Hang));
     assert!(log.reaches(world, "+a -a").await < LEASE);
@@ -121,8 +123,10 @@ async fn a_leader_that_cannot_renew_stops_before_its_successor_starts(world: &Wo
 }
 
 async fn a_clean_exit_stops_the_work_and_then_hands_over_at_once(world: &World) {
-    let ([a, b, c], log) = (world.clients().await, Log::default());
-    let (leader, follower) = (stand(world, &a, "a", &log).await, stand(world, &b, "b", &log).await);
+    let [a, b, c] = world.clients().await;
+    let log = Log::default();
+    let leader = stand(world, &a, "a", &log).await;
+    let follower = stand(world, &b, "b", &log).await;
     let _next = stand(world, &c, "c", &log).await;
     // The follower is told to stop just as its turn comes.
     drop((leader.0, follower.0));
@@ -131,9 +135,10 @@ async fn a_clean_exit_stops_the_work_and_then_hands_over_at_once(world: &World) 
 }
 
 async fn a_failed_resignation_still_stops_the_work(world: &World) {
-    let ([a, b], log) = (world.clients().await, Log::default());
-    let ((stop, _leader), _follower) =
-        (stand(world, &a, "a", &log).await, stand(world, &b, "b", &log).await);
+    let [a, b] = world.clients().await;
+    let log = Log::default();
+    let (stop, _leader) = stand(world, &a, "a", &log).await;
+    let _follower = stand(world, &b, "b", &log).await;
     a.faults.set(|call| Call::writes_lock(call).then_some(Fault::Refuse));
     drop(stop);
     world.settle().await;
@@ -142,7 +147,8 @@ async fn a_failed_resignation_still_stops_the_work(world: &World) {
 }
 
 async fn candidates_stand_again_after_an_outage(world: &World) {
-    let (client, log) = (world.client().await, Log::default());
+    let client = world.client().await;
+    let log = Log::default();
     let _candidate = stand(world, &client, "a", &log).await;
     client.faults.cut_off();
     let other = client.service.election("other");

@@ -109,10 +109,8 @@ async fn a_renewal_that_returns_late_revives_nothing(world: &World) {
 async fn an_expired_waiter_queues_again(world: &World) {
     let [holder, frozen, behind] = world.clients().await;
     let guard = holder.service.lock("l").acquire().await.unwrap();
-    let (first, second) = (
-        queue(world, frozen.service.lock("l")).await,
-        queue(world, behind.service.lock("l")).await,
-    );
+    let first = queue(world, frozen.service.lock("l")).await;
+    let second = queue(world, behind.service.lock("l")).await;
     frozen.faults.set(|_| Some(Fault::Hang));
     world.pass(LEASE + POLL * 2).await;
     guard.release().await.unwrap();
@@ -200,7 +198,8 @@ async fn dead_waiters_together_cost_one_lease(world: &World) {
 }
 
 async fn polling_stands_in_for_lost_notifications(world: &World) {
-    let (holder, poll) = (world.client().await, Duration::from_secs(3));
+    let holder = world.client().await;
+    let poll = Duration::from_secs(3);
     let deaf = world.client_with(|builder| builder.poll_interval(poll)).await;
     deaf.faults.drop_notices(true);
     let guard = holder.service.lock("l").acquire().await.unwrap();

@@ -33,8 +33,9 @@ pub(super) const CASES: Cases = named_async![
 ];
 
 async fn contenders_take_turns_with_rising_tokens(world: &World) {
-    let (clients, inside, tokens) =
-        (world.clients::<3>().await, AtomicUsize::new(0), std::sync::Mutex::new(Vec::new()));
+    let clients = world.clients::<3>().await;
+    let inside = AtomicUsize::new(0);
+    let tokens = std::sync::Mutex::new(Vec::new());
     let contenders = clients.iter().cycle().take(9).map(async |client| {
         for _ in 0..5 {
             let guard = client.service.lock("l").acquire().await.unwrap();
@@ -96,9 +97,10 @@ async fn a_wait_can_time_out_and_leaves_nothing_behind(world: &World) {
 }
 
 async fn an_owner_reenters_and_other_tasks_do_not(world: &World) {
-    let (client, owner) = (world.client().await, Owner::new());
-    let (lock, stranger) =
-        (client.service.lock("l").owner(&owner), client.service.lock("l").owner(&Owner::new()));
+    let client = world.client().await;
+    let owner = Owner::new();
+    let lock = client.service.lock("l").owner(&owner);
+    let stranger = client.service.lock("l").owner(&Owner::new());
     let (first, second) = tokio::join!(lock.acquire(), lock.acquire());
     let guards = [first, second, lock.try_acquire().await].map(Result::unwrap);
     let token = guards[0].token();
@@ -138,7 +140,8 @@ async fn readers_share_and_do_not_overtake_a_writer(world: &World) {
 
 async fn a_semaphore_admits_as_many_as_it_has_permits(world: &World) {
     let [a, b] = world.clients().await.map(|client| client.service.lock("l").permits(2));
-    let (first, second) = (a.acquire().await.unwrap(), b.try_acquire().await.unwrap());
+    let first = a.acquire().await.unwrap();
+    let second = b.try_acquire().await.unwrap();
     assert_fails(a.try_acquire().await, Busy, "has it");
     assert_fails(b.clone().permits(3).acquire().await, Invalid, "in use with 2 permits, not 3");
     let third = queue(world, a).await;

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use lockstead::{
     Environment,
     ErrorKind::{Conflict, Invalid, NotFound, Unavailable},
-    json,
+    OnInUse, json,
     schema::{CollectionSpec, Readiness, State},
 };
 use lockstead_core::seam::Step;
@@ -78,7 +78,8 @@ async fn one_of_a_fleet_does_the_work_and_a_restart_makes_no_management_call(wor
 
 async fn followers_wait_and_one_finishes_for_a_process_that_died(world: &World) {
     world.client().await.collection("first").insert("k", json!({})).await.unwrap();
-    let (doomed, follower) = (world.declaring(MANIFEST).await, world.declaring(MANIFEST).await);
+    let doomed = world.declaring(MANIFEST).await;
+    let follower = world.declaring(MANIFEST).await;
     let (died, mut has_died) = tokio::sync::watch::channel(false);
     // It dies as its first step lands: where builds are deferred, between create and build.
     doomed.faults.set(move |call| {
@@ -190,7 +191,9 @@ async fn a_branch_that_is_opened_while_its_drop_waits_is_kept(world: &World) {
     has_stalled.wait_for(|is_stalled| *is_stalled).await.unwrap();
     let operator = open("main").await.0;
     let dropping = world
-        .start(async move { operator.drop_environment(&"b".parse().unwrap(), false).await })
+        .start(
+            async move { operator.drop_environment(&"b".parse().unwrap(), OnInUse::Refuse).await },
+        )
         .await;
 
     let reopened = open("b").await.0.collection("c").unwrap();
@@ -234,8 +237,10 @@ async fn only_prune_removes_and_only_what_it_was_shown(world: &World) {
 }
 
 async fn shutdown_finishes_pending_storage_and_waits_for_dependents(world: &World) {
-    let (client, witness) = (world.declaring(MANIFEST).await, world.declaring(MANIFEST).await);
-    let (dependent, beers) = (client.store.dependent(), client.collection("beers"));
+    let client = world.declaring(MANIFEST).await;
+    let witness = world.declaring(MANIFEST).await;
+    let dependent = client.store.dependent();
+    let beers = client.collection("beers");
     let _task = world
         .start(async move {
             dependent.stopping().await;
@@ -300,10 +305,14 @@ async fn branches_are_listed_as_typed_and_dropped_only_when_idle(world: &World) 
             .collect()
     };
     assert_eq!(listed().await, [(first.clone(), false, 100), (second.clone(), true, 40)]);
-    assert_fails(operator.drop_environment(&main, true).await, Invalid, "never");
-    assert_fails(operator.drop_environment(&second, false).await, Conflict, "open");
-    operator.drop_environment(&first, false).await.unwrap();
-    assert_fails(operator.drop_environment(&first, false).await, NotFound, "no environment");
+    assert_fails(operator.drop_environment(&main, OnInUse::Drop).await, Invalid, "never");
+    assert_fails(operator.drop_environment(&second, OnInUse::Refuse).await, Conflict, "open");
+    operator.drop_environment(&first, OnInUse::Refuse).await.unwrap();
+    assert_fails(
+        operator.drop_environment(&first, OnInUse::Refuse).await,
+        NotFound,
+        "no environment",
+    );
 
     for (environment, is_kept) in [(&first, false), (&second, true), (&main, true)] {
         let found = body(&open(environment.as_str()).await.0.collection("c").unwrap(), "k").await;

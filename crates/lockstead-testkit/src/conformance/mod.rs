@@ -123,7 +123,8 @@ async fn refuses_unique_index(world: &World, service: &Service) -> bool {
     if world.unique_indexes == UniqueIndexes::Enforced {
         return false;
     }
-    let (backend, namespace) = (world.backend().await, world.namespace());
+    let backend = world.backend().await;
+    let namespace = world.namespace();
     let before = backend.observe(&namespace, None).await.unwrap();
     assert_fails(service.plan().await, ErrorKind::Invalid, "no unique indexes");
     let applied = service.apply(std::time::Duration::from_secs(60), |_| {}).await;

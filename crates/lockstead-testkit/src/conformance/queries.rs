@@ -134,7 +134,8 @@ async fn paging_through_ties_shows_each_row_once_while_others_are_inserted(world
     for name in ["plain", "indexed"] {
         let items = client.collection(name);
         let selection = items.select(items.query().order_by(field("v").desc())).unwrap();
-        let (mut seen, mut cursor) = (Vec::new(), None);
+        let mut seen = Vec::new();
+        let mut cursor = None;
         loop {
             let page = selection.page(97, cursor.as_deref()).await.unwrap();
             seen.extend(page.rows.iter().filter_map(|row| row["n"].as_i64()));
@@ -158,7 +159,8 @@ async fn every_kind_of_read_sees_the_write_before_it(world: &World) {
             "SELECT v FROM indexed WHERE v = $n ORDER BY v",
             &Parameters::new().with("n", n),
         );
-        let (selection, row): (_, Value) = (selection.unwrap(), json!({ "v": n }));
+        let selection = selection.unwrap();
+        let row: Value = json!({ "v": n });
         writer.insert("a", &row).await.unwrap();
         assert_eq!(selection.all().await.unwrap(), std::slice::from_ref(&row));
         writer.insert("b", &row).await.unwrap();

@@ -71,7 +71,8 @@ async fn compare(world: &World, mut generator: Generator) {
     let mut informative = 0;
     for _ in 0..300 {
         let clauses = generator.clauses();
-        let (offset, limit) = (generator.rng.random_range(0..3), generator.rng.random_range(1..12));
+        let offset = generator.rng.random_range(0..3);
+        let limit = generator.rng.random_range(1..12);
         let statement = |name: &str| format!("SELECT META().id FROM {name} {clauses}");
         let expected = reference(&statement("plain"), &documents);
         informative += usize::from(!expected.is_empty() && expected.len() < documents.len());
@@ -89,7 +90,8 @@ async fn compare(world: &World, mut generator: Generator) {
                 "{context} ({offset}, {limit})"
             );
 
-            let (mut paged, mut cursor) = (Vec::new(), None);
+            let mut paged = Vec::new();
+            let mut cursor = None;
             while paged.len() < expected.len().min(3 * limit) {
                 let page = select("").page(limit, cursor.as_deref()).await.unwrap();
                 paged.extend(page.rows);

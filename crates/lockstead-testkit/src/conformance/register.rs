@@ -3,7 +3,7 @@
 use std::{future::poll_fn, task::Poll, time::Duration};
 
 use futures_util::{StreamExt, future::join_all};
-use lockstead_core::seam::{Durability, Notice, Outcome, RecordWrite, Version};
+use lockstead_core::seam::{Durability, Notice, RecordWrite, Version, WriteOutcome};
 use tokio::time::timeout;
 
 use super::Cases;
@@ -30,30 +30,31 @@ fn write(key: &str, expect: Option<Version>, value: &str, notify: &[&str]) -> Re
 }
 
 async fn a_write_applies_only_over_the_version_that_it_expects(world: &World) {
-    let (backend, namespace) = (world.backend().await, world.namespace());
+    let backend = world.backend().await;
+    let namespace = world.namespace();
     let put = async |expect, value| {
         backend.put_record(&namespace, write("k", expect, value, &[])).await.unwrap()
     };
-    let Outcome::Applied(first) = put(None, "one").await else { panic!("the key was free") };
-    assert_eq!(put(None, "again").await, Outcome::Conflict);
+    let WriteOutcome::Applied(first) = put(None, "one").await else { panic!("the key was free") };
+    assert_eq!(put(None, "again").await, WriteOutcome::Conflict);
     assert_eq!(
         backend.delete_record(&namespace, "k", Some(first)).await.unwrap(),
-        Outcome::Applied(())
+        WriteOutcome::Applied(())
     );
-    assert_eq!(put(Some(first), "gone").await, Outcome::Conflict);
+    assert_eq!(put(Some(first), "gone").await, WriteOutcome::Conflict);
 
-    assert_ne!(put(None, "one").await, Outcome::Applied(first));
-    assert_eq!(put(Some(first), "stale").await, Outcome::Conflict);
+    assert_ne!(put(None, "one").await, WriteOutcome::Applied(first));
+    assert_eq!(put(Some(first), "stale").await, WriteOutcome::Conflict);
     assert_eq!(
         backend.delete_record(&namespace, "k", Some(first)).await.unwrap(),
-        Outcome::Conflict
+        WriteOutcome::Conflict
     );
     assert_eq!(backend.get_record(&namespace, "k").await.unwrap().unwrap().value, "one");
 }
 
 async fn one_of_many_racing_writers_wins(world: &World) {
-    let (backends, namespace) =
-        (join_all((0..4).map(|_| world.backend())).await, world.namespace());
+    let backends = join_all((0..4).map(|_| world.backend())).await;
+    let namespace = world.namespace();
     let mut expect = None;
     for _ in 0..5 {
         let race = backends
@@ -62,18 +63,19 @@ async fn one_of_many_racing_writers_wins(world: &World) {
             .take(12)
             .map(|b| b.put_record(&namespace, write("k", expect, "v", &[])));
         let mut outcomes = join_all(race).await;
-        outcomes.retain(|outcome| *outcome != Ok(Outcome::Conflict));
-        let [Ok(Outcome::Applied(version))] = outcomes[..] else { panic!("{outcomes:?}") };
+        outcomes.retain(|outcome| *outcome != Ok(WriteOutcome::Conflict));
+        let [Ok(WriteOutcome::Applied(version))] = outcomes[..] else { panic!("{outcomes:?}") };
         expect = Some(version);
     }
 }
 
 async fn records_are_listed_in_byte_order(world: &World) {
-    let (backend, namespace) = (world.backend().await, world.namespace());
+    let backend = world.backend().await;
+    let namespace = world.namespace();
     for key in ["a/é", "a/b", "a/", "a/B", "a/b\0", "a0", "a/🍺"] {
         assert_ne!(
             backend.put_record(&namespace, write(key, None, "", &[])).await.unwrap(),
-            Outcome::Conflict
+            WriteOutcome::Conflict
         );
     }
     let listed = backend.list_records(&namespace, "a/", "a0", 4).await.unwrap();
@@ -84,7 +86,8 @@ async fn records_are_listed_in_byte_order(world: &World) {
 }
 
 async fn watches_do_not_hold_up_a_close(world: &World) {
-    let (backend, mut listeners) = (world.backend().await, Vec::new());
+    let backend = world.backend().await;
+    let mut listeners = Vec::new();
     for topic in ["a", "b", "c"] {
         let mut notices = backend.watch(&world.namespace(), topic);
         assert!(matches!(notices.next().await, Some(Notice::Missed)));
@@ -94,19 +97,20 @@ async fn watches_do_not_hold_up_a_close(world: &World) {
 }
 
 async fn a_watch_hears_other_processes_on_its_topic(world: &World) {
-    let (listener, writer, namespace) =
-        (world.backend().await, world.backend().await, world.namespace());
+    let listener = world.backend().await;
+    let writer = world.backend().await;
+    let namespace = world.namespace();
     // A watch on a namespace that does not exist yet may report a second miss once it does.
     assert_ne!(
         writer.put_record(&namespace, write("first", None, "", &[])).await.unwrap(),
-        Outcome::Conflict
+        WriteOutcome::Conflict
     );
     let mut notices = listener.watch(&namespace, "mine");
     assert!(matches!(notices.next().await, Some(Notice::Missed)));
     for (key, topics) in [("a", &["theirs"][..]), ("b", &[]), ("c", &["theirs", "mine"])] {
         assert_ne!(
             writer.put_record(&namespace, write(key, None, "v", topics)).await.unwrap(),
-            Outcome::Conflict
+            WriteOutcome::Conflict
         );
     }
     let Some(Notice::Written(record)) = notices.next().await else { panic!("no notice") };
@@ -116,11 +120,12 @@ async fn a_watch_hears_other_processes_on_its_topic(world: &World) {
 async fn a_first_read_that_is_left_or_dropped_at_any_step_holds_up_no_other(world: &World) {
     let namespace = world.namespace();
     let written = world.backend().await.put_record(&namespace, write("k", None, "v", &[])).await;
-    assert_ne!(written.unwrap(), Outcome::Conflict);
+    assert_ne!(written.unwrap(), WriteOutcome::Conflict);
     for is_dropped in [false, true] {
         for steps in 1.. {
             let backend = world.backend().await;
-            let (mut first, mut left) = (backend.get_record(&namespace, "k"), steps);
+            let mut first = backend.get_record(&namespace, "k");
+            let mut left = steps;
             let has_ended = poll_fn(|context| {
                 left -= 1;
                 match first.as_mut().poll(context) {

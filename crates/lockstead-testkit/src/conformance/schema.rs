@@ -111,7 +111,13 @@ async fn an_index_that_cannot_be_built_names_the_value_and_blocks_no_other(world
     let without = world.declaring("services.shop.collections.beers = {}").await.service;
     apply(&without).await.unwrap();
     assert!(
-        without.storage_report().await.unwrap().pieces.iter().all(|piece| piece.state == "ready")
+        without
+            .storage_report()
+            .await
+            .unwrap()
+            .resources
+            .iter()
+            .all(|resource| resource.state == "ready")
     );
 
     beers.delete("b").await.unwrap();
@@ -119,8 +125,8 @@ async fn an_index_that_cannot_be_built_names_the_value_and_blocks_no_other(world
 }
 
 async fn old_and_new_declarations_do_not_undo_each_other(world: &World) {
-    let (old, new) =
-        (world.declaring(BEERS).await, world.declaring(&BEERS.replace("'abv'", "'name'")).await);
+    let old = world.declaring(BEERS).await;
+    let new = world.declaring(&BEERS.replace("'abv'", "'name'")).await;
     apply(&old.service).await.unwrap();
     assert_eq!(apply(&new.service).await.unwrap().len(), 1);
     for client in [old, new] {
@@ -172,7 +178,8 @@ async fn undeclared_names_and_contradictions_are_refused(world: &World) {
 }
 
 async fn each_drop_removes_what_it_names_and_can_be_repeated(world: &World) {
-    let (client, backend) = (world.declaring(BEERS).await, world.backend().await);
+    let client = world.declaring(BEERS).await;
+    let backend = world.backend().await;
     let elsewhere = format!("{}/kept", world.namespace().environment).parse().unwrap();
     let elsewhere = world.client_with(|builder| builder.environment(elsewhere)).await;
     for client in [&client, &elsewhere] {
@@ -185,8 +192,8 @@ async fn each_drop_removes_what_it_names_and_can_be_repeated(world: &World) {
             backend.apply(&world.namespace(), &step).await.unwrap();
         }
     };
-    let (beers, porters) =
-        (|| "beers".parse().unwrap(), "SELECT style FROM beers WHERE style = 'Porter'");
+    let porters = "SELECT style FROM beers WHERE style = 'Porter'";
+    let beers = || "beers".parse().unwrap();
 
     take_twice(Step::DropIndex(beers(), "by_style".into())).await;
     assert_eq!(states(&client.service).await, [State::Ready, State::Missing]);

@@ -116,8 +116,8 @@ async fn opposite_transfers_neither_deadlock_nor_lose_money(world: &World) {
 
 async fn a_fence_that_is_given_inside_a_transaction_counts(world: &World) {
     let client = world.client().await;
-    let (accounts, guard) =
-        (client.collection("accounts"), client.service.lock("l").acquire().await.unwrap());
+    let accounts = client.collection("accounts");
+    let guard = client.service.lock("l").acquire().await.unwrap();
     let fenced = accounts.fenced(&guard);
     let put = |n: i64| {
         let fenced = fenced.clone();

@@ -51,8 +51,8 @@ async fn every_key_and_bson_type_survives_export_and_import(world: &World) {
     ];
     let client = world.client().await;
     for (name, on_conflict) in [("inserted", OnConflict::Fail), ("replaced", OnConflict::Replace)] {
-        let (collection, reversed) =
-            (client.collection(name), lines.iter().rev().copied().collect::<String>());
+        let collection = client.collection(name);
+        let reversed = lines.iter().rev().copied().collect::<String>();
         assert_eq!(
             import_with(&collection, &reversed, None, on_conflict).await.unwrap(),
             counts(8, 0, 0)
@@ -96,7 +96,8 @@ async fn a_broken_file_stores_its_good_start_and_a_rerun_finishes(world: &World)
 
 async fn a_rerun_finishes_after_a_lost_reply(world: &World) {
     let client = world.client().await;
-    let (items, file) = (client.collection("items"), numbered(10_100).join("\n"));
+    let items = client.collection("items");
+    let file = numbered(10_100).join("\n");
     client.faults.once(|call| *call == Call::WriteDocuments, Fault::LoseReply);
     let failure = import(&items, &file).await.unwrap_err();
     assert_eq!(

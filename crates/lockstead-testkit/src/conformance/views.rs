@@ -86,7 +86,8 @@ async fn a_unique_index_covers_all_of_its_type_and_no_other(world: &World) {
     if refuses_unique_index(world, &client.service).await {
         return;
     }
-    let (beers, legacy) = (client.collection("beers"), client.collection("legacy"));
+    let beers = client.collection("beers");
+    let legacy = client.collection("legacy");
     assert_fails(beers.insert("new", json!({"name": "b"})).await, Duplicate, r#"{ name: "b" }"#);
     beers.upsert("alias", json!({"name": "b"})).await.unwrap();
     for key in ["first", "second"] {

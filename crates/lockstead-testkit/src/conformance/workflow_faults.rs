@@ -55,9 +55,11 @@ async fn a_paused_worker_is_deposed_once_and_its_result_and_writes_are_refused(w
     items.upsert("k", json!({ "by": "old" })).await.unwrap();
     paused.faults.cut_off();
 
-    let (starts, key) = (Arc::new(AtomicUsize::new(0)), old.idempotency_key.clone());
+    let starts = Arc::new(AtomicUsize::new(0));
+    let key = old.idempotency_key.clone();
     let recoverer = |client| {
-        let (starts, old) = (Arc::clone(&starts), old.clone());
+        let starts = Arc::clone(&starts);
+        let old = old.clone();
         work(world, client, move |attempt: Attempt| {
             starts.fetch_add(1, Relaxed);
             std::future::ready(Ok(json!([attempt.idempotency_key, old.remaining().is_zero()])))
@@ -100,7 +102,8 @@ async fn a_task_that_is_not_idempotent_is_never_started_again_unasked(world: &Wo
 async fn a_task_that_kills_its_worker_is_parked_at_the_limit(world: &World) {
     let operator = world.client().await.service.workflows();
     let run = operator.submit(&Graph::new([task("poison")])).await.unwrap();
-    let claimant = lockstead::workflow::Claimant { lease: Duration::from_secs(2), ..claimant() };
+    let claimant =
+        lockstead::workflow::ClaimOptions { lease: Duration::from_secs(2), ..claimant() };
     for attempt in 1..=4 {
         let victim = world.client().await;
         let claimed =
@@ -117,10 +120,11 @@ async fn a_task_that_kills_its_worker_is_parked_at_the_limit(world: &World) {
 }
 
 async fn a_deleted_or_corrupt_run_is_reported_and_holds_up_no_other(world: &World) {
-    let (client, backend, namespace) =
-        (world.client().await, world.backend().await, world.namespace());
-    let (workflows, graph) =
-        (client.service.workflows(), Graph::new([task("a"), task("b").after(["a"])]));
+    let client = world.client().await;
+    let backend = world.backend().await;
+    let namespace = world.namespace();
+    let workflows = client.service.workflows();
+    let graph = Graph::new([task("a"), task("b").after(["a"])]);
     client.faults.drop_notices(true);
     workflows.submit_as("corrupt state", &graph).await.unwrap();
     let fenced = client.collection("items").fenced(claim(&workflows).await.unwrap());
@@ -134,7 +138,8 @@ async fn a_deleted_or_corrupt_run_is_reported_and_holds_up_no_other(world: &Worl
         if is_state_of("deleted") {
             let _ = backend.delete_record(&namespace, &record.key, None).await.unwrap();
         } else if is_state_of("corrupt state") || record.key.ends_with("corrupt graph") {
-            let (expect, value) = (Some(record.version), "{\"format\": 1".into());
+            let expect = Some(record.version);
+            let value = "{\"format\": 1".into();
             let write = RecordWrite {
                 key: record.key,
                 expect,
@@ -195,7 +200,8 @@ async fn runs_end_although_the_store_goes_away_during_recovery(world: &World) {
 }
 
 async fn a_lost_reply_at_any_write_starts_and_records_nothing_twice(world: &World) {
-    let (client, starts) = (world.client().await, Arc::new(AtomicUsize::new(0)));
+    let client = world.client().await;
+    let starts = Arc::new(AtomicUsize::new(0));
     let counted = Arc::clone(&starts);
     let _worker =
         work(world, &client, move |_| std::future::ready(Ok(json!(counted.fetch_add(1, Relaxed)))))
@@ -239,7 +245,8 @@ async fn a_claim_that_nobody_waits_for_is_given_back(world: &World) {
 
 async fn a_run_can_be_claimed_at_once_although_its_notice_came_before_the_reply(world: &World) {
     let [client, other] = world.clients().await;
-    let (workflows, graph) = (client.service.workflows(), Graph::new([task("a")]));
+    let workflows = client.service.workflows();
+    let graph = Graph::new([task("a")]);
     assert!(claim(&workflows).await.is_none());
     // Time stands still, so hearing of this run shows that the watch is open.
     other.service.workflows().submit(&graph).await.unwrap();
@@ -265,7 +272,8 @@ async fn a_run_can_be_claimed_at_once_although_its_notice_came_before_the_reply(
 
 async fn a_worker_that_thaws_leaves_a_healthy_ones_fence_alone(world: &World) {
     let [healthy, frozen] = world.clients().await;
-    let (workflows, thawed) = (healthy.service.workflows(), frozen.service.workflows());
+    let workflows = healthy.service.workflows();
+    let thawed = frozen.service.workflows();
     workflows.submit(&Graph::new([task("a"), task("b")])).await.unwrap();
     let attempt = claim(&workflows).await.unwrap();
     let items = healthy.collection("items").fenced(&attempt);
@@ -289,8 +297,8 @@ async fn wall_clocks_depose_nobody(world: &World) {
     fast.clock.wall.set_skew(600);
     slow.clock.wall.set_skew(-600);
     let graph = Graph::new([task("a").with(|task| task.timeout = Some(4 * LEASE))]);
-    let (run, workflows) =
-        (fast.service.workflows().submit(&graph).await.unwrap(), slow.service.workflows());
+    let run = fast.service.workflows().submit(&graph).await.unwrap();
+    let workflows = slow.service.workflows();
     let attempt = claim(&workflows).await.unwrap();
     let _rival = work(world, &fast, async |_| Ok(json!("rival"))).await;
     for _ in 0..4 {
@@ -304,7 +312,8 @@ async fn wall_clocks_depose_nobody(world: &World) {
 }
 
 async fn claiming_reads_nothing_of_runs_that_have_ended(world: &World) {
-    let (workflows, graph) = (world.client().await.service.workflows(), Graph::new([task("a")]));
+    let workflows = world.client().await.service.workflows();
+    let graph = Graph::new([task("a")]);
     let mut costs = Vec::new();
     for ended in [1, 150] {
         for _ in 0..ended {
@@ -312,7 +321,8 @@ async fn claiming_reads_nothing_of_runs_that_have_ended(world: &World) {
         }
         workflows.submit(&graph).await.unwrap();
         world.settle().await;
-        let (worker, calls) = (world.client().await, Arc::new(AtomicUsize::new(0)));
+        let worker = world.client().await;
+        let calls = Arc::new(AtomicUsize::new(0));
         let counted = Arc::clone(&calls);
         worker.faults.set(move |call| {
             // Whatever listed the definitions would pay for each.

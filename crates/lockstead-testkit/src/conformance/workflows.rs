@@ -8,10 +8,10 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt};
 use lockstead::{
     ErrorKind::{Conflict, Invalid, LockLost, NotFound},
-    Result, Store, Value, json,
+    OnExistingData, Result, Store, Value, json,
     lock::DEFAULT_LEASE,
     workflow::{
-        Attempt, Claimant, Consequence, Event, Failure, Graph, MAX_RESULT_BYTES, MAX_TASKS,
+        Attempt, ClaimOptions, Consequence, Event, Failure, Graph, MAX_RESULT_BYTES, MAX_TASKS,
         OnFailure, Run, RunState, RunStatus, Task, Workflows,
     },
 };
@@ -48,8 +48,8 @@ pub(super) fn task(id: &str) -> Task {
     Task::new(id, "t")
 }
 
-pub(super) fn claimant() -> Claimant {
-    Claimant { kind: "t".into(), name: "worker".into(), lease: DEFAULT_LEASE }
+pub(super) fn claimant() -> ClaimOptions {
+    ClaimOptions { kind: "t".into(), name: "worker".into(), lease: DEFAULT_LEASE }
 }
 
 /// The next task, if there is one without time passing.
@@ -150,7 +150,7 @@ async fn a_result_that_was_refused_does_not_stand_in_for_the_next(world: &World)
     let client = world.client().await;
     let workflows = client.service.workflows();
     let run = workflows.submit(&Graph::new([task("a")])).await.unwrap();
-    let patient = Claimant { lease: 10 * DEFAULT_LEASE, ..claimant() };
+    let patient = ClaimOptions { lease: 10 * DEFAULT_LEASE, ..claimant() };
     let attempt = workflows.claim(&patient, Duration::ZERO).await.unwrap().unwrap();
     // As at a run's limit, the result's own record is written and the run does not take it.
     let is_runs = |call: &Call| matches!(call, Call::WriteRecord(key) if key.contains("live"));
@@ -177,12 +177,13 @@ async fn tasks_go_by_version_priority_and_delay(world: &World) {
     assert!(claim(&workflows).await.is_none());
     let (late, waited) = world.until(workflows.claim(&claimant(), Duration::MAX)).await;
     assert_eq!((&*late.unwrap().unwrap().id, waited), ("late", 10 * SECOND));
-    let newer = Claimant { kind: ("t", "2").into(), ..claimant() };
+    let newer = ClaimOptions { kind: ("t", "2").into(), ..claimant() };
     assert_eq!(workflows.claim(&newer, Duration::ZERO).await.unwrap().unwrap().id, "v2");
 }
 
 async fn a_failing_task_is_retried_with_backoff_and_then_stops_the_run(world: &World) {
-    let (client, keys) = (world.client().await, Arc::new(Mutex::new(Vec::new())));
+    let client = world.client().await;
+    let keys = Arc::new(Mutex::new(Vec::new()));
     let seen = Arc::clone(&keys);
     let _worker = work(world, &client, move |attempt| {
         seen.lock().unwrap().push(attempt.idempotency_key.clone());
@@ -236,7 +237,8 @@ async fn an_attempt_that_takes_too_long_is_dropped(world: &World) {
     let slow =
         Graph::new([task("a").with(|task| (task.timeout, task.retries) = (Some(40 * SECOND), 0))]);
     // Renewing does not help a worker that keeps no timer of its own.
-    let (run, attempt) = (workflows.submit(&slow).await.unwrap(), claim(&workflows).await.unwrap());
+    let run = workflows.submit(&slow).await.unwrap();
+    let attempt = claim(&workflows).await.unwrap();
     let mut promised = Vec::new();
     while let Ok(valid_for) = workflows.heartbeat(attempt.fence(), None).await {
         promised.push(valid_for.as_secs());
@@ -281,7 +283,8 @@ async fn cancelling_stops_workers_and_refuses_their_writes(world: &World) {
 async fn a_task_waits_for_its_sub_run_through_a_retry_and_a_cancellation(world: &World) {
     let workflows = world.client().await.service.workflows();
     let run = workflows.submit(&Graph::new([task("a"), task("b").after(["a"])])).await.unwrap();
-    let (parent, inner) = (claim(&workflows).await.unwrap(), Graph::new([task("inner")]));
+    let parent = claim(&workflows).await.unwrap();
+    let inner = Graph::new([task("inner")]);
     let sub_run = parent.start_sub_run(&inner).await.unwrap();
     assert_eq!(parent.start_sub_run(&inner).await.unwrap().id(), sub_run.id());
     succeed(&workflows, &parent, json!("started")).await;
@@ -307,7 +310,8 @@ async fn a_task_waits_for_its_sub_run_through_a_retry_and_a_cancellation(world: 
 async fn sub_runs_of_failed_attempts_are_not_awaited_and_end_with_their_parent(world: &World) {
     let workflows = world.client().await.service.workflows();
     let graph = Graph::new([task("a").with(|task| task.backoff = Duration::ZERO)]);
-    let (run, first) = (workflows.submit(&graph).await.unwrap(), claim(&workflows).await.unwrap());
+    let run = workflows.submit(&graph).await.unwrap();
+    let first = claim(&workflows).await.unwrap();
     let stray = first.start_sub_run(&Graph::new([Task::new("first", "other")])).await.unwrap();
     workflows.complete(first.fence(), Err("no luck".into())).await.unwrap();
 
@@ -345,9 +349,11 @@ async fn events_tell_the_story_of_a_run(world: &World) {
 }
 
 async fn a_worker_keeps_to_its_concurrency_and_drains(world: &World) {
-    let (client, gate) = (world.client().await, Arc::new(tokio::sync::Semaphore::new(0)));
+    let client = world.client().await;
+    let gate = Arc::new(tokio::sync::Semaphore::new(0));
     let graph = Graph::new((0..6).map(|n| task(&n.to_string())));
-    let (run, open) = (client.service.workflows().submit(&graph).await.unwrap(), Arc::clone(&gate));
+    let run = client.service.workflows().submit(&graph).await.unwrap();
+    let open = Arc::clone(&gate);
     let worker = work(world, &client, move |_| {
         let gate = Arc::clone(&gate);
         async move { Ok(json!(gate.acquire().await.is_ok())) }
@@ -369,8 +375,8 @@ async fn a_worker_keeps_to_its_concurrency_and_drains(world: &World) {
 
 async fn runs_are_listed_apart_from_other_services_and_cleaned_up(world: &World) {
     let client = world.client().await;
-    let (workflows, other) =
-        (client.service.workflows(), client.store.service("other").unwrap().workflows());
+    let workflows = client.service.workflows();
+    let other = client.store.service("other").unwrap().workflows();
     for (id, keep) in [("brief", 60), ("kept", 3600)] {
         let mut graph = Graph::new([task("a")]);
         graph.keep = keep * SECOND;
@@ -417,13 +423,13 @@ async fn a_run_of_a_thousand_tasks_finishes(world: &World) {
 }
 
 async fn a_copy_carries_runs_and_none_of_their_claims(world: &World) {
-    let (file, target) =
-        (Store::open("memory:").await.unwrap().service("shop").unwrap(), world.client().await);
+    let file = Store::open("memory:").await.unwrap().service("shop").unwrap();
+    let target = world.client().await;
     let before = file.workflows();
     before.submit_as("r", &Graph::new([task("a"), task("b").after(["a"])])).await.unwrap();
     succeed(&before, &claim(&before).await.unwrap(), json!("x".repeat(1000))).await;
     let old = claim(&before).await.unwrap();
-    file.copy_to(&target.service, false, |_| {}).await.unwrap();
+    file.copy_to(&target.service, OnExistingData::Refuse, |_| {}).await.unwrap();
 
     let after = target.service.workflows();
     let (new, waited) = world.until(after.claim(&claimant(), Duration::MAX)).await;

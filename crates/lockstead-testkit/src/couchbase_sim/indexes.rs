@@ -205,8 +205,8 @@ impl Cluster {
     /// The rows of `system:indexes`.
     pub(super) fn index_catalog(&self, user: &str) -> Vec<Value> {
         let row = |([bucket, scope, collection], index): (&[String; 3], &Index)| {
-            let ((state, _, _, message), is_nested) =
-                (index.standing(), scope != DEFAULT || collection != DEFAULT);
+            let (state, _, _, message) = index.standing();
+            let is_nested = scope != DEFAULT || collection != DEFAULT;
             let mut row = json!({
                 "name": index.name, "using": "gsi", "namespace_id": "default", "state": state, "message": message,
                 "bucket_id": is_nested.then_some(bucket), "scope_id": is_nested.then_some(scope),

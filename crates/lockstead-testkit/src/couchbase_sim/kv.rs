@@ -141,7 +141,8 @@ pub(super) async fn serve(
     stream: Box<dyn Stream>,
     is_secure: bool,
 ) -> Option<()> {
-    let (mut stream, mut out) = (BufReader::new(stream), Vec::new());
+    let mut stream = BufReader::new(stream);
+    let mut out = Vec::new();
     let mut session = Session { is_secure, ..Session::default() };
     loop {
         let mut head = [0; 24];
@@ -185,8 +186,8 @@ impl Session {
                 self.log_in(cluster, text(request.key)?, text(request.value)?).ok_or(LOGIN_REFUSED)
             }
             SELECT_BUCKET => {
-                let (user, name) =
-                    (self.user.as_ref().ok_or(NO_ACCESS)?, text(request.key)?.to_owned());
+                let user = self.user.as_ref().ok_or(NO_ACCESS)?;
+                let name = text(request.key)?.to_owned();
                 if !cluster.buckets.contains_key(&name)
                     || !cluster.shows(user, std::slice::from_ref(&name))
                 {
@@ -278,8 +279,9 @@ fn read(collection: &Collection, id: &str, request: &Request<'_>) -> Result<Resp
             ..value(&*item.bytes)
         });
     }
-    let (mut response, mut specs, mut has_read_body) =
-        (Response { cas: item.cas, ..Response::default() }, request.value, false);
+    let mut response = Response { cas: item.cas, ..Response::default() };
+    let mut specs = request.value;
+    let mut has_read_body = false;
     while let Some(([opcode, flags, size @ ..], rest)) = specs.split_first_chunk::<4>() {
         let (path, rest) = rest.split_at_checked(number(size) as usize).ok_or(INVALID)?;
         let (status, found) = match (*opcode, flags, path) {
@@ -296,7 +298,8 @@ fn read(collection: &Collection, id: &str, request: &Request<'_>) -> Result<Resp
         response.value.extend(
             [&status.to_be_bytes()[..], &(found.len() as u32).to_be_bytes(), found].concat(),
         );
-        (specs, has_read_body) = (rest, *opcode == GET);
+        specs = rest;
+        has_read_body = *opcode == GET;
     }
     Ok(response)
 }
@@ -317,7 +320,8 @@ fn write(
             return Err(DURABILITY_IMPOSSIBLE);
         }
     }
-    let (cas, bucket_ttl) = (cluster.next_cas(), cluster.buckets[&path[0]].max_ttl);
+    let cas = cluster.next_cas();
+    let bucket_ttl = cluster.buckets[&path[0]].max_ttl;
     let collection = cluster.collections.get_mut(path).unwrap();
     let current = collection.get(id);
     match (request.opcode, current) {

@@ -75,7 +75,8 @@ impl Cluster {
     }
 
     fn route(&mut self, call: &Call, parts: &[&str], form: &Form) -> Result<Reply, Reply> {
-        let (user, method) = (&*call.user, &*call.method);
+        let user = &*call.user;
+        let method = &*call.method;
         if (method != "GET" || parts.first() == Some(&"settings")) && !self.is_administrator(user) {
             return Err(forbidden());
         }
@@ -119,8 +120,8 @@ impl Cluster {
             &["name", "bucketType", "storageBackend", "ramQuotaMB", "replicaNumber", "maxTTL"],
         )?;
         let name = name(form, 100, "_.%-", &['.'])?;
-        let (ram_mb, replicas) =
-            (number(form, "ramQuotaMB", 0)?, number(form, "replicaNumber", 1)?);
+        let ram_mb = number(form, "ramQuotaMB", 0)?;
+        let replicas = number(form, "replicaNumber", 1)?;
         let used: u64 = self.buckets.values().map(|bucket| bucket.ram_mb).sum();
         if self.buckets.contains_key(&name) {
             return Err(refusal(400, "a bucket with that name already exists"));
@@ -204,7 +205,8 @@ impl Cluster {
                 {
                     return Err(refusal(400, "the cluster has its maximum number of collections"));
                 }
-                let (max_ttl, lag) = (number(form, "maxTTL", 0)?, [self.faults.manifest_lag; 2]);
+                let max_ttl = number(form, "maxTTL", 0)?;
+                let lag = [self.faults.manifest_lag; 2];
                 self.collections.insert(
                     path,
                     Collection { id: self.serial, max_ttl, lag, ..Collection::default() },

@@ -90,7 +90,8 @@ impl Simulator {
 
     /// The store's URL with TLS, for the administrator. Its last option names the authority to trust.
     pub fn secure_url(&self) -> String {
-        let (ports, ca) = (self.shared.cluster().ports[1], self.authority.path().display());
+        let ports = self.shared.cluster().ports[1];
+        let ca = self.authority.path().display();
         format!(
             "couchbases://{ADMINISTRATOR}@127.0.0.1:{}?management_port={}&ca={ca}",
             ports.kv, ports.management[0]

@@ -43,8 +43,8 @@ impl Exchange {
             password.as_bytes(),
             &mut salted,
         );
-        let (transcript, key) =
-            (format!("{},{},{last}", self.first, self.challenge), sign(&salted, "Client Key"));
+        let transcript = format!("{},{},{last}", self.first, self.challenge);
+        let key = sign(&salted, "Client Key");
         let signature = sign(digest::digest(&digest::SHA512, &key).as_ref(), &transcript);
         let expected: Vec<_> = key.iter().zip(signature).map(|(a, b)| a ^ b).collect();
         (BASE64.decode(proof).ok()? == expected).then(|| {

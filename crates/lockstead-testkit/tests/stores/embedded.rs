@@ -96,7 +96,8 @@ async fn a_missing_folder_is_named(path: &Path) {
 }
 
 async fn after_a_shutdown_the_file_alone_holds_every_commit(path: &Path) {
-    let (store, copy) = (open(path).await.unwrap(), path.with_file_name("copy.db"));
+    let store = open(path).await.unwrap();
+    let copy = path.with_file_name("copy.db");
     let items = |store: &Store| store.service("s").unwrap().collection("c").unwrap();
     items(&store).insert("k", json!({})).await.unwrap();
     // As when connections close at the same moment, none of the store's finds itself the last.
@@ -116,7 +117,8 @@ fn transactions_in_log(path: &Path) -> usize {
 async fn commits_that_wait_together_share_a_transaction_and_block_no_task(path: &Path) {
     let items = open(path).await.unwrap().service("s").unwrap().collection("c").unwrap();
     items.insert("first", json!({})).await.unwrap();
-    let (before, rival) = (transactions_in_log(path), Connection::open(path).unwrap());
+    let before = transactions_in_log(path);
+    let rival = Connection::open(path).unwrap();
     rival.execute_batch("BEGIN IMMEDIATE").unwrap();
 
     let writes = join_all((0..100).map(|key| items.insert(key % 99, json!({}))));

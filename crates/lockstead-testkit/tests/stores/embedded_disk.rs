@@ -11,7 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, future::LocalBoxFuture};
 use lockstead::{
     Collection,
     ErrorKind::{Closed, Invalid},
-    Store, json,
+    OnExistingData, Store, json,
     replica::{FileTransport, Follower},
     workflow::{Attempt, Failure, Graph, Task},
 };
@@ -156,7 +156,8 @@ async fn assert_log_stays_short(path: &Path, items: &Collection, mut meanwhile: 
 }
 
 async fn a_paused_scan_keeps_its_snapshot_and_lets_the_log_start_over(path: &Path) {
-    let ((_store, items), (_exporter, exported)) = (open(path).await, open(path).await);
+    let (_store, items) = open(path).await;
+    let (_exporter, exported) = open(path).await;
     fill(&items, 3000).await;
     let before = export(&items).await;
     let mut paused = exported.export().await.unwrap();
@@ -237,10 +238,11 @@ async fn new_files_are_private_and_copies_no_more_open_than_their_source(path: &
                 let follower = Follower::new(&target, FileTransport::new(path).unwrap()).unwrap();
                 follower.catch_up().await.unwrap();
             }
-            "restored" => drop(target.restore(&backup, false).await.unwrap()),
+            "restored" => drop(target.restore(&backup, OnExistingData::Refuse).await.unwrap()),
             _ => {
-                let (source, target) = (store.service("s").unwrap(), target.service("s").unwrap());
-                source.copy_to(&target, false, |_| {}).await.unwrap();
+                let source = store.service("s").unwrap();
+                let target = target.service("s").unwrap();
+                source.copy_to(&target, OnExistingData::Refuse, |_| {}).await.unwrap();
             }
         }
         let modes = ["", "-wal", "-shm"].map(|suffix| mode(&beside(&target_path, suffix)));

@@ -4,10 +4,10 @@ use std::{fs, path::PathBuf, time::Duration};
 
 use lockstead::{
     ErrorKind::{Denied, Duplicate, LockLost},
-    Service, Store, Value, json,
+    OnExistingData, Service, Store, Value, json,
     lock::Fence,
     query::{Parameters, field},
-    workflow::{Claimant, RunState},
+    workflow::{ClaimOptions, RunState},
 };
 use lockstead_testkit::{
     conformance::{assert_fails, body, export, rows},
@@ -77,7 +77,7 @@ async fn restores_whole(fixtures: Fixtures) {
     fs::copy(fixtures.path("backup.db"), &backup).unwrap();
     let file = folder.path().join("restored.db");
     let store = Store::open(file.to_str().unwrap()).await.unwrap();
-    store.restore(&backup, false).await.unwrap();
+    store.restore(&backup, OnExistingData::Refuse).await.unwrap();
     store.shutdown().await.unwrap();
 
     let service = has_everything_but_grants(file.to_str().unwrap(), Enforced).await;
@@ -149,7 +149,7 @@ async fn has_the_runs(service: &Service) {
     let live = workflows.run("live");
     assert_eq!(live.status().await.unwrap().state, RunState::Running);
     let claimant =
-        Claimant { kind: "pour".into(), name: "test".into(), lease: Duration::from_secs(60) };
+        ClaimOptions { kind: "pour".into(), name: "test".into(), lease: Duration::from_secs(60) };
     let attempt = workflows.claim(&claimant, Duration::MAX).await.unwrap().unwrap();
     assert_eq!(attempt.results["brew"], brewed);
     workflows.complete(attempt.fence(), Ok(json!("poured"))).await.unwrap();

@@ -73,7 +73,8 @@ pub fn add(suite: &mut Suite) {
 }
 
 async fn a_leader_that_cannot_renew_stops_before_its_successor_starts(arena: &Arena<'_>) {
-    let (a, b) = (arena.stand("a").await, arena.stand("b").await);
+    let a = arena.stand("a").await;
+    let b = arena.stand("b").await;
     arena.pass(LEASE * 2).await;
     assert_eq!(arena.log(), "+a");
     a.link.set(Faults { read: Some(Fault::Hang), write: Some(Fault::Hang), watch: None });
@@ -99,7 +100,8 @@ async fn the_deadline_counts_from_when_a_renewal_was_sent(arena: &Arena<'_>) {
 }
 
 async fn a_leader_outlasts_lost_replies_and_one_hung_renewal(arena: &Arena<'_>) {
-    let (a, _b) = (arena.stand("a").await, arena.stand("b").await);
+    let a = arena.stand("a").await;
+    let _b = arena.stand("b").await;
     for fault in [Fault::LoseReply, Fault::Hang] {
         a.link.fail_writes(fault);
         arena.pass(RETRY).await;
@@ -118,7 +120,8 @@ async fn an_ousted_leader_stops_and_leaves_its_successor_alone(arena: &Arena<'_>
 }
 
 async fn a_follower_that_is_stopped_never_starts(arena: &Arena<'_>) {
-    let (mut a, mut b) = (arena.stand("a").await, arena.stand("b").await);
+    let mut a = arena.stand("a").await;
+    let mut b = arena.stand("b").await;
     // It is told to stop when it has won, and has not heard so yet.
     b.link.fail_writes(Fault::DelayReply);
     a.stop().await;
@@ -130,7 +133,8 @@ async fn a_follower_that_is_stopped_never_starts(arena: &Arena<'_>) {
 }
 
 async fn a_failed_release_still_stops_the_work(arena: &Arena<'_>) {
-    let (mut a, _b) = (arena.stand("a").await, arena.stand("b").await);
+    let mut a = arena.stand("a").await;
+    let _b = arena.stand("b").await;
     a.link.fail_writes(Fault::Refuse(503));
     a.stop().await;
     assert_eq!(arena.log(), "+a -a");
@@ -138,7 +142,8 @@ async fn a_failed_release_still_stops_the_work(arena: &Arena<'_>) {
 }
 
 async fn a_clean_exit_hands_over_without_time_passing(arena: &Arena<'_>) {
-    let (mut a, _b) = (arena.stand("a").await, arena.stand("b").await);
+    let mut a = arena.stand("a").await;
+    let _b = arena.stand("b").await;
     a.stop().await;
     until(async || arena.log() == "+a -a +b").await;
     assert_eq!(arena.lease().await["spec"]["leaseTransitions"], 1);
@@ -146,13 +151,15 @@ async fn a_clean_exit_hands_over_without_time_passing(arena: &Arena<'_>) {
 
 async fn without_a_watch_a_handover_takes_one_retry(arena: &Arena<'_>) {
     let arena = Arena::new(arena.server, &["get", "create", "update"]).await;
-    let (mut a, _b) = (arena.stand("a").await, arena.stand("b").await);
+    let mut a = arena.stand("a").await;
+    let _b = arena.stand("b").await;
     a.stop().await;
     assert_eq!(arena.pass_until("+a -a +b").await, RETRY);
 }
 
 async fn candidates_stand_again_after_an_outage(arena: &Arena<'_>) {
-    let (a, down) = (arena.stand("a").await, Some(Fault::Refuse(503)));
+    let a = arena.stand("a").await;
+    let down = Some(Fault::Refuse(503));
     a.link.set(Faults { read: down, write: down, watch: down });
     arena.pass(LEASE * 5).await;
     until(async || a.election.health().is_err()).await;
@@ -174,7 +181,8 @@ async fn records_are_whole_and_keep_what_others_put_there(arena: &Arena<'_>) {
         })
     };
     let a = arena.candidate("a").await;
-    let (leadership, holder) = (a.election.campaign().await.unwrap(), a.seat.identity());
+    let leadership = a.election.campaign().await.unwrap();
+    let holder = a.seat.identity();
     assert_eq!(arena.lease().await["spec"], spec(holder, 15, "00.000000", "00.000000"));
     let theirs = json!({ "team": "data" });
     arena.patch(json!({ "metadata": { "labels": theirs, "annotations": theirs } })).await;
@@ -188,7 +196,8 @@ async fn records_are_whole_and_keep_what_others_put_there(arena: &Arena<'_>) {
 }
 
 async fn a_wrong_wall_clock_deposes_nobody(arena: &Arena<'_>) {
-    let (a, b) = (arena.stand("a").await, arena.stand("b").await);
+    let a = arena.stand("a").await;
+    let b = arena.stand("b").await;
     a.clock.wall.set_skew(-3600);
     b.clock.wall.set_skew(3600);
     arena.pass(LEASE * 3).await;
@@ -196,14 +205,16 @@ async fn a_wrong_wall_clock_deposes_nobody(arena: &Arena<'_>) {
 }
 
 async fn deleting_the_lease_makes_no_second_leader(arena: &Arena<'_>) {
-    let (a, _b) = (arena.stand("a").await, arena.stand("b").await);
+    let a = arena.stand("a").await;
+    let _b = arena.stand("b").await;
     arena.leases.delete(NAME, &Default::default()).await.unwrap();
     arena.pass(LEASE * 2).await;
     assert_eq!((arena.log().as_str(), arena.holder().await.as_str()), ("+a", a.seat.identity()));
 }
 
 async fn a_campaign_that_is_dropped_leaves_no_orphan(arena: &Arena<'_>) {
-    let (a, delay) = (arena.candidate("a").await, Some(Fault::DelayReply));
+    let a = arena.candidate("a").await;
+    let delay = Some(Fault::DelayReply);
     // During the read, during the claim, and with the win not yet collected.
     for (read, write, is_claimed) in [(delay, None, false), (None, delay, true), (None, None, true)]
     {
@@ -232,7 +243,8 @@ async fn a_claim_whose_reply_is_lost_leaves_no_orphan(arena: &Arena<'_>) {
 async fn clones_of_a_candidate_never_lead_together(arena: &Arena<'_>) {
     let (a, namesake) = (arena.candidate("a").await, arena.candidate("a").await);
     assert_ne!(a.seat.identity(), namesake.seat.identity());
-    let (first, clone) = (a.seat.campaign().await.unwrap(), a.seat.clone());
+    let first = a.seat.campaign().await.unwrap();
+    let clone = a.seat.clone();
     let second = tokio::spawn(async move { clone.campaign().await.unwrap() });
     arena.pass(LEASE * 2).await;
     assert!(!second.is_finished());
@@ -242,7 +254,8 @@ async fn clones_of_a_candidate_never_lead_together(arena: &Arena<'_>) {
 
 async fn lasting_refusals_show_in_health_and_then_end_the_campaign(arena: &Arena<'_>) {
     let read_only = Arena::new(arena.server, &["get", "watch"]).await;
-    let (forbidden, rejected) = (read_only.candidate("a").await, arena.candidate("a").await);
+    let forbidden = read_only.candidate("a").await;
+    let rejected = arena.candidate("a").await;
     rejected.link.fail_writes(Fault::Refuse(400));
     let admin = arena.server.client(ADMIN).await;
     let homeless = KubeLease::builder(NAME).namespace("absent").clock(rejected.clock.clone());
@@ -265,7 +278,8 @@ async fn lasting_refusals_show_in_health_and_then_end_the_campaign(arena: &Arena
 }
 
 async fn a_brief_refusal_ends_no_candidate(arena: &Arena<'_>) {
-    let (mut a, b) = (arena.stand("a").await, arena.stand("b").await);
+    let mut a = arena.stand("a").await;
+    let b = arena.stand("b").await;
     let refusal = Some(Fault::Refuse(403));
     for candidate in [&a, &b] {
         candidate.link.set(Faults { read: refusal, write: refusal, watch: refusal });
@@ -315,7 +329,8 @@ async fn the_store_refuses_a_deposed_leaders_writes(arena: &Arena<'_>) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("store.db");
     let open = async || Store::open(path.to_str().unwrap()).await.unwrap().service("shop").unwrap();
-    let (old, new) = (open().await, open().await);
+    let old = open().await;
+    let new = open().await;
     // No time passes for this one, as for a process that is paused.
     let paused = arena.on_another_timeline().candidate("a").await;
     let first = old.election_on("e", paused.seat).campaign().await.unwrap();

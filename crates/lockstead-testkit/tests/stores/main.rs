@@ -28,7 +28,8 @@ use lockstead_testkit::{
 };
 
 fn main() -> ExitCode {
-    let (mut suite, mongod) = (Suite::default(), SharedMongod::default());
+    let mut suite = Suite::default();
+    let mongod = SharedMongod::default();
     conformance::add(&mut suite, "model", &[], Enforced, || {
         let model: Arc<dyn Backend> = Arc::new(Model::default());
         Box::new(move || std::future::ready(Arc::clone(&model)).boxed_local())

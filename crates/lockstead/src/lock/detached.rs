@@ -8,10 +8,11 @@ use std::time::Duration;
 use lockstead_core::{Error, Result};
 
 use super::{
-    Fence, Intent, Lock, LockId,
-    contender::{Purpose, Request},
+    Fence, Intent, Lock,
     guard::Hold,
+    state::{DetachedAction, LockRequest},
 };
+use crate::lease::LeaseId;
 
 /// A grant that nothing renews by itself.
 #[derive(Clone, Debug)]
@@ -30,16 +31,22 @@ impl Lock {
     /// A call with the `request` id of one that still waits takes over its place in the queue, and
     /// one with the id of a holder gets that grant, renewed. So a request can be repeated anywhere.
     pub async fn acquire_detached(&self, request: &str, timeout: Duration) -> Result<Detached> {
-        LockId::Named(request.to_owned()).check().map_err(|e| e.context("the request's id"))?;
+        if self.owner.is_some() {
+            return Err(Error::invalid(
+                "a detached grant has no owner; repeat its request id to get it again",
+            ));
+        }
+        LeaseId::Named(request.to_owned()).check().map_err(|e| e.context("the request's id"))?;
         let id = Some(format!("{:.24}", blake3::hash(request.as_bytes()).to_hex()));
         let (intent, timeout) =
             if timeout.is_zero() { (Intent::Try, Duration::MAX) } else { (Intent::Wait, timeout) };
-        let (request, began) =
-            (Request { id, intent, timeout, ..self.request.clone() }, self.table.clock().now());
+        let request = LockRequest { id, intent, timeout, ..self.request.clone() };
+        let began = self.table.context.timer.now();
         self.id.check()?;
         request.check()?;
         let hold =
-            Hold::acquire(&self.table, &self.id, &request, self.table.after(timeout)).await?;
+            Hold::acquire(&self.table, &self.id, &request, self.table.context.timer.after(timeout))
+                .await?;
         Ok(Detached {
             fence: hold.fence.clone(),
             valid_for: hold.deadline.at().saturating_sub(began),
@@ -49,22 +56,23 @@ impl Lock {
     /// Renews a detached grant, and says how long after this call began it can be relied on. Fails
     /// with [`LockLost`](crate::ErrorKind::LockLost) if it is no longer held.
     pub async fn renew_detached(&self, token: u64) -> Result<Duration> {
-        self.run_errand(Purpose::Renew, token).await
+        self.run_detached_op(DetachedAction::Renew, token).await
     }
 
     /// Releases a detached grant. Fails with [`LockLost`](crate::ErrorKind::LockLost) if it is no
     /// longer held; a later holder is never affected.
     pub async fn release_detached(&self, token: u64) -> Result<()> {
-        self.run_errand(Purpose::Release, token).await.map(drop)
+        self.run_detached_op(DetachedAction::Release, token).await.map(drop)
     }
 
-    async fn run_errand(&self, purpose: Purpose, token: u64) -> Result<Duration> {
+    async fn run_detached_op(&self, action: DetachedAction, token: u64) -> Result<Duration> {
         self.id.check()?;
-        let answer = self
-            .table
-            .with_slot(&self.id, |slot| slot.update(|lock| lock.send_errand(purpose, token)))?;
-        match tokio::time::timeout(self.table.patience, answer).await {
-            Ok(answer) => answer.map_err(|_| Error::shut_down())?,
+        let answer = self.table.with_slot(&self.id, |slot| {
+            slot.update(|lock| lock.queue_detached_op(action, token))
+        })?;
+        let context = &self.table.context;
+        match tokio::time::timeout(context.timeout, context.tasks().wait_for(answer)).await {
+            Ok(answer) => answer?.map_err(|_| Error::shut_down())?,
             Err(_) => Err(Error::unavailable("the store did not answer; it is safe to retry")),
         }
     }

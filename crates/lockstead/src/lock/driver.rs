@@ -1,89 +1,79 @@
 //! The task that takes one lock's steps. It decides nothing.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use lockstead_core::Result;
 
 use super::{
-    contender::Step,
-    fence, sweep,
-    table::{LockTable, Slot},
+    state::LockStep,
+    table::{LockSlot, LockTable},
 };
-use crate::locked;
+use crate::context::{Backoff, Freshness};
 
-pub(super) const MIN_BACKOFF: Duration = Duration::from_millis(10);
-pub(super) const MAX_BACKOFF: Duration = Duration::from_millis(500);
-
-pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<Slot>) {
-    let mut backoff = MIN_BACKOFF;
+pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<LockSlot>) {
+    let mut backoff = Backoff::after_failure();
     loop {
-        let step = locked(&slot.contender).next_step();
+        let step = slot.state.lock().next_step();
         let result = match step {
             // Detached holds are others' to watch from now on.
-            _ if table.is_closed() && locked(&slot.contender).is_idle() => return,
-            Step::Exit if table.retire(&slot) => return,
-            Step::Exit => continue,
-            Step::Sleep(until) => {
-                if locked(&slot.contender).wants_notices() {
+            _ if table.is_closed() && slot.state.lock().is_idle() => return,
+            LockStep::Exit if table.retire(&slot) => return,
+            LockStep::Exit => continue,
+            LockStep::Sleep(until) => {
+                if slot.state.lock().wants_notices() {
                     table.listen();
                 }
-                tokio::select! {
-                    biased;
-                    () = slot.changed.notified() => {}
-                    () = table.client.clock.sleep_until(until) => {}
-                }
+                table.context.timer.until(until, slot.changed.notified()).await;
                 // A hand-over wakes two tasks, and what both want next should go into one write.
-                if locked(&slot.contender).is_crowded() {
+                if slot.state.lock().is_crowded() {
                     tokio::task::yield_now().await;
                 }
-                backoff = MIN_BACKOFF;
+                backoff.reset();
                 continue;
             }
             step => take(&table, &slot, step).await,
         };
         if let Err(error) = result {
             tracing::debug!(lock = slot.key, %error, "a lock's step failed");
-            locked(&slot.contender).on_failure(&error, table.patience);
+            slot.state.lock().on_failure(&error, table.context.timeout);
             if table.is_closed() && !error.is_transient() {
                 return;
             }
-            table.sleep(backoff).await;
-            backoff = MAX_BACKOFF.min(backoff * 2);
+            table.context.timer.sleep(backoff.next_pause()).await;
         }
     }
 }
 
-async fn take(table: &LockTable, slot: &Slot, step: Step) -> Result<()> {
-    let (backend, namespace, key) = (&table.backend, &table.namespace, &slot.key);
-    let contender = || locked(&slot.contender);
+async fn take(table: &LockTable, slot: &LockSlot, step: LockStep) -> Result<()> {
+    let records = table.context.records();
     match step {
-        Step::Peek => {
-            let record = backend.read(|b| b.peek_record(namespace, key)).await?;
-            contender().on_read(record, false)?;
+        LockStep::Peek => {
+            let record = records.fetch(&slot.key, Freshness::Peek).await?;
+            slot.state.lock().on_read(record, false)?;
         }
-        Step::Confirm => {
-            let record = backend.read(|b| b.get_record(namespace, key)).await?;
-            contender().on_read(record, true)?;
+        LockStep::Confirm => {
+            let record = records.fetch(&slot.key, Freshness::Linearizable).await?;
+            slot.state.lock().on_read(record, true)?;
         }
-        Step::ReadFloor => {
-            let (_, floor) = sweep::read_floor(table).await?;
-            contender().on_floor(floor.token);
+        LockStep::ReadFloor => {
+            let floor = table.read_floor().await?;
+            slot.state.lock().on_floor(floor);
         }
-        Step::DeleteFence(id) => {
-            fence::delete(table, id).await?;
-            contender().on_fence_deleted(id);
+        LockStep::DeleteFence(id) => {
+            table.fences.delete(id).await?;
+            slot.state.lock().on_fence_deleted(id);
         }
-        Step::Write(write, record) => {
-            let (expected, durability) = (write.expect, write.durability);
-            let outcome =
-                backend.write(|b| b.put_record(namespace, write)).await.inspect_err(|error| {
-                    if error.is_transient() {
-                        contender().on_doubt(expected);
-                    }
-                })?;
-            contender().on_written(outcome, record, durability);
+        LockStep::Write(write, record) => {
+            let expected = write.expect;
+            let durability = write.durability;
+            let outcome = records.write(write).await.inspect_err(|error| {
+                if error.is_transient() {
+                    slot.state.lock().on_doubt(expected);
+                }
+            })?;
+            slot.state.lock().on_written(outcome, record, durability);
         }
-        Step::Sleep(_) | Step::Exit => {}
+        LockStep::Sleep(_) | LockStep::Exit => {}
     }
     Ok(())
 }

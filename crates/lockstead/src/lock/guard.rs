@@ -6,19 +6,20 @@ use futures_util::future::{join_all, select_all};
 use lockstead_core::{Error, Result, time::Deadline};
 
 use super::{
-    DEFAULT_LEASE, Fence, Lock, LockId, LockTable, Mode,
-    contender::{Grant, Request, TRY_PATIENCE, grace},
-    driver::MIN_BACKOFF,
-    lost,
-    table::Claim,
+    DEFAULT_LEASE, Fence, Lock, LockTable, Mode, lost,
+    state::{Granted, LockRequest, TRY_TIMEOUT},
+    table::TicketHandle,
     timed_out,
 };
-use crate::Service;
+use crate::lease::{Lease, LeaseId, grace};
+
+/// How often a caller whose time is up looks whether its place in the queue is known yet.
+const RECHECK: Duration = Duration::from_millis(10);
 
 /// One grant. Guards of one owner share it.
 pub(super) struct Hold {
     table: Arc<LockTable>,
-    claim: Claim,
+    handle: TicketHandle,
     pub fence: Fence,
     lease: Duration,
     pub mode: Mode,
@@ -26,28 +27,32 @@ pub(super) struct Hold {
 }
 
 impl Hold {
+    #[tracing::instrument(level = "debug", skip_all, fields(lock = %id))]
     pub(super) async fn acquire(
         table: &Arc<LockTable>,
-        id: &LockId,
-        request: &Request,
+        id: &LeaseId,
+        request: &LockRequest,
         mut give_up_at: Duration,
     ) -> Result<Arc<Self>> {
+        let timer = &table.context.timer;
         loop {
-            let (claim, mut grant) = table.claim(id, request.clone())?;
-            let unheard_at = give_up_at.max(table.clock().now()).saturating_add(TRY_PATIENCE);
+            let (handle, mut grant) = table.request(id, request.clone())?;
+            let unheard_at = give_up_at.max(timer.now()).saturating_add(TRY_TIMEOUT);
             let mut is_watching = false;
-            let Grant { token, deadline } = loop {
-                if let Some(answer) = table.until(give_up_at, &mut grant).await {
-                    break answer.map_err(|_| Error::shut_down())??;
+            let Granted { token, deadline } = loop {
+                let answer = table.context.tasks().wait_for(&mut grant);
+                if let Some(answer) = timer.until(give_up_at, answer).await {
+                    break answer?.map_err(|_| Error::shut_down())??;
                 }
                 // A takeover has moments when the place is unknown, which must not end it.
-                match claim.is_behind_only_the_dead().or(is_watching.then_some(true)) {
+                match handle.is_behind_only_expired().or(is_watching.then_some(true)) {
                     Some(true) => {
-                        (is_watching, give_up_at) = (true, table.after(table.client.poll))
+                        is_watching = true;
+                        give_up_at = timer.after(timer.poll);
                     }
                     Some(false) => return Err(timed_out(id, request.timeout)),
                     // The lock may be free, and a short wait must do no worse than a try.
-                    None if give_up_at < unheard_at => give_up_at = table.after(MIN_BACKOFF),
+                    None if give_up_at < unheard_at => give_up_at = timer.after(RECHECK),
                     None => {
                         let fault = format!("{id} was not acquired: the store did not answer");
                         return Err(Error::unavailable(fault));
@@ -56,16 +61,11 @@ impl Hold {
             };
             // This task may have been paused since the grant, and then it queues again.
             if !deadline.remaining().is_zero() {
-                let fence = Fence::new(table.namespace.clone(), id.clone(), token);
-                let Request { lease, mode, .. } = *request;
-                return Ok(Arc::new(Self {
-                    table: Arc::clone(table),
-                    claim,
-                    fence,
-                    lease,
-                    mode,
-                    deadline,
-                }));
+                tracing::debug!(lock = %id, token, "a lock was granted");
+                let fence = Fence::new(table.context.namespace.clone(), id.clone(), token);
+                let LockRequest { lease, mode, .. } = *request;
+                let table = Arc::clone(table);
+                return Ok(Arc::new(Self { table, handle, fence, lease, mode, deadline }));
             }
         }
     }
@@ -88,7 +88,7 @@ impl Guard {
 
     /// What makes the store refuse writes once the lock has passed on. It can go to another process.
     pub fn fence(&self) -> &Fence {
-        self.0.claim.show_fence();
+        self.0.handle.show_fence();
         &self.0.fence
     }
 
@@ -117,7 +117,7 @@ impl Guard {
     pub async fn protect<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.lost() => Err(lost(self.0.fence.lock())),
+            () = self.lost() => Err(lost(self.0.fence.lease())),
             output = work => Ok(output),
         }
     }
@@ -125,10 +125,11 @@ impl Guard {
     /// Releases the lock, unless its [owner](super::Owner) has another guard for it. Fails with
     /// [`LockLost`](crate::ErrorKind::LockLost) if it was no longer held; a later holder is never
     /// affected.
+    #[tracing::instrument(level = "debug", skip_all, fields(lock = %self.0.fence.lease()))]
     pub async fn release(self) -> Result<()> {
         let was_held = self.check();
         let released = match Arc::into_inner(self.0) {
-            Some(hold) => hold.claim.withdraw(&hold.table).await,
+            Some(hold) => hold.handle.withdraw(&hold.table).await,
             None => Ok(()),
         };
         was_held.and(released)
@@ -136,7 +137,7 @@ impl Guard {
 
     /// Fails if the lock is no longer held.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.is_held() { Ok(()) } else { Err(lost(self.0.fence.lock())) }
+        if self.is_held() { Ok(()) } else { Err(lost(self.0.fence.lease())) }
     }
 
     pub(crate) fn deadline(&self) -> &Deadline {
@@ -145,12 +146,34 @@ impl Guard {
 
     /// Starts to release the lock, whoever else has a guard for it.
     pub(crate) fn abandon(&self) {
-        self.0.claim.abandon();
+        self.0.handle.abandon();
     }
 
     /// Releases the lock, whoever else has a guard for it.
     pub(crate) async fn withdraw(&self) -> Result<()> {
-        self.0.claim.withdraw(&self.0.table).await
+        self.0.handle.withdraw(&self.0.table).await
+    }
+}
+
+impl Lease for Guard {
+    fn token(&self) -> u64 {
+        self.token()
+    }
+
+    fn fence(&self) -> Option<&Fence> {
+        Some(self.fence())
+    }
+
+    fn remaining(&self) -> Duration {
+        self.remaining()
+    }
+
+    fn grace(&self) -> Duration {
+        self.grace()
+    }
+
+    async fn lost(&self) {
+        self.lost().await;
     }
 }
 
@@ -162,7 +185,7 @@ impl AsRef<Fence> for Guard {
 
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Guard({}, token {})", self.0.fence.lock(), self.token())
+        write!(f, "Guard({}, token {})", self.0.fence.lease(), self.token())
     }
 }
 
@@ -176,9 +199,12 @@ impl Guards {
     /// so they cannot deadlock. Dropping the future releases those taken so far.
     pub async fn acquire(locks: impl IntoIterator<Item = Lock>) -> Result<Self> {
         let mut locks: Vec<_> = locks.into_iter().collect();
-        locks.sort_by(|a, b| (&a.table.namespace, &a.id).cmp(&(&b.table.namespace, &b.id)));
+        locks.sort_by(|a, b| {
+            (&a.table.context.namespace, &a.id).cmp(&(&b.table.context.namespace, &b.id))
+        });
         let is_twice = |pair: &&[Lock]| {
-            pair[0].table.namespace == pair[1].table.namespace && pair[0].id == pair[1].id
+            pair[0].table.context.namespace == pair[1].table.context.namespace
+                && pair[0].id == pair[1].id
         };
         if let Some(pair) = locks.windows(2).find(is_twice) {
             return Err(Error::invalid(format!(
@@ -200,14 +226,17 @@ impl Guards {
 
     /// The locks on some documents, waiting for as long as a call may take after a dead holder's
     /// lease has run out.
-    pub(crate) async fn of_documents(service: &Service, mut ids: Vec<LockId>) -> Result<Self> {
+    pub(crate) async fn of_documents(
+        table: &Arc<LockTable>,
+        mut ids: Vec<LeaseId>,
+    ) -> Result<Self> {
         ids.sort();
         ids.dedup();
         let Some(first) = ids.first() else { return Ok(Self(Vec::new())) };
-        let locks: Vec<_> = ids.iter().map(|id| service.lock_on(id.clone())).collect();
-        let limit = service.backend().limit().saturating_add(DEFAULT_LEASE);
-        let waited =
-            service.table().until(service.table().after(limit), Self::acquire(locks)).await;
+        let locks: Vec<_> = ids.iter().map(|id| table.lock(id.clone())).collect();
+        let limit = table.context.timeout.saturating_add(DEFAULT_LEASE);
+        let timer = &table.context.timer;
+        let waited = timer.until(timer.after(limit), Self::acquire(locks)).await;
         waited.unwrap_or_else(|| Err(timed_out(first, limit))).map_err(|error| {
             if ids.len() > 1 {
                 error.context(format_args!("locking {} documents", ids.len()))

@@ -3,18 +3,17 @@
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use lockstead_core::{
-    Error, ErrorKind, Result,
-    seam::{Durability, Outcome, RecordWrite},
-};
+use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{
-    Lock, LockId, Mode, fence,
-    id::LOCK_KEYS,
-    record::{Entry, LockRecord, millis, topic},
-    sweep::pages,
+    Lock, LockTable, Mode,
+    record::{Entry, LockRecord, topic},
+    sweep::PAGE,
 };
-use crate::{Service, stored};
+use crate::{
+    context::{Edit, Freshness, decode, millis},
+    lease::{LOCK_KEYS, LeaseId},
+};
 
 /// A lock that somebody holds or waits for.
 #[derive(Clone, Debug)]
@@ -25,15 +24,15 @@ pub struct LockStatus {
     /// Its name; for a document, the collection and the key.
     pub name: String,
     /// Who has it.
-    pub holders: Vec<Claimant>,
+    pub holders: Vec<Participant>,
     /// Who waits, in order.
-    pub waiters: Vec<Claimant>,
+    pub waiters: Vec<Participant>,
 }
 
 /// A holder or a waiter.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Claimant {
+pub struct Participant {
     /// Its own name, if it gave one, as a candidate does; else an id for this one request.
     pub identity: String,
     /// The machine that it runs on.
@@ -52,8 +51,8 @@ pub struct Claimant {
     pub looks_dead: bool,
 }
 
-fn describe(entry: &Entry, wall: Duration) -> Claimant {
-    Claimant {
+fn describe(entry: &Entry, wall: Duration) -> Participant {
+    Participant {
         identity: entry.label.clone().unwrap_or_else(|| format!("{:014x}", entry.ticket)),
         host: entry.host.clone(),
         pid: entry.pid,
@@ -65,40 +64,25 @@ fn describe(entry: &Entry, wall: Duration) -> Claimant {
     }
 }
 
-fn status(id: &LockId, record: &LockRecord, wall: Duration) -> LockStatus {
+fn status(id: &LeaseId, record: &LockRecord, wall: Duration) -> LockStatus {
     let (holders, waiters) =
         record.entries.iter().map(|entry| describe(entry, wall)).partition(|c| c.token.is_some());
     let (kind, name) = id.parts();
     LockStatus { kind, name: name.to_owned(), holders, waiters }
 }
 
-impl Service {
+impl LockTable {
     /// Every lock that somebody holds or waits for.
-    pub async fn locks(&self) -> Result<Vec<LockStatus>> {
-        let (mut pages, mut locks) = (pages(self.table(), LOCK_KEYS), Vec::new());
-        while let Some(page) = pages.try_next().await? {
-            for record in page {
-                let lock = LockRecord::decode(Some(&record))?;
-                if let Some(id) = LockId::from_key(&record.key).filter(|_| !lock.entries.is_empty())
-                {
-                    locks.push(status(&id, &lock, self.table().client.clock.wall()));
-                }
+    pub(crate) async fn list(&self) -> Result<Vec<LockStatus>> {
+        let mut records = self.context.records().between(LOCK_KEYS, PAGE);
+        let mut locks = Vec::new();
+        while let Some(record) = records.try_next().await? {
+            let lock: LockRecord = decode(&record)?;
+            if let Some(id) = LeaseId::from_key(&record.key).filter(|_| !lock.entries.is_empty()) {
+                locks.push(status(&id, &lock, self.context.timer.wall()));
             }
         }
         Ok(locks)
-    }
-
-    /// [Revokes](Lock::revoke) a lock of any [kind](LockStatus::kind), as [`locks`](Self::locks)
-    /// names it.
-    pub async fn revoke_lock(
-        &self,
-        kind: &str,
-        name: &str,
-        token: Option<u64>,
-    ) -> Result<Vec<Claimant>> {
-        let id = LockId::from_parts(kind, name)
-            .ok_or_else(|| Error::invalid(format!("{kind:?} is no kind of lock")))?;
-        self.lock_on(id).revoke(token).await
     }
 }
 
@@ -106,41 +90,33 @@ impl Lock {
     /// Who holds the lock and who waits for it.
     pub async fn status(&self) -> Result<LockStatus> {
         self.id.check()?;
-        let (table, key) = (&self.table, self.id.key());
-        let record = stored::fetch(&table.backend, &table.namespace, &key).await?;
-        Ok(status(&self.id, &LockRecord::decode(record.as_ref())?, table.client.clock.wall()))
+        let context = &self.table.context;
+        let record = context.records().get(&self.id.key(), Freshness::Latest).await?;
+        Ok(status(&self.id, &record.unwrap_or_default(), context.timer.wall()))
     }
 
     /// Deposes the holder with `token`, or every holder, and returns them.
     ///
     /// Their fenced writes are refused from when this returns. The lock passes on only once they
     /// have acknowledged, which a live holder does at once, or their leases have run out.
-    pub async fn revoke(&self, token: Option<u64>) -> Result<Vec<Claimant>> {
+    pub async fn revoke(&self, token: Option<u64>) -> Result<Vec<Participant>> {
         self.id.check()?;
-        let (table, key) = (&self.table, self.id.key());
-        // Fixed at the first look, so that a retry cannot hit a successor.
-        let mut targets: Option<Vec<Entry>> = None;
-        loop {
-            let stored = stored::fetch(&table.backend, &table.namespace, &key).await?;
-            let mut record = LockRecord::decode(stored.as_ref())?;
-            // A waiter with a fence has been relayed the lock, and the record has yet to say so.
-            let is_meant = |entry: &&Entry| match token {
-                Some(_) => entry.token_or_reserved() == token,
-                None => entry.token.is_some() || entry.fence.is_some(),
-            };
-            let targets = targets
-                .get_or_insert_with(|| record.entries.iter().filter(is_meant).cloned().collect());
+        let context = &self.table.context;
+        let mut targets: Vec<Entry> = Vec::new();
+        let mut fences = Vec::new();
+        let revoke = |record: Option<LockRecord>| {
+            let mut record = record.unwrap_or_default();
+            // Chosen only once, so that a retry cannot hit a successor.
             if targets.is_empty() {
-                let holder = token.map_or_else(
-                    || "holder".to_owned(),
-                    |token| format!("holder with token {token}"),
-                );
-                return Err(Error::new(
-                    ErrorKind::NotFound,
-                    format!("{} has no {holder}", self.id),
-                ));
+                targets = holders_with(&record, token);
             }
-            let (mut fences, mut notify) = (Vec::new(), Vec::new());
+            if targets.is_empty() {
+                let which = token.map(|token| format!(" with token {token}")).unwrap_or_default();
+                let fault = format!("{} has no holder{which}", self.id);
+                return Err(Error::new(ErrorKind::NotFound, fault));
+            }
+            let mut notify = Vec::new();
+            fences.clear();
             for entry in record.entries.iter_mut().filter(|entry| {
                 targets.iter().any(|target| target.token_or_reserved() == entry.token_or_reserved())
             }) {
@@ -151,30 +127,29 @@ impl Lock {
             // One of these may be the holder by now. It loses the lock, and the rest keep their places.
             if token.is_none() {
                 for entry in record.entries.iter_mut().filter(|entry| !entry.revoked) {
-                    notify.extend(entry.reserved.take().map(|_| topic(entry.client)));
+                    if entry.reserved.take().is_some() {
+                        notify.push(topic(entry.client));
+                    }
                 }
                 notify.dedup();
             }
             record.writes += 1;
-            let (expect, value) = (stored.map(|stored| stored.version), stored::encode(&record));
-            let write = RecordWrite {
-                key: key.clone(),
-                expect,
-                value,
-                durability: Durability::Durable,
-                notify,
-            };
-            if let Outcome::Applied(_) =
-                table.backend.write(|b| b.put_record(&table.namespace, write)).await?
-            {
-                for id in fences {
-                    fence::delete(table, id).await?;
-                }
-                return Ok(targets
-                    .iter()
-                    .map(|entry| describe(entry, table.client.clock.wall()))
-                    .collect());
-            }
+            Ok(Edit::PutAndNotify(record, notify))
+        };
+        context.records().update(&self.id.key(), Freshness::Latest, revoke).await?;
+        for id in fences {
+            self.table.fences.delete(id).await?;
         }
+        Ok(targets.iter().map(|entry| describe(entry, context.timer.wall())).collect())
     }
+}
+
+/// The holder with a token, or every holder.
+fn holders_with(record: &LockRecord, token: Option<u64>) -> Vec<Entry> {
+    let is_meant = |entry: &&Entry| match token {
+        Some(_) => entry.token_or_reserved() == token,
+        // A waiter with a fence has been relayed the lock, and the record has yet to say so.
+        None => entry.token.is_some() || entry.fence.is_some(),
+    };
+    record.entries.iter().filter(is_meant).cloned().collect()
 }

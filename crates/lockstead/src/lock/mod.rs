@@ -14,54 +14,36 @@
 //! [`fenced`](crate::Collection::fenced) are safe even then, because the store refuses them. For
 //! other systems, pass on the guard's [token](Guard::token) and have them refuse lower ones.
 
-mod contender;
 mod detached;
 mod driver;
-mod fence;
 mod guard;
-mod id;
 mod inspect;
 mod owner;
 mod record;
+mod state;
 mod sweep;
 mod table;
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use lockstead_core::{Error, ErrorKind, Result};
 
-use self::{contender::Request, guard::Hold};
-pub(crate) use self::{
-    contender::{Intent, check_lease, grace},
-    fence::delete as delete_fence,
-    id::LockId,
-    record::token_after,
-    sweep::{FLOOR_KEY, carry_floor, delete_fences_of, has_any_record},
-    table::{LockSettings, LockTable},
-};
 pub use self::{
     detached::Detached,
-    fence::Fence,
     guard::{Guard, Guards},
-    inspect::{Claimant, LockStatus},
+    inspect::{LockStatus, Participant},
     owner::Owner,
     record::Mode,
 };
-use crate::Service;
-
-/// How long a holder that has stopped renewing keeps a lock, unless told otherwise. A holder
-/// rides out a store that is away for 7/12 of its lease. Here that is 26 s, and the election of a new
-/// MongoDB primary can take 20.
-pub const DEFAULT_LEASE: Duration = Duration::from_secs(45);
-
-/// The shortest lease. A shorter one leaves a renewal no time to reach the store and return.
-pub const MIN_LEASE: Duration = Duration::from_millis(500);
-
-/// The longest lease.
-pub const MAX_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
-
-/// The most bytes in a lock's name, which may be any text.
-pub const MAX_NAME_BYTES: usize = 1024;
+use self::{guard::Hold, state::LockRequest};
+pub(crate) use self::{
+    record::{LockRecord, without_entries},
+    state::Intent,
+    sweep::FLOOR_KEY,
+    table::{LockSettings, LockTable},
+};
+pub use crate::lease::{DEFAULT_LEASE, Fence, MAX_LEASE, MAX_NAME_BYTES, MIN_LEASE};
+use crate::{context::Dependent, lease::LeaseId};
 
 /// The most holders and waiters of one lock.
 pub const MAX_QUEUE: usize = 2048;
@@ -71,27 +53,24 @@ pub const MAX_QUEUE: usize = 2048;
 #[must_use = "a lock is not held until it is acquired"]
 pub struct Lock {
     table: Arc<LockTable>,
-    id: LockId,
-    request: Request,
+    id: LeaseId,
+    request: LockRequest,
     owner: Option<Owner>,
 }
 
-impl Service {
-    /// The lock of this name. It needs no declaration.
-    pub fn lock(&self, name: impl Into<String>) -> Lock {
-        self.lock_on(LockId::Named(name.into()))
+impl fmt::Debug for Lock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lock({} in {})", self.id, self.table.context.namespace)
     }
+}
 
-    pub(crate) fn lock_on(&self, id: LockId) -> Lock {
-        Lock::on(Arc::clone(self.table()), id)
+impl LockTable {
+    pub(crate) fn lock(self: &Arc<Self>, id: LeaseId) -> Lock {
+        Lock { table: Arc::clone(self), id, request: LockRequest::default(), owner: None }
     }
 }
 
 impl Lock {
-    pub(crate) fn on(table: Arc<LockTable>, id: LockId) -> Self {
-        Self { table, id, request: Request::default(), owner: None }
-    }
-
     /// How long others wait for this holder once it stops renewing; see [`DEFAULT_LEASE`].
     pub fn lease(mut self, lease: Duration) -> Self {
         self.request.lease = lease;
@@ -123,8 +102,8 @@ impl Lock {
         self
     }
 
-    pub(crate) fn dependent(&self) -> crate::Dependent {
-        self.table.backend.lifecycle().dependent()
+    pub(crate) fn dependent(&self) -> Dependent {
+        self.table.context.dependent()
     }
 
     /// What [`status`](Self::status) calls this holder.
@@ -156,11 +135,14 @@ impl Lock {
         if timeout.is_zero() {
             return self.try_acquire().await;
         }
-        self.acquire_with(Request { timeout, ..self.request.clone() }).await
+        self.acquire_with(LockRequest { timeout, ..self.request.clone() }).await
     }
 
     /// Acquires the lock, runs `work`, and releases. If the lock is lost first, `work` is dropped
     /// and the error is [`LockLost`](ErrorKind::LockLost).
+    ///
+    /// The result is the lock's, and holds whatever `work` returns. Work that can fail gives a
+    /// nested result, which takes `.await??`.
     pub async fn run<F: Future>(&self, work: impl FnOnce(Fence) -> F) -> Result<F::Output> {
         let guard = self.acquire().await?;
         let _dependent = self.dependent();
@@ -171,14 +153,18 @@ impl Lock {
     }
 
     pub(crate) async fn acquire_as(&self, intent: Intent) -> Result<Guard> {
-        self.acquire_with(Request { intent, ..self.request.clone() }).await
+        self.acquire_with(LockRequest { intent, ..self.request.clone() }).await
     }
 
-    async fn acquire_with(&self, request: Request) -> Result<Guard> {
+    async fn acquire_with(&self, request: LockRequest) -> Result<Guard> {
         self.id.check()?;
         request.check()?;
-        let acquire =
-            Hold::acquire(&self.table, &self.id, &request, self.table.after(request.timeout));
+        let acquire = Hold::acquire(
+            &self.table,
+            &self.id,
+            &request,
+            self.table.context.timer.after(request.timeout),
+        );
         let hold = match &self.owner {
             Some(owner) => owner.enter(&self.table, &self.id, &request, acquire).await?,
             None => acquire.await?,
@@ -187,30 +173,15 @@ impl Lock {
     }
 }
 
-/// A record without holders, waiters or fences, or `None` if nothing of it is left.
-pub(crate) fn without_grants(key: &str, value: &str) -> Option<String> {
-    let lock = key.starts_with(id::LOCK_KEYS[0]).then(|| serde_json::from_str(value).ok());
-    match lock.flatten() {
-        _ if key.starts_with(fence::FENCE_KEYS[0]) => None,
-        Some(lock @ record::LockRecord { .. }) => Some(crate::stored::encode(&lock.emptied())),
-        None => Some(value.to_owned()),
-    }
-}
-
-/// How this process names itself unless it is told otherwise.
-pub(crate) fn process_name() -> String {
-    format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id())
-}
-
-fn busy(id: &LockId, detail: impl std::fmt::Display) -> Error {
+fn busy(id: &LeaseId, detail: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Busy, format!("{id} is busy: {detail}"))
 }
 
-fn timed_out(id: &LockId, timeout: Duration) -> Error {
+fn timed_out(id: &LeaseId, timeout: Duration) -> Error {
     busy(id, format_args!("gave up after {}", humantime::format_duration(timeout)))
 }
 
-fn lost(id: &LockId) -> Error {
+fn lost(id: &LeaseId) -> Error {
     let causes = "its lease or maximum hold ran out, or somebody broke it";
     Error::new(ErrorKind::LockLost, format!("{id} is no longer held: {causes}"))
 }

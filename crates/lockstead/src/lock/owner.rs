@@ -2,24 +2,23 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Weak},
 };
 
 use lockstead_core::{Error, Result};
+use parking_lot::Mutex;
 
-use super::{
-    Intent, LockId, LockTable, Mode, busy, contender::Request, guard::Hold, lost, timed_out,
-};
-use crate::locked;
+use super::{Intent, LockTable, Mode, busy, guard::Hold, lost, state::LockRequest, timed_out};
+use crate::lease::LeaseId;
 
 /// One lock's current hold. The mutex makes concurrent first acquisitions share one.
 type Entered = tokio::sync::Mutex<Weak<Hold>>;
 
 /// A lock, and the connection and service through which it is held.
-type ClientLock = (u64, LockId);
+type ClientLock = (u64, LeaseId);
 
 /// Whoever may [re-enter](super::Lock::owner) the locks that it holds. Clones are the same owner.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Owner(Arc<Mutex<HashMap<ClientLock, Arc<Entered>>>>);
 
 impl Owner {
@@ -32,8 +31,8 @@ impl Owner {
     pub(super) async fn enter(
         &self,
         table: &LockTable,
-        id: &LockId,
-        &Request { mode, intent, timeout, .. }: &Request,
+        id: &LeaseId,
+        &LockRequest { mode, intent, timeout, .. }: &LockRequest,
         acquire: impl Future<Output = Result<Arc<Hold>>>,
     ) -> Result<Arc<Hold>> {
         let entered = self.entry((table.client.id, id.clone()));
@@ -42,7 +41,9 @@ impl Owner {
                 entered.try_lock().map_err(|_| busy(id, "its owner is still waiting for it"))?
             }
             _ => table
-                .until(table.after(timeout), entered.lock())
+                .context
+                .timer
+                .until(table.context.timer.after(timeout), entered.lock())
                 .await
                 .ok_or_else(|| timed_out(id, timeout))?,
         };
@@ -58,7 +59,7 @@ impl Owner {
     }
 
     fn entry(&self, lock: ClientLock) -> Arc<Entered> {
-        let mut locks = locked(&self.0);
+        let mut locks = self.0.lock();
         // Clearing out only when the map is full keeps the cost constant on average.
         if locks.len() == locks.capacity() {
             let is_held =

@@ -5,8 +5,10 @@ use std::{fmt, time::Duration};
 use lockstead_core::{Result, seam::Record};
 use serde::{Deserialize, Serialize};
 
-pub(super) use crate::stored::millis;
-use crate::stored::{self, Format, is_default};
+use crate::{
+    context::{Format, decode, encode, is_default, millis},
+    lease::{GrantRecord, LOCK_KEYS, token_after},
+};
 
 /// With whom a holder shares a lock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,7 +46,7 @@ impl fmt::Display for Mode {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct LockRecord {
+pub(crate) struct LockRecord {
     format: Format,
     /// Counts writes, to tell a stale notification from a fresh one.
     pub writes: u64,
@@ -52,7 +54,7 @@ pub(super) struct LockRecord {
     /// a new record; nothing is granted before that.
     pub last_token: Option<u64>,
     /// In order of arrival, and so holders first.
-    pub entries: Vec<Entry>,
+    pub(super) entries: Vec<Entry>,
 }
 
 /// One holder or waiter.
@@ -94,10 +96,6 @@ pub(super) struct Entry {
     pub revoked: bool,
 }
 
-pub(super) fn micros(time: Duration) -> u64 {
-    u64::try_from(time.as_micros()).unwrap_or(u64::MAX)
-}
-
 /// The topic that a client watches.
 pub(super) fn topic(client: u64) -> String {
     format!("client/{client:x}")
@@ -121,23 +119,11 @@ impl Entry {
 
 impl LockRecord {
     pub(super) fn decode(record: Option<&Record>) -> Result<Self> {
-        record.map_or_else(|| Ok(Self::default()), stored::decode)
-    }
-
-    /// The same lock, with nobody holding it or waiting.
-    pub(super) fn emptied(self) -> Self {
-        let writes = self.writes + u64::from(!self.entries.is_empty());
-        Self { entries: Vec::new(), writes, ..self }
+        record.map_or_else(|| Ok(Self::default()), decode)
     }
 
     pub(super) fn holders(&self) -> impl Iterator<Item = &Entry> {
         self.entries.iter().take_while(|entry| entry.token.is_some())
-    }
-
-    /// The holder with this token, unless it has been revoked.
-    pub(super) fn valid_holder(&mut self, token: u64) -> Option<&mut Entry> {
-        let is_it = |entry: &&mut Entry| entry.token_or_reserved() == Some(token) && !entry.revoked;
-        self.entries.iter_mut().find(is_it)
     }
 
     /// Grants the lock to the head of the queue for as long as it fits, and returns the places of
@@ -171,9 +157,27 @@ impl LockRecord {
     }
 }
 
-/// Following the clock lets tokens rise even after a restore has lost the last one.
-pub(crate) fn token_after(last: u64, wall: Duration) -> u64 {
-    last.saturating_add(1).max(micros(wall))
+impl GrantRecord for LockRecord {
+    fn fence_of(&mut self, token: u64) -> Option<&mut Option<u64>> {
+        let is_it = |entry: &&mut Entry| entry.token_or_reserved() == Some(token) && !entry.revoked;
+        self.entries.iter_mut().find(is_it).map(|holder| &mut holder.fence)
+    }
+
+    fn encode_next(&mut self) -> String {
+        self.writes += 1;
+        encode(self)
+    }
+}
+
+/// A lock's record with nobody holding it or waiting, or `None` for any other record.
+pub(crate) fn without_entries(key: &str, value: &str) -> Option<String> {
+    key.strip_prefix(LOCK_KEYS[0])?;
+    let mut lock: LockRecord = serde_json::from_str(value).ok()?;
+    if !lock.entries.is_empty() {
+        lock.entries.clear();
+        lock.writes += 1;
+    }
+    Some(encode(&lock))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use lockstead_core::{Error, ErrorKind, Result, time::Clock};
 use lockstead_sqlite::journal::Replayed;
 
 use super::{Entry, Following, Journal, Role, Standing};
-use crate::{Store, stored::millis};
+use crate::{context::millis, store::Store};
 
 /// What became of an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +53,12 @@ pub struct JournalBuffer {
     source_trouble: Option<String>,
 }
 
+impl std::fmt::Debug for JournalBuffer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("JournalBuffer").finish_non_exhaustive()
+    }
+}
+
 /// The role of a store that follows `source` from now on.
 pub(super) fn new_replica(standing: &Standing, source: Option<String>, heard: u64) -> Role {
     let was_primary = standing.role == Role::Primary && standing.position > 0;
@@ -62,7 +68,9 @@ pub(super) fn new_replica(standing: &Standing, source: Option<String>, heard: u6
         ..Following::default()
     });
     if following.source != source {
-        (following.source, following.source_position, following.bid) = (source, 0, None);
+        following.source = source;
+        following.source_position = 0;
+        following.bid = None;
     }
     Role::Replica(following)
 }
@@ -74,12 +82,12 @@ impl JournalBuffer {
     /// A buffer in front of a replica. An empty store becomes one, and any other is refused.
     pub async fn open(replica: &Store) -> Result<Self> {
         let heard = millis(replica.clock().wall());
-        let enlist = move |own: &Standing| match &own.role {
+        let become_replica = move |own: &Standing| match &own.role {
             Role::Replica(_) => Ok(own.role.clone()),
             _ if own.position == 0 => Ok(new_replica(own, None, heard)),
             _ => Err(Error::invalid("the store holds data, and is no replica; use a new file")),
         };
-        let position = replica.journal()?.change_role(enlist).await?.position;
+        let position = replica.journal()?.change_role(become_replica).await?.position;
         Self::at(replica, position)
     }
 
@@ -111,13 +119,15 @@ impl JournalBuffer {
 
     /// Notes how the source says that it stands.
     pub(super) fn hear(&mut self, position: u64, trouble: Option<String>) {
-        (self.source_position, self.source_trouble) = (position, trouble);
+        self.source_position = position;
+        self.source_trouble = trouble;
         self.has_source_spoken = true;
     }
 
     /// Takes an entry, and applies it, with any that waited for it, if it is the next.
     pub async fn push(&mut self, entry: Entry) -> Result<Verdict> {
-        let (position, hash) = (entry.position(), entry.hash());
+        let position = entry.position();
+        let hash = entry.hash();
         let verdict = self.hold(entry).await?;
         if verdict == Verdict::Duplicate {
             return Ok(verdict);
@@ -175,7 +185,8 @@ impl JournalBuffer {
 
     /// Leaves alone what waits behind a gap, which may be much.
     async fn flush_run(&mut self) -> Result<Flushed> {
-        let (mut entries, mut reached) = (Vec::new(), self.position);
+        let mut entries = Vec::new();
+        let mut reached = self.position;
         for (position, entry) in &self.waiting {
             if *position > reached + 1 {
                 break;
@@ -184,9 +195,11 @@ impl JournalBuffer {
             entries.push(entry.clone());
         }
         let later = self.waiting.keys().nth(entries.len()).copied();
-        let (has_seen_fork, source_position, heard) =
-            (self.has_seen_fork, self.source_position, millis(self.clock.wall()));
-        let (before, source_trouble) = (self.position, self.source_trouble.clone());
+        let has_seen_fork = self.has_seen_fork;
+        let source_position = self.source_position;
+        let heard = millis(self.clock.wall());
+        let before = self.position;
+        let source_trouble = self.source_trouble.clone();
         let has_source_spoken = self.has_source_spoken;
         let replay =
             self.journal.replay(entries, move |following, Replayed { position, is_forked }| {

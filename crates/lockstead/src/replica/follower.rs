@@ -6,19 +6,20 @@ use std::{
     time::Duration,
 };
 
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Remedy, Result};
 
 use super::{
     Comparison, Entry, Feed, Following, Journal, JournalBuffer, Role, Standing, Transport,
     buffer::new_replica,
     judge::{Relation, judge, trouble_of},
 };
-use crate::{Store, stored::millis};
+use crate::{
+    context::{Backoff, millis},
+    store::Store,
+};
 
 /// How long one fetch waits for news, and so how often an idle replica notes that all is well.
 const WAIT: Duration = Duration::from_secs(1);
-
-const RETRY: Duration = Duration::from_millis(250);
 
 /// Makes an embedded store a replica of a source, and keeps it so. All its state is in the store,
 /// so another can carry on after any crash.
@@ -32,11 +33,19 @@ pub struct Follower {
     has_followed: AtomicBool,
 }
 
+impl std::fmt::Debug for Follower {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Follower").finish_non_exhaustive()
+    }
+}
+
 impl Follower {
     /// Does no I/O. Fails unless the store is embedded.
     pub fn new(replica: &Store, source: impl Transport + 'static) -> Result<Self> {
-        let (journal, transport) = (replica.journal()?, Box::new(source));
-        let (rejoins, has_followed) = (false.into(), false.into());
+        let journal = replica.journal()?;
+        let transport = Box::new(source);
+        let rejoins = false.into();
+        let has_followed = false.into();
         Ok(Self { store: replica.clone(), journal, transport, rejoins, has_followed })
     }
 
@@ -50,19 +59,26 @@ impl Follower {
     /// Follows until the replica is promoted or its store shuts down. It rides out outages of the
     /// source and a full disk, and fails on a fork or a source that it may not follow.
     pub async fn run(&self) -> Result<()> {
-        let (dependent, clock) = (self.store.dependent(), self.store.clock());
+        let dependent = self.store.dependent();
+        let clock = self.store.clock();
         let follow = async {
-            let (mut is_enlisted, mut last_trouble) = (false, None);
+            let mut is_following = false;
+            let mut last_trouble = None;
+            let mut backoff = Backoff::after_failure();
             while !self.is_promoted().await? {
-                let wait = if is_enlisted { WAIT } else { Duration::ZERO };
-                match self.advance(wait, !is_enlisted).await {
-                    Ok(_) => (is_enlisted, last_trouble) = (true, None),
+                let wait = if is_following { WAIT } else { Duration::ZERO };
+                match self.advance(wait, !is_following).await {
+                    Ok(_) => {
+                        is_following = true;
+                        last_trouble = None;
+                        backoff.reset();
+                    }
                     Err(_) if self.is_promoted().await? => {}
                     Err(error) if error.is_transient() => {
                         if last_trouble.replace(error.clone()).as_ref() != Some(&error) {
                             tracing::warn!("{error}; still following");
                         }
-                        clock.sleep_until(clock.now() + RETRY).await;
+                        clock.sleep_until(clock.now() + backoff.next_pause()).await;
                     }
                     Err(error) => return Err(error),
                 }
@@ -100,8 +116,8 @@ impl Follower {
         Ok(has_followed && role == Role::Primary)
     }
 
-    pub(super) async fn drain(&self, may_enlist: bool) -> Result<()> {
-        let (mut reached, goal) = self.advance(Duration::ZERO, may_enlist).await?;
+    pub(super) async fn drain(&self, may_become_replica: bool) -> Result<()> {
+        let (mut reached, goal) = self.advance(Duration::ZERO, may_become_replica).await?;
         while reached < goal {
             reached = self.advance(Duration::ZERO, false).await?.0;
         }
@@ -115,7 +131,8 @@ impl Follower {
     }
 
     async fn verify_in(&self, folder: PathBuf) -> Result<Comparison> {
-        let (ours, theirs) = (folder.join("replica.db"), folder.join("source.db"));
+        let ours = folder.join("replica.db");
+        let theirs = folder.join("source.db");
         // In this order the source's copy is the later, and its journal closes the distance.
         let own_role = self.journal.standing().await?.following().cloned();
         let own = self.journal.backup(&ours).await?;
@@ -127,7 +144,7 @@ impl Follower {
                 let found = Journal::compare(ours, theirs).await?;
                 let divergence = (found.different > 0).then(|| {
                     format!(
-                        "it differed from its source at position {}; follow with --rejoin",
+                        "it differed from its source at position {}; it must rejoin",
                         found.position
                     )
                 });
@@ -141,14 +158,15 @@ impl Follower {
     }
 
     /// One fetch. Returns the replica's position and the source's.
-    async fn advance(&self, wait: Duration, may_enlist: bool) -> Result<(u64, u64)> {
+    async fn advance(&self, wait: Duration, may_become_replica: bool) -> Result<(u64, u64)> {
         let own = self.journal.standing().await?;
-        let rejoins = may_enlist && self.rejoins.load(Relaxed);
+        let rejoins = may_become_replica && self.rejoins.load(Relaxed);
         let advance = async {
             let feed = self.transport.fetch(own.position, wait).await?;
-            let (relation, goal) = (judge(&own, &feed)?, feed.standing.position);
-            if may_enlist {
-                self.enlist(&own, &feed.standing, relation).await?;
+            let relation = judge(&own, &feed)?;
+            let goal = feed.standing.position;
+            if may_become_replica {
+                self.become_replica(&own, &feed.standing, relation).await?;
                 self.has_followed.store(true, Relaxed);
                 self.journal.restrict_to(self.transport.file()).await?;
                 self.journal.sweep_staging().await;
@@ -187,11 +205,18 @@ impl Follower {
 
     /// Makes the store a replica of this source. A primary must be empty or superseded, since two
     /// arguments in the wrong order must not stop the one that is in use.
-    async fn enlist(&self, seen: &Standing, source: &Standing, relation: Relation) -> Result<()> {
-        let (was_primary, is_replaced, rejoins) =
-            (seen.role == Role::Primary, source.has_replaced(seen), self.rejoins.load(Relaxed));
+    async fn become_replica(
+        &self,
+        seen: &Standing,
+        source: &Standing,
+        relation: Relation,
+    ) -> Result<()> {
+        let was_primary = seen.role == Role::Primary;
+        let is_replaced = source.has_replaced(seen);
+        let rejoins = self.rejoins.load(Relaxed);
         let has_followed = self.has_followed.load(Relaxed);
-        let (name, heard) = (self.transport.source(), millis(self.store.clock().wall()));
+        let name = self.transport.source();
+        let heard = millis(self.store.clock().wall());
         let change = self.journal.change_role(move |own| {
             if let Role::Backup { .. } = own.role {
                 return Err(Error::invalid("this store is a backup; follow into a new file"));
@@ -204,8 +229,9 @@ impl Follower {
                     _ => "has not superseded it",
                 };
                 return Err(Error::invalid(format!(
-                    "this store is a primary, and the source {how}; check which is which, or pass --rejoin to make this the replica"
-                )));
+                    "this store is a primary, and the source {how}; check which is which"
+                ))
+                .with_remedy(Remedy::Rejoin));
             }
             Ok(new_replica(own, name, heard))
         });
@@ -247,7 +273,8 @@ impl Follower {
 
     async fn start_from_snapshot(&self, own: &Following, source: &Standing) -> Result<u64> {
         // Made now, since the source's standing is stale by the end of a long snapshot.
-        let (mut buffer, goal) = (self.buffer(0, own, source)?, source.position);
+        let mut buffer = self.buffer(0, own, source)?;
+        let goal = source.position;
         let announce = self.note(move |following| {
             following.source_position = goal;
             following.trouble.get_or_insert_with(|| "it is starting from a snapshot".to_owned());

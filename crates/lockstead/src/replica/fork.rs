@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::TryStreamExt;
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Remedy, Result};
 use lockstead_sqlite::journal::file_error;
 use serde_json::{Value, json};
 use tokio::io::{AsyncWriteExt, BufWriter};
@@ -31,8 +31,7 @@ impl Follower {
             extras.display()
         );
         if !is_replaced {
-            let advice = "--rejoin keeps a backup of this store and starts again from the source";
-            return Err(Error::new(ErrorKind::Conflict, format!("{fork}; {advice}")));
+            return Err(Error::new(ErrorKind::Conflict, fork).with_remedy(Remedy::Rejoin));
         }
         tracing::warn!("{fork}");
         self.keep_whole(own, shared).await
@@ -57,7 +56,8 @@ impl Follower {
 
     /// Narrows the fork down by the hashes that both journals still have.
     async fn last_shared(&self, own: &Standing, at_most: u64) -> Result<u64> {
-        let (mut low, mut high) = (0, at_most.min(own.position));
+        let mut low = 0;
+        let mut high = at_most.min(own.position);
         while low < high {
             // The epochs are usually right, so their answer is tried first.
             let probe = if high == at_most { high } else { high - (high - low) / 2 };
@@ -72,12 +72,12 @@ impl Follower {
     }
 
     async fn write_entries(&self, after: u64, path: &Path) -> Result<()> {
-        let failed = |error| file_error(path, &error);
+        let failed = |error| file_error(path, error);
         let mut options = tokio::fs::File::options();
         // They hold documents, so only their owner reads them.
         let file = options.write(true).create(true).truncate(true).mode(0o600).open(path).await;
-        let (mut file, mut entries) =
-            (BufWriter::new(file.map_err(failed)?), self.journal.since(after));
+        let mut file = BufWriter::new(file.map_err(failed)?);
+        let mut entries = self.journal.since(after);
         while let Some(entry) = entries.try_next().await? {
             file.write_all(format!("{}\n", describe(&entry)).as_bytes()).await.map_err(failed)?;
         }

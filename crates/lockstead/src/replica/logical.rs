@@ -8,14 +8,15 @@ use lockstead_core::{
 };
 
 use super::{Entry, Operation};
-use crate::Batch;
+use crate::documents::{Batch, Collection};
 
 impl Batch {
     /// Adds what a journal entry did to documents, so that it commits together with this batch's
     /// own writes, in this batch's service. Its schema steps are taken first, and stay if the commit
     /// fails. Lockstead's own records, such as locks, belong to their store and are left out.
     pub fn replay(self, entry: &Entry) -> Self {
-        let (mut batch, mut documents) = (self, BTreeMap::new());
+        let mut batch = self;
+        let mut documents = BTreeMap::new();
         for operation in entry.operations() {
             match operation {
                 Operation::PutDocument { collection, key, body } => {
@@ -24,7 +25,7 @@ impl Batch {
                 Operation::DeleteDocument { collection, key } => {
                     documents.insert((collection, key), None);
                 }
-                Operation::Schema(step) => batch.steps.push(step.clone()),
+                Operation::Schema(change) => batch.steps.push(change.clone().into()),
                 Operation::AbandonIndex { collection, name } => {
                     batch.steps.push(Step::DropIndex(collection.clone(), name.to_string()));
                 }
@@ -33,8 +34,9 @@ impl Batch {
         }
         let mut collections = BTreeMap::new();
         for ((name, key), body) in documents {
-            let collection =
-                collections.entry(name).or_insert_with(|| batch.service.physical(name));
+            let collection = collections
+                .entry(name)
+                .or_insert_with(|| Collection::physical(&batch.storage, name));
             batch = match parse(key, body) {
                 Ok((key, body)) => batch.push(collection, key, Expect::Anything, body),
                 Err(error) => batch.fail(error),

@@ -25,13 +25,12 @@ mod logical;
 mod promote;
 mod transport;
 
-use std::{any::Any, path::Path};
+use std::path::Path;
 
-use lockstead_core::{Error, ErrorKind, Result};
-use lockstead_sqlite::SqliteBackend;
+use lockstead_core::{Error, ErrorKind, OnExistingData, Result};
 pub use lockstead_sqlite::journal::{
-    Comparison, DEFAULT_RETENTION, Difference, Entry, Feed, Following, Hash, History, Journal,
-    Operation, Role, Standing,
+    Comparison, DEFAULT_RETENTION, Difference, Entry, Feed, Following, Hash, History,
+    IndexDefinition, Journal, Operation, Role, SchemaChange, Standing,
 };
 
 pub use self::{
@@ -40,18 +39,12 @@ pub use self::{
     promote::Promotion,
     transport::{FileTransport, LocalTransport, Transport},
 };
-use crate::{Store, deadlines::Deadlines, grants};
-
-/// The journal of a back end, if it is an embedded one.
-pub(crate) fn journal_of(backend: &Deadlines) -> Option<Journal> {
-    let file: &SqliteBackend = (backend.if_connected()? as &dyn Any).downcast_ref()?;
-    Some(file.journal().clone())
-}
+use crate::{grants, store::Store};
 
 impl Store {
     /// The journal of an embedded store. Other stores replicate by themselves, and have none.
     pub fn journal(&self) -> Result<Journal> {
-        journal_of(self.home_backend()).ok_or_else(|| {
+        self.home_backend().journal().cloned().ok_or_else(|| {
             Error::invalid(
                 "only an embedded store has a journal; use the database's own replication and backups, or `copy`",
             )
@@ -83,11 +76,14 @@ impl Store {
         self.journal()?.backup(file.as_ref()).await
     }
 
-    /// Checks a backup, and then makes it the contents of this embedded store, all at once. A store
-    /// that holds data is refused unless `replaces`.
+    /// Checks a backup, and then makes it the contents of this embedded store, all at once.
     ///
     /// Every grant is dropped, tokens go on rising, and no revision from the lost history recurs.
-    pub async fn restore(&self, file: impl AsRef<Path>, replaces: bool) -> Result<Standing> {
-        self.journal()?.restore(file.as_ref().to_owned(), replaces, grants::dropped).await
+    pub async fn restore(
+        &self,
+        file: impl AsRef<Path>,
+        on_existing: OnExistingData,
+    ) -> Result<Standing> {
+        self.journal()?.restore(file.as_ref().to_owned(), on_existing, grants::dropped).await
     }
 }

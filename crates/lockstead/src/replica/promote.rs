@@ -3,7 +3,7 @@
 use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{Follower, Role, Standing};
-use crate::{Store, grants};
+use crate::{context::random_id, grants, store::Store};
 
 /// How a promotion went.
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ impl Follower {
         }
         // First, to keep short the time in which neither takes writes, and to notice a fork.
         self.drain(false).await?;
-        let successor = following.bid.unwrap_or_else(crate::stored::random_id);
+        let successor = following.bid.unwrap_or_else(random_id);
         self.note(move |following| following.bid = Some(successor)).await?;
         let last = self.transport.demote(successor).await?;
         self.drain(false).await?;

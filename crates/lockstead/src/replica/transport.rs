@@ -10,7 +10,7 @@ use lockstead_core::{Error, ErrorKind, Result, seam::Backend};
 use lockstead_sqlite::SqliteBackend;
 
 use super::{Feed, Journal, Role, Standing};
-use crate::Store;
+use crate::store::Store;
 
 /// Carries a source's journal to a follower. [`LocalTransport`] is the source's side of any other:
 /// call it there, and send what it returns with [`Feed::encode`].
@@ -74,7 +74,7 @@ impl<T: Transport + ?Sized> Transport for Arc<T> {
 }
 
 /// Follows a store that this process has open.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct LocalTransport(Journal);
 
 impl LocalTransport {
@@ -116,6 +116,7 @@ impl Transport for LocalTransport {
 }
 
 /// Follows a file that other processes write to.
+#[derive(Debug)]
 pub struct FileTransport {
     path: PathBuf,
     open: tokio::sync::Mutex<Option<SqliteBackend>>,

@@ -3,21 +3,25 @@
 //! It keeps no notes: what the target already has is compared and left, so it resumes after any
 //! interruption. The source is read twice, and must read the same both times.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use lockstead_core::{
-    Body, CollectionName, Document, Error, ErrorKind, Key, Result,
-    seam::{Durability, Loaded, Observed, OnExisting, Outcome, ReadOnlyKind, RecordWrite},
+    Body, CollectionName, Document, Error, ErrorKind, Key, OnExistingData, Remedy, Result,
+    seam::{Durability, Loaded, OnExisting, ReadOnlyKind, RecordWrite, WriteOutcome},
 };
 use serde::Serialize;
 use serde_json::json;
 
 use crate::{
-    Collection, Service, grants, lock,
-    manager::Wanted,
-    schema::{Declarers, StoredCollection},
-    stored::{self, Format},
+    context::{Format, Freshness},
+    documents::Collection,
+    grants,
+    service::Service,
+    storage::{Declarers, Storage, StoredCollection, Wanted},
 };
 
 /// The ranges of records that are part of a service's data. The ledger, between the last two, is
@@ -107,21 +111,21 @@ impl Service {
     /// meanwhile, so stop its writers first.
     ///
     /// The target may hold part of an earlier copy. Any other document in those collections is a
-    /// [`Conflict`](ErrorKind::Conflict) before anything is written, unless `replaces`, which
-    /// overwrites or deletes it. The same goes for runs. Other collections and their views stay.
+    /// [`Conflict`](ErrorKind::Conflict) before anything is written, unless
+    /// `on_existing` lets it be replaced. The same goes for runs. Other collections and their views stay.
     ///
     /// A service that has nothing stored is [`NotFound`](ErrorKind::NotFound).
     pub async fn copy_to(
         &self,
         target: &Self,
-        replaces: bool,
+        on_existing: OnExistingData,
         progress: impl FnMut(CopyProgress<'_>) + Send,
     ) -> Result<Copied> {
-        let _dependents = (self.dependent(), target.dependent());
+        let _dependents = [self.storage().dependent(), target.storage().dependent()];
         let copy = Copy {
-            source: self,
-            target,
-            replaces,
+            source: self.storage(),
+            target: target.storage(),
+            on_existing,
             is_distinct: false,
             spared: HashSet::new(),
             progress,
@@ -130,23 +134,18 @@ impl Service {
         .await;
         copy.map_err(|error| error.context(format_args!("copying `{}`", self.name())))
     }
+}
 
-    async fn observe_all(&self) -> Result<Observed> {
-        self.backend().manage(|b| b.observe(self.namespace(), None)).await
-    }
-
-    fn records(&self) -> BoxStream<'_, Result<(String, String)>> {
-        let pages = stream::iter(RECORDS)
-            .flat_map(|range| stored::pages(self.backend(), self.namespace(), range, 32));
-        let records = pages.map_ok(|page| stream::iter(page).map(Ok::<_, Error>)).try_flatten();
-        records.map_ok(|record| (record.key, record.value)).boxed()
-    }
+/// The keys and values of the records that are part of a service's data.
+fn data_records(storage: &Storage) -> BoxStream<'_, Result<(String, String)>> {
+    let records = stream::iter(RECORDS).flat_map(|range| storage.records().between(range, 32));
+    records.map_ok(|record| (record.key, record.value)).boxed()
 }
 
 struct Copy<'a, P> {
-    source: &'a Service,
-    target: &'a Service,
-    replaces: bool,
+    source: &'a Arc<Storage>,
+    target: &'a Arc<Storage>,
+    on_existing: OnExistingData,
     is_distinct: bool,
     /// The target's records about collections that the source does not have.
     spared: HashSet<String>,
@@ -169,13 +168,13 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         #[cfg(feature = "embedded")]
         self.restrict_target().await?;
         let mut copied = Copied::default();
-        let wanted = storage(inventory.collections, &mut copied.left_out);
+        let wanted = to_create(inventory.collections, &mut copied.left_out);
         let mut resumed = Vec::new();
         for Wanted { spec, .. } in &wanted {
             resumed.push(self.clear_the_way(&spec.name).await?);
         }
         self.clear_records(&names).await?;
-        self.target.keeper().ready(&wanted, false).await?;
+        self.target.reconciler.ready(&wanted, false).await?;
         self.check_distinct().await?;
 
         let mut tallies = Vec::new();
@@ -194,30 +193,34 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         copied.records = records.count;
 
         for (Wanted { spec, .. }, tally) in wanted.iter().zip(tallies) {
-            let (source, target) = (self.source, self.target);
-            let (now, copy) =
-                (self.tally(source, &spec.name).await?, self.tally(target, &spec.name).await?);
+            let source = self.source;
+            let target = self.target;
+            let now = self.tally(source, &spec.name).await?;
+            let copy = self.tally(target, &spec.name).await?;
             verify(&format!("`{}`", spec.name), tally, now, copy)?;
         }
-        let (now, copy) =
-            (self.tally_records(self.source).await?, self.tally_records(self.target).await?);
+        let now = self.tally_records(self.source).await?;
+        let copy = self.tally_records(self.target).await?;
         verify("its runs and views", records, now, copy)?;
-        if !self.source.observe_all().await?.collections.keys().eq(&names) {
+        let observed =
+            self.source.backend().manage(|b| b.observe(self.source.namespace(), None)).await?;
+        if !observed.collections.keys().eq(&names) {
             return Err(changed("its collections"));
         }
-        lock::carry_floor(self.source.table(), self.target.table()).await?;
+        self.source.locks.carry_floor_to(&self.target.locks).await?;
         Ok(copied)
     }
 
     /// A mistyped store or environment reads as a service without collections and runs. It may have
     /// had a lock taken in it by the same mistake, so that is no reason to remove anything.
     async fn check_source_is_meant(&mut self) -> Result<()> {
-        let (source, namespace) = (self.source, self.source.namespace());
-        if source.records().try_next().await?.is_some() {
+        let source = self.source;
+        let namespace = self.source.namespace();
+        if data_records(source).try_next().await?.is_some() {
             return Ok(());
         }
-        let is_used = lock::has_any_record(source.table()).await?;
-        if is_used && self.target.records().try_next().await?.is_none() {
+        let is_used = source.locks.has_any_record().await?;
+        if is_used && data_records(self.target).try_next().await?.is_none() {
             return Ok(());
         }
         let fault =
@@ -230,9 +233,8 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
 
     #[cfg(feature = "embedded")]
     async fn restrict_target(&self) -> Result<()> {
-        use crate::replica::journal_of;
-        let Some(target) = journal_of(self.target.backend()) else { return Ok(()) };
-        let source = journal_of(self.source.backend());
+        let Some(target) = self.target.backend().journal() else { return Ok(()) };
+        let source = self.source.backend().journal();
         target.restrict_to(source.map(|source| source.path().to_owned())).await
     }
 
@@ -241,41 +243,34 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         if std::mem::replace(&mut self.is_distinct, true) {
             return Ok(());
         }
-        let (source, target) = (self.source, self.target);
-        let (key, mark) =
-            (format!("copy/{:x}", rand::random::<u64>()), json!({ "format": Format }));
-        let place = (&*key, None);
-        let _ = stored::write(
-            target.backend(),
-            target.namespace(),
-            place,
-            &mark,
-            Durability::Durable,
-            &[],
-        )
-        .await?;
-        let seen = stored::fetch(source.backend(), source.namespace(), &key).await;
-        let _ = target.backend().write(|b| b.delete_record(target.namespace(), &key, None)).await?;
-        seen?.map_or(Ok(()), |_| Err(Error::invalid("the target is the source itself")))
+        let source = self.source;
+        let target = self.target;
+        let key = format!("copy/{:x}", rand::random::<u64>());
+        let mark = json!({ "format": Format });
+        let _ = target.records().create(&key, &mark).await?;
+        let is_shared = source.records().exists(&key).await;
+        target.records().delete(&key).await?;
+        if is_shared? { Err(Error::invalid("the target is the source itself")) } else { Ok(()) }
     }
 
     /// A source that is in use differs even from itself, so nothing goes before that is ruled out.
     async fn permit_removal(&mut self, obstacle: &str) -> Result<()> {
         self.check_distinct().await?;
-        if self.replaces { Ok(()) } else { Err(in_the_way(obstacle)) }
+        if self.on_existing == OnExistingData::Replace { Ok(()) } else { Err(in_the_way(obstacle)) }
     }
 
     /// Makes sure that the target has no document that the source lacks. Says whether it has any.
     async fn clear_the_way(&mut self, name: &CollectionName) -> Result<bool> {
-        let (source, target) = (self.source.physical(name), self.target.physical(name));
-        let (mut batches, mut documents) = (batches(&target).await?, 0);
+        let source = Collection::physical(self.source, name);
+        let target = Collection::physical(self.target, name);
+        let mut batches = batches(&target).await?;
+        let mut documents = 0;
         while let Some(batch) = batches.try_next().await? {
             let originals = digests(&source, &batch).await?;
-            for stranger in
-                batch.iter().filter(|own| originals.get(&own.key) != Some(&digest_of(own)))
+            for extra in batch.iter().filter(|own| originals.get(&own.key) != Some(&digest_of(own)))
             {
-                self.permit_removal(&format!("document {} in `{name}`", stranger.key)).await?;
-                target.delete(&stranger.key).await?;
+                self.permit_removal(&format!("document {} in `{name}`", extra.key)).await?;
+                target.delete(&extra.key).await?;
             }
             documents += batch.len() as u64;
             (self.progress)(CopyProgress { phase: "checking", collection: name, documents });
@@ -284,10 +279,11 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     }
 
     async fn clear_records(&mut self, collections: &[CollectionName]) -> Result<()> {
-        let (source, target) = (self.source, self.target);
-        let mut records = target.records();
+        let source = self.source;
+        let target = self.target;
+        let mut records = data_records(target);
         while let Some((key, value)) = records.try_next().await? {
-            let original = stored::fetch(source.backend(), source.namespace(), &key).await?;
+            let original = source.records().fetch(&key, Freshness::Latest).await?;
             let is_of_another = collection_of(&key)
                 .is_some_and(|name| collections.iter().all(|copied| copied.as_str() != name));
             if original.is_none() && is_of_another {
@@ -296,19 +292,17 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
                 != Some(value)
             {
                 self.permit_removal(&format!("the record {key:?}")).await?;
-                let _ = target
-                    .backend()
-                    .write(|b| b.delete_record(target.namespace(), &key, None))
-                    .await?;
+                target.records().delete(&key).await?;
             }
         }
         Ok(())
     }
 
     async fn transfer(&mut self, name: &CollectionName, is_resumed: bool) -> Result<(Tally, u64)> {
-        let (target, mut batches) =
-            (self.target.physical(name), batches(&self.source.physical(name)).await?);
-        let (mut tally, mut written) = (Tally::default(), 0);
+        let target = Collection::physical(self.target, name);
+        let mut batches = batches(&Collection::physical(self.source, name)).await?;
+        let mut tally = Tally::default();
+        let mut written = 0;
         while let Some(mut batch) = batches.try_next().await? {
             batch.iter().for_each(|document| tally.add(digest_of(document), document.revision.0));
             if is_resumed {
@@ -324,22 +318,25 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     }
 
     async fn transfer_records(&self) -> Result<Tally> {
-        let (mut records, mut tally, target) =
-            (self.source.records(), Tally::default(), self.target);
+        let mut records = data_records(self.source);
+        let mut tally = Tally::default();
+        let target = self.target;
         while let Some((key, value)) = records.try_next().await? {
             let Some(value) = grants::dropped(&key, &value) else { continue };
             tally.add(digest([key.as_bytes(), value.as_bytes()]), 0);
-            let (durability, notify) = (Durability::Durable, Vec::new());
+            let durability = Durability::Durable;
+            let notify = Vec::new();
             let write = RecordWrite { key, expect: None, value, durability, notify };
             // One that is there already has been compared, and will be again.
-            let (Outcome::Applied(_) | Outcome::Conflict) =
-                target.backend().write(|b| b.put_record(target.namespace(), write)).await?;
+            let (WriteOutcome::Applied(_) | WriteOutcome::Conflict) =
+                target.records().write(write).await?;
         }
         Ok(tally)
     }
 
-    async fn tally_records(&mut self, service: &Service) -> Result<Tally> {
-        let (mut records, mut tally) = (service.records(), Tally::default());
+    async fn tally_records(&mut self, storage: &Arc<Storage>) -> Result<Tally> {
+        let mut records = data_records(storage);
+        let mut tally = Tally::default();
         while let Some((key, value)) = records.try_next().await? {
             if let Some(value) =
                 grants::dropped(&key, &value).filter(|_| !self.spared.contains(&key))
@@ -350,8 +347,9 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         Ok(tally)
     }
 
-    async fn tally(&mut self, service: &Service, name: &CollectionName) -> Result<Tally> {
-        let (mut batches, mut tally) = (batches(&service.physical(name)).await?, Tally::default());
+    async fn tally(&mut self, storage: &Arc<Storage>, name: &CollectionName) -> Result<Tally> {
+        let mut batches = batches(&Collection::physical(storage, name)).await?;
+        let mut tally = Tally::default();
         while let Some(batch) = batches.try_next().await? {
             batch.iter().for_each(|document| tally.add(digest_of(document), document.revision.0));
             let documents = tally.count;
@@ -362,7 +360,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
 }
 
 /// The collections and indexes to create for those of the source.
-fn storage(collections: Vec<StoredCollection>, left_out: &mut Vec<String>) -> Vec<Wanted> {
+fn to_create(collections: Vec<StoredCollection>, left_out: &mut Vec<String>) -> Vec<Wanted> {
     let mut wanted = Vec::new();
     for StoredCollection { mut spec, read_only, differences, undeclarable } in collections {
         if read_only == Some(ReadOnlyKind::View) {
@@ -406,23 +404,22 @@ fn verify(what: &str, copied: Tally, source: Tally, target: Tally) -> Result<()>
 }
 
 fn changed(what: &str) -> Error {
-    let advice = "stop its writers, and copy again with --replace";
-    Error::new(ErrorKind::Conflict, format!("the source changed meanwhile, in {what}; {advice}"))
+    let fault =
+        format!("the source changed meanwhile, in {what}; stop its writers, and copy again");
+    Error::new(ErrorKind::Conflict, fault).with_remedy(Remedy::Replace)
 }
 
 fn in_the_way(what: &str) -> Error {
-    let advice = "--replace overwrites or deletes it";
-    Error::new(
-        ErrorKind::Conflict,
-        format!("the target has {what}, which the source does not have like that; {advice}"),
-    )
+    let fault = format!("the target has {what}, which the source does not have like that");
+    Error::new(ErrorKind::Conflict, fault).with_remedy(Remedy::Replace)
 }
 
 /// Every document, in batches that are bounded in count and in size.
 async fn batches(collection: &Collection) -> Result<BoxStream<'static, Result<Vec<Document>>>> {
     let documents = collection.select(collection.query())?.documents().await?.fuse();
     let batches = stream::try_unfold(documents, async |mut documents| {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         while batch.len() < BATCH_DOCUMENTS
             && bytes < BATCH_BYTES
             && let Some(document) = documents.try_next().await?
@@ -441,11 +438,12 @@ async fn digests(collection: &Collection, others: &[Document]) -> Result<HashMap
 }
 
 async fn load(collection: &Collection, mut documents: Vec<(Key, Body)>) -> Result<()> {
-    let (service, name) = (&collection.service, collection.name());
+    let storage = &collection.storage;
+    let name = collection.name();
     while !documents.is_empty() {
         let some = documents.clone();
         let load =
-            service.backend().write(|b| b.load(service.namespace(), name, some, OnExisting::Stop));
+            storage.backend().write(|b| b.load(storage.namespace(), name, some, OnExisting::Stop));
         let Loaded { stored, refusal } = load.await?;
         refusal.map_or(Ok(()), Err)?;
         documents.drain(..stored);

@@ -8,7 +8,8 @@ use std::{
 use flate2::read::MultiGzDecoder;
 use lockstead_core::{Error, Result, Split};
 
-use super::{decoded, dump, reader::JsonReader};
+use super::{dump, reader::JsonReader};
+use crate::text::decoded;
 
 /// Enough to recognise any format.
 const SAMPLE_BYTES: usize = 4096;

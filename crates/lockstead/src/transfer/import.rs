@@ -10,7 +10,7 @@ use lockstead_core::{
 use tokio::sync::mpsc;
 
 use super::format::{Place, Source};
-use crate::{Collection, schema::CollectionSpec};
+use crate::{documents::Collection, storage::CollectionSpec};
 
 const BATCH_DOCUMENTS: usize = 10_000;
 const BATCH_BYTES: usize = 6 << 20;
@@ -84,11 +84,16 @@ impl fmt::Display for ImportFailure {
     }
 }
 
-impl std::error::Error for ImportFailure {}
+impl std::error::Error for ImportFailure {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.error)
+    }
+}
 
 impl From<ImportFailure> for Error {
     fn from(failure: ImportFailure) -> Self {
-        Self::new(failure.error.kind(), failure.to_string())
+        let error = Self::new(failure.error.kind(), failure.to_string());
+        failure.error.remedy().into_iter().fold(error, Self::with_remedy).with_source(failure.error)
     }
 }
 
@@ -114,13 +119,13 @@ impl Collection {
         options: ImportOptions,
         mut progress: impl FnMut(Imported) + Send,
     ) -> Result<Imported, ImportFailure> {
-        let mut run = Run {
+        let mut run = Importer {
             collection: self,
             on_conflict: options.on_conflict,
             imported: Imported::default(),
             in_doubt: 0,
         };
-        let _dependent = self.service.dependent();
+        let _dependent = self.storage.dependent();
         let result = async {
             if !self.fences.is_empty() {
                 return Err(Error::invalid("an import cannot be fenced; write batches instead"));
@@ -161,7 +166,9 @@ fn parse(
         Ok(reader) => reader,
         Err(error) => return drop(batches.blocking_send(Err(error))),
     };
-    let (mut batch, mut bytes, mut ordinal) = (Vec::new(), 0, 0);
+    let mut batch = Vec::new();
+    let mut bytes = 0;
+    let mut ordinal = 0;
     let ending = loop {
         ordinal += 1;
         let next = reader.next().and_then(|next| {
@@ -212,14 +219,14 @@ fn identify(
     key.check_writable().map(|()| (key, body))
 }
 
-struct Run<'a> {
+struct Importer<'a> {
     collection: &'a Collection,
     on_conflict: OnConflict,
     imported: Imported,
     in_doubt: u64,
 }
 
-impl Run<'_> {
+impl Importer<'_> {
     /// First assumes that every key is free, and looks at what is stored only once one is not.
     async fn store(&mut self, mut batch: &[Parsed]) -> Result<()> {
         let lockable = self.collection.prepare().await?;
@@ -251,7 +258,8 @@ impl Run<'_> {
 
     /// Carries out the fates of a batch's first documents, and returns how many are dealt with.
     async fn load(&mut self, batch: &[Parsed], fates: &[Fate]) -> Result<(usize, Option<Error>)> {
-        let (service, source) = (&self.collection.service, &self.collection.spec().source);
+        let storage = &self.collection.storage;
+        let source = &self.collection.spec().source;
         let new: Vec<_> = (0..fates.len()).filter(|place| fates[*place] == Fate::Store).collect();
         let documents: Vec<_> = new
             .iter()
@@ -262,9 +270,9 @@ impl Run<'_> {
         } else {
             OnExisting::Stop
         };
-        let loaded = service
+        let loaded = storage
             .backend()
-            .write(|b| b.load(service.namespace(), source, documents, on_existing))
+            .write(|b| b.load(storage.namespace(), source, documents, on_existing))
             .await;
         let Loaded { stored, refusal } =
             loaded.inspect_err(|_| self.in_doubt = fates.len() as u64)?;
@@ -293,11 +301,9 @@ impl Run<'_> {
                 Some(_) if fates.is_empty() => {
                     let fault =
                         "is taken by a different document, in the store or earlier in the file";
-                    let advice = "choose --on-conflict skip or replace";
-                    return Err(Error::new(
-                        ErrorKind::Conflict,
-                        format!("{place}: the key {key} {fault}; {advice}"),
-                    ));
+                    let error =
+                        Error::new(ErrorKind::Conflict, format!("{place}: the key {key} {fault}"));
+                    return Err(error.with_remedy(lockstead_core::Remedy::ResolveConflicts));
                 }
                 Some(_) => break,
             });

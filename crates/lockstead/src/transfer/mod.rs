@@ -6,7 +6,7 @@ mod format;
 mod import;
 mod reader;
 
-use std::{collections::HashMap, io::Read};
+use std::collections::HashMap;
 
 pub use copy::{Copied, CopiedCollection, CopyProgress};
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -16,7 +16,7 @@ use lockstead_core::{
     seam::{Filter, Scan},
 };
 
-use crate::Collection;
+use crate::documents::Collection;
 
 impl Collection {
     /// Every document as a line of Extended JSON, in key order. Importing the lines into any store
@@ -33,12 +33,13 @@ impl Collection {
         keys: impl Iterator<Item = &'a Key>,
         digest: impl Fn(&Document) -> T,
     ) -> Result<HashMap<Key, T>> {
-        let (service, source) = (&self.service, &self.spec().source);
+        let storage = &self.storage;
+        let source = &self.spec().source;
         let scan = Scan { filter: Filter::keys(keys), ..Scan::default() };
         let rows =
-            service.backend().read(|b| b.scan(service.namespace(), source, scan.clone())).await?;
+            storage.backend().read(|b| b.scan(storage.namespace(), source, scan.clone())).await?;
         let mut digests = HashMap::new();
-        for mut run in service.backend().each_batch(rows).runs {
+        for mut run in storage.backend().each_batch(rows).runs {
             while let Some(found) = run.batches.try_next().await? {
                 digests
                     .extend(found.iter().map(|document| (document.key.clone(), digest(document))));
@@ -46,9 +47,4 @@ impl Collection {
         }
         Ok(digests)
     }
-}
-
-/// A text file as UTF-8, whichever byte-order mark it starts with.
-pub(crate) fn decoded(file: impl Read) -> impl Read {
-    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file)
 }

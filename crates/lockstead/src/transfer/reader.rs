@@ -173,7 +173,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::transfer::decoded;
+    use crate::text::decoded;
 
     fn read(bytes: &[u8]) -> Result<Vec<(u64, Value)>> {
         let mut reader = JsonReader::new(decoded(bytes));

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{Graph, Progress, Run, Task, Workflows};
-use crate::lock::{Fence, grace};
+use crate::lease::{Fence, Lease, grace};
 
 /// Why an attempt failed, and what follows. Any error converts into one that is retried.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,6 +101,34 @@ impl std::ops::Deref for Attempt {
     }
 }
 
+impl fmt::Debug for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Attempt({} at task {:?} of run {:?})", self.attempt, self.id, self.run)
+    }
+}
+
+impl Lease for Attempt {
+    fn token(&self) -> u64 {
+        self.fence().token()
+    }
+
+    fn fence(&self) -> Option<&Fence> {
+        Some(self.fence())
+    }
+
+    fn remaining(&self) -> Duration {
+        self.remaining()
+    }
+
+    fn grace(&self) -> Duration {
+        self.grace()
+    }
+
+    async fn lost(&self) {
+        self.lost().await;
+    }
+}
+
 impl AsRef<Fence> for Attempt {
     fn as_ref(&self) -> &Fence {
         self.fence()
@@ -146,7 +174,8 @@ impl Attempt {
     }
 
     pub(super) async fn renew(&self, progress: Option<Progress>) -> Result<()> {
-        let (workflows, deadline) = (&self.0.workflows, &self.0.deadline);
+        let workflows = &self.0.workflows;
+        let deadline = &self.0.deadline;
         let sent = workflows.engine().now();
         match workflows.renew_lease(self.fence(), progress).await {
             Ok(valid_for) => deadline.extend_to(self.0.times_out.min(sent + valid_for)),

@@ -9,61 +9,66 @@ use serde_json::Value;
 use super::{
     Assignment, Attempt, Consequence, Failure, Graph, Progress, Run, TaskType, Workflows,
     attempt::Shared,
-    board::Reply,
+    cache::RunReply,
     engine::Engine,
     graph::check_id,
     lifecycle,
-    records::{Live, Plan, Stage},
-    transition::{Answer, Request, Wish, deposed},
+    records::{RunPlan, RunRecord, Stage},
+    transition::{Answer, ClaimRequest, RunRequest, deposed},
 };
 use crate::{
-    lock::{Fence, LockId, check_lease, grace},
-    stored::{self, random_id},
+    context::{encode, random_id},
+    lease::{Fence, LeaseId, check_lease, is_fit_to_start, renew_every, valid_for},
 };
 
 /// A claim that has been written and whose work has not begun. Dropping it gives the task back.
-pub(super) struct Grant {
+pub(super) struct UnstartedClaim {
     engine: Arc<Engine>,
     live: u64,
     token: u64,
-    plan: Arc<Plan>,
-    state: Arc<Live>,
+    plan: Arc<RunPlan>,
+    state: Arc<RunRecord>,
     is_taken: bool,
 }
 
-impl Drop for Grant {
+impl Drop for UnstartedClaim {
     fn drop(&mut self) {
         if !self.is_taken {
-            self.engine.tell(self.live, Request::Unclaim(self.token));
+            self.engine.tell(self.live, RunRequest::Unclaim(self.token));
         }
     }
 }
 
-impl Grant {
+impl UnstartedClaim {
     pub(super) fn new(
         engine: &Arc<Engine>,
         live: u64,
         token: u64,
-        plan: &Arc<Plan>,
-        state: &Arc<Live>,
+        plan: &Arc<RunPlan>,
+        state: &Arc<RunRecord>,
     ) -> Self {
-        let (engine, plan, state) = (Arc::clone(engine), Arc::clone(plan), Arc::clone(state));
+        let engine = Arc::clone(engine);
+        let plan = Arc::clone(plan);
+        let state = Arc::clone(state);
         Self { engine, live, token, plan, state, is_taken: false }
     }
 
     /// The attempt, unless the claim, which was sent at `sent`, can no longer be relied on.
     async fn begin(mut self, workflows: &Workflows, mut sent: Duration) -> Result<Option<Attempt>> {
-        let (engine, plan, state) =
-            (Arc::clone(&self.engine), Arc::clone(&self.plan), Arc::clone(&self.state));
+        let engine = Arc::clone(&self.engine);
+        let plan = Arc::clone(&self.plan);
+        let state = Arc::clone(&self.state);
         let Some((place, claim)) = state.claims().find(|(_, claim)| claim.token == self.token)
         else {
             return Ok(None);
         };
-        let (task, lease, root) = (&plan.tasks()[place], claim.lease(), plan.definition.root);
+        let task = &plan.tasks()[place];
+        let lease = claim.lease();
+        let root = plan.definition.root;
         let times_out = task.timeout.map_or(Duration::MAX, |limit| sent.saturating_add(limit));
         let fence = Fence::new(
-            engine.table.namespace.clone(),
-            LockId::Task(state.id.clone(), self.live),
+            engine.context.namespace.clone(),
+            LeaseId::Task(state.id.clone(), self.live),
             self.token,
         );
         let mut assignment = Assignment {
@@ -79,13 +84,14 @@ impl Grant {
             idempotency_key: format!("{root:014x}-{place}"),
         };
         let outcomes = stream::iter(plan.edges.parents[place].clone()).map(|parent| {
-            let (engine, slot) = (&engine, &state.tasks[parent]);
+            let engine = &engine;
+            let slot = &state.tasks[parent];
             async move { Ok::<_, Error>((parent, engine.result(root, slot).await?)) }
         });
         // Large results take a while to read.
         let renew = async {
             loop {
-                engine.table.sleep(lease / 4).await;
+                engine.context.timer.sleep(renew_every(lease)).await;
                 let asked = engine.now();
                 sent = workflows.renew_lease(&fence, None).await.map(|_| asked)?;
             }
@@ -100,26 +106,28 @@ impl Grant {
             Err(error) if error.kind() == ErrorKind::Incompatible => {
                 self.is_taken = true;
                 let failure = Failure::new(Consequence::GiveUp, error);
-                engine.tell(self.live, Request::End(self.token, Err(failure)));
+                engine.tell(self.live, RunRequest::End(self.token, Err(failure)));
                 return Ok(None);
             }
             results => results?,
         };
         for (parent, result) in results {
-            let (id, slot) = (plan.tasks()[parent].id.clone(), &state.tasks[parent]);
+            let id = plan.tasks()[parent].id.clone();
+            let slot = &state.tasks[parent];
             if slot.stage == Stage::Succeeded {
                 assignment.results.insert(id, result.unwrap_or_default());
             } else {
                 assignment.errors.insert(id, slot.error.clone().unwrap_or_default());
             }
         }
-        if engine.now() >= sent + lease / 2 {
+        if !is_fit_to_start(lease, sent, engine.now()) {
             return Ok(None);
         }
-        let until = times_out.min(sent + lease - grace(lease));
-        let deadline = Arc::new(Deadline::new(Arc::clone(engine.table.clock()), until));
-        self.is_taken = engine.board().hold(self.live, self.token, &deadline);
-        let (workflows, task) = (workflows.clone(), task.clone());
+        let until = times_out.min(sent + valid_for(lease));
+        let deadline = Arc::new(Deadline::new(Arc::clone(&engine.context.timer.clock), until));
+        self.is_taken = engine.cache().hold(self.live, self.token, &deadline);
+        let workflows = workflows.clone();
+        let task = task.clone();
         let shared = Shared { workflows, assignment, task, fence, lease, times_out, deadline };
         Ok(self.is_taken.then(|| Attempt(Arc::new(shared))))
     }
@@ -127,7 +135,7 @@ impl Grant {
 
 /// What a worker asks for.
 #[derive(Clone, Debug)]
-pub struct Claimant {
+pub struct ClaimOptions {
     /// The tasks that it does.
     pub kind: TaskType,
     /// What a run's status calls it. It need not be unique.
@@ -136,7 +144,7 @@ pub struct Claimant {
     pub lease: Duration,
 }
 
-impl Claimant {
+impl ClaimOptions {
     pub(super) fn check(&self) -> Result<()> {
         check_id("a task's type", &self.kind.0)?;
         check_id("a task's version", &self.kind.1)?;
@@ -144,9 +152,11 @@ impl Claimant {
         check_lease(self.lease)
     }
 
-    fn wish(&self, at_least: i32) -> Request {
-        let (kind, worker, lease) = (self.kind.clone(), self.name.clone(), self.lease);
-        Request::Claim(Wish { kind, worker, lease, ticket: random_id(), at_least })
+    fn request(&self, at_least: i32) -> RunRequest {
+        let kind = self.kind.clone();
+        let worker = self.name.clone();
+        let lease = self.lease;
+        RunRequest::Claim(ClaimRequest { kind, worker, lease, ticket: random_id(), at_least })
     }
 }
 
@@ -155,21 +165,22 @@ impl Claimant {
 impl Workflows {
     /// Claims the best ready task of a type, waiting up to `wait` for one. The caller must send a
     /// [heartbeat](Self::heartbeat) within [`Attempt::remaining`].
-    pub async fn claim(&self, claimant: &Claimant, wait: Duration) -> Result<Option<Attempt>> {
-        claimant.check()?;
+    #[tracing::instrument(level = "debug", skip_all, fields(kind = options.kind.0))]
+    pub async fn claim(&self, options: &ClaimOptions, wait: Duration) -> Result<Option<Attempt>> {
+        options.check()?;
         let engine = self.engine();
-        let give_up_at = engine.table.after(wait);
-        engine.mirror().await?;
+        let give_up_at = engine.context.timer.after(wait);
+        engine.cache_all_runs().await?;
         loop {
             let offered = engine.offered.notified();
-            if engine.table.is_closed() {
+            if engine.context.is_closed() {
                 return Err(Error::shut_down());
             }
-            let offer = engine.board().take(&claimant.kind, engine.wall());
+            let offer = engine.cache().take(&options.kind, engine.wall());
             match offer {
-                Ok(live) => {
-                    let (sent, [claimed]) =
-                        (engine.now(), engine.ask(live, [claimant.wish(i32::MIN)]));
+                Some(live) => {
+                    let sent = engine.now();
+                    let [claimed] = engine.ask(live, [options.request(i32::MIN)]);
                     match self.begin(claimed.await, sent).await {
                         // One damaged run holds up no other.
                         Err(error) if error.kind() == ErrorKind::Incompatible => {}
@@ -177,19 +188,22 @@ impl Workflows {
                         attempt => return attempt,
                     }
                 }
-                Err(_) if engine.now() >= give_up_at => return Ok(None),
-                Err(due_in) => {
-                    let until = give_up_at.min(engine.table.after(due_in.unwrap_or(Duration::MAX)));
-                    engine.table.until(until, offered).await;
+                None if engine.now() >= give_up_at => return Ok(None),
+                None => {
+                    let due_in = engine.cache().next_due_in(&options.kind, engine.wall());
+                    let timer = &engine.context.timer;
+                    let until = give_up_at.min(timer.after(due_in.unwrap_or(Duration::MAX)));
+                    let offered = engine.context.closed.run_until_cancelled(offered);
+                    engine.context.tasks().wait_for(timer.until(until, offered)).await?;
                 }
             }
         }
     }
 
-    async fn begin(&self, reply: Result<Reply>, sent: Duration) -> Result<Option<Attempt>> {
+    async fn begin(&self, reply: Result<RunReply>, sent: Duration) -> Result<Option<Attempt>> {
         match reply? {
-            Reply::Grant(grant) => grant.begin(self, sent).await,
-            Reply::Answer(_) => Ok(None),
+            RunReply::Claimed(grant) => grant.begin(self, sent).await,
+            RunReply::Answer(_) => Ok(None),
         }
     }
 
@@ -199,10 +213,11 @@ impl Workflows {
     /// This process counts a task's timeout from when it first saw the claim. If another made the
     /// claim, the caller must also keep to that one's [`Attempt::time_left`].
     pub async fn heartbeat(&self, attempt: &Fence, progress: Option<Progress>) -> Result<Duration> {
-        let (engine, (_, live)) = (self.engine(), self.attempt_of(attempt)?);
+        let engine = self.engine();
+        let (_, live) = self.attempt_of(attempt)?;
         let began = engine.now();
         let leased = self.renew_lease(attempt, progress).await?;
-        let times_out = engine.board().times_out(live, attempt.token()).ok_or_else(deposed)?;
+        let times_out = engine.cache().times_out(live, attempt.token()).ok_or_else(deposed)?;
         if engine.now() >= times_out {
             return Err(deposed());
         }
@@ -216,9 +231,9 @@ impl Workflows {
         progress: Option<Progress>,
     ) -> Result<Duration> {
         let (_, live) = self.attempt_of(attempt)?;
-        let [renewed] = self.engine().ask(live, [Request::Renew(attempt.token(), progress)]);
+        let [renewed] = self.engine().ask(live, [RunRequest::Renew(attempt.token(), progress)]);
         match renewed.await? {
-            Reply::Answer(Answer::Renewed(lease)) => Ok(lease - grace(lease)),
+            RunReply::Answer(Answer::Renewed(lease)) => Ok(valid_for(lease)),
             _ => Err(deposed()),
         }
     }
@@ -230,27 +245,30 @@ impl Workflows {
     }
 
     /// The same, and in the same write claims the run's next task, unless a better one waits elsewhere.
+    #[tracing::instrument(name = "complete", level = "debug", skip_all, fields(?attempt))]
     pub(super) async fn complete_and_claim(
         &self,
         attempt: &Fence,
         ending: &Result<Value, Failure>,
-        next: Option<&Claimant>,
+        next: Option<&ClaimOptions>,
     ) -> Result<Option<Attempt>> {
-        let (engine, (id, live), token) =
-            (self.engine(), self.attempt_of(attempt)?, attempt.token());
-        let end = Request::End(
+        let engine = self.engine();
+        let (id, live) = self.attempt_of(attempt)?;
+        let token = attempt.token();
+        let end = RunRequest::End(
             token,
             match ending {
                 Ok(result) => Ok(self.keep(attempt, result).await?),
                 Err(failure) => Err(failure.clone()),
             },
         );
-        let follow_on = next.map_or(Request::Tend, |claimant| {
-            claimant.wish(
-                engine.board().best_priority(&claimant.kind, engine.wall()).unwrap_or(i32::MIN),
+        let follow_on = next.map_or(RunRequest::Tick, |options| {
+            options.request(
+                engine.cache().best_priority(&options.kind, engine.wall()).unwrap_or(i32::MIN),
             )
         });
-        let (sent, [ended, claimed]) = (engine.now(), engine.ask(live, [end, follow_on]));
+        let sent = engine.now();
+        let [ended, claimed] = engine.ask(live, [end, follow_on]);
         match ended.await {
             // The first report may have been recorded, and its run archived since.
             Err(error) if error.kind() == ErrorKind::LockLost => {
@@ -269,10 +287,12 @@ impl Workflows {
     /// fails if the sub-run does not succeed. Any attempt that gives the same graph gets the same run.
     pub async fn submit_under(&self, attempt: &Fence, graph: &Graph) -> Result<Run> {
         lifecycle::check(graph)?;
-        let (engine, (parent, live)) = (self.engine(), self.attempt_of(attempt)?);
-        let hash = blake3::hash(stored::encode(graph).as_bytes());
-        let [added] = engine.ask(live, [Request::AddSubRun(attempt.token(), hash)]);
-        let Reply::Answer(Answer::SubRun(id)) = added.await? else { return Err(deposed()) };
+        let engine = self.engine();
+        let (parent, live) = self.attempt_of(attempt)?;
+        let hash = blake3::hash(encode(graph).as_bytes());
+        let [added] = engine.ask(live, [RunRequest::AddSubRun(attempt.token(), hash)]);
+        let RunReply::Answer(Answer::SubRun(id)) = added.await? else { return Err(deposed()) };
+        self.storage.locks.start_sweeping();
         engine.submit(&id, graph, Some((parent.to_owned(), live))).await?;
         // A run that ended meanwhile found nothing to cancel.
         if engine.snapshot(parent, true).await?.state().ended.is_some() {
@@ -283,13 +303,13 @@ impl Workflows {
 
     /// The id and live record of the run that a fence is from.
     pub(super) fn attempt_of<'a>(&self, fence: &'a Fence) -> Result<(&'a str, u64)> {
-        match fence.lock() {
-            LockId::Task(id, live) if *fence.namespace() == self.engine().table.namespace => {
+        match fence.lease() {
+            LeaseId::Task(id, live) if *fence.namespace() == self.engine().context.namespace => {
                 Ok((id, *live))
             }
             _ => Err(Error::invalid(format!(
                 "that is not the fence of a task of `{}`",
-                self.0.name()
+                self.storage.name
             ))),
         }
     }

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use lockstead_core::{Error, ErrorKind, Result, seam::Outcome};
+use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{
     engine::Engine,
     lifecycle::Snapshot,
     records::{
-        Definition, ENDED_KEYS, Ended, LIVE_KEYS, Live, Plan, ended_key, parse_live_key,
-        results_key, run_key,
+        Definition, ENDED_KEYS, Ended, RunPlan, RunRecord, ended_key, parse_state_key, results_key,
+        run_key,
     },
 };
 use crate::{
-    lock::{LockId, delete_fences_of},
-    stored::{self, Format, millis},
+    context::{Format, decode, millis},
+    lease::{LeaseId, RUN_STATE_KEYS},
 };
 
 impl Engine {
@@ -45,12 +45,14 @@ impl Engine {
     /// Removes a definition that cannot be read, and what its live record leads to. If it has ended
     /// instead, its listing leads to its results when their time is up.
     async fn remove_damaged(&self, id: &str) -> Result<()> {
-        self.delete(&run_key(id)).await?;
-        let mut records = self.records(LIVE_KEYS, 128);
+        self.context.records().delete(&run_key(id)).await?;
+        let mut records = self.context.records().between(RUN_STATE_KEYS, 128);
         while let Some(record) = records.try_next().await? {
-            let state = stored::decode::<Live>(&record).ok().filter(|state| state.id == id);
-            if let Some((Live { id, root, .. }, live)) = state.zip(parse_live_key(&record.key)) {
-                delete_fences_of(&self.table, &LockId::Task(id.clone(), live)).await?;
+            let state = decode::<RunRecord>(&record).ok().filter(|state| state.id == id);
+            if let Some((RunRecord { id, root, .. }, live)) =
+                state.zip(parse_state_key(&record.key))
+            {
+                self.fences.delete_all_of(&LeaseId::Task(id.clone(), live)).await?;
                 self.purge(&record.key, &Ended { format: Format, id, root, live }, false).await?;
             }
         }
@@ -59,10 +61,11 @@ impl Engine {
 
     /// Removes the runs whose time is up, and returns how many.
     pub(super) async fn clean(&self) -> Result<u64> {
-        let (now, mut removed) = (ended_key(millis(self.wall()) + 1, u64::MAX), 0);
-        let mut expired = self.records([&now, ENDED_KEYS[1]], 128);
+        let now = ended_key(millis(self.wall()) + 1, u64::MAX);
+        let mut removed = 0;
+        let mut expired = self.context.records().between([&now, ENDED_KEYS[1]], 128);
         while let Some(record) = expired.try_next().await? {
-            let purged = async { self.purge(&record.key, &stored::decode(&record)?, true).await };
+            let purged = async { self.purge(&record.key, &decode(&record)?, true).await };
             match purged.await {
                 Err(error) if error.kind() == ErrorKind::Incompatible => {}
                 purged => removed += u64::from(purged?),
@@ -76,10 +79,10 @@ impl Engine {
         let plan =
             self.plan_of(&ended.id, true).await?.filter(|plan| plan.definition.root == ended.root);
         let is_removed = plan.is_some();
-        if let Some(Plan { version, definition, .. }) = plan {
+        if let Some(RunPlan { version, definition, .. }) = plan {
             // It has been retried, and is listed again when it ends.
             if definition.live != ended.live {
-                return self.delete(listing).await.map(|()| false);
+                return self.context.records().delete(listing).await.map(|()| false);
             }
             let is_awaited = match definition.parent.filter(|_| spares_awaited) {
                 Some((parent, _)) => self
@@ -88,23 +91,18 @@ impl Engine {
                     .is_some_and(|p| p.definition.outcome.is_none()),
                 None => false,
             };
-            let (table, key) = (&self.table, run_key(&ended.id));
             if is_awaited
                 || definition.outcome.is_none()
-                || table
-                    .backend
-                    .write(|b| b.delete_record(&table.namespace, &key, Some(version)))
-                    .await?
-                    == Outcome::Conflict
+                || !self.context.records().delete_at(&run_key(&ended.id), version).await?
             {
                 return Ok(false);
             }
         }
         let [first, last] = ["/", "0"].map(|end| results_key(ended.root) + end);
-        let mut results = self.records([&first, &last], 16);
+        let mut results = self.context.records().between([&first, &last], 16);
         while let Some(result) = results.try_next().await? {
-            self.delete(&result.key).await?;
+            self.context.records().delete(&result.key).await?;
         }
-        self.delete(listing).await.map(|()| is_removed)
+        self.context.records().delete(listing).await.map(|()| is_removed)
     }
 }

@@ -6,21 +6,20 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 use lockstead_core::{
     ErrorKind, Result,
-    seam::{Durability, Outcome},
+    seam::{RecordWrite, WriteOutcome},
 };
 
 use super::{
     RunState,
-    board::{Pending, Reply, View},
-    claim::Grant,
+    cache::{CachedState, Pending, RunReply},
+    claim::UnstartedClaim,
     engine::Engine,
-    records::{Live, Plan, Stage, SubRun, TOPIC, live_key, run_key},
-    transition::{Answer, Request, deposed},
+    records::{RunPlan, RunRecord, Stage, SubRun, TOPIC, run_key},
+    transition::{Answer, RunRequest, deposed},
 };
 use crate::{
-    Dependent,
-    lock::delete_fence,
-    stored::{self, millis},
+    context::{Dependent, Freshness, decode, durable_write, millis},
+    lease::run_state_key,
 };
 
 /// A live record that no definition names by then was left by a submitter that died.
@@ -28,7 +27,7 @@ const ORPHANED_AFTER: Duration = Duration::from_secs(3600);
 
 /// How much a round must know about the record.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Sight {
+enum Knowledge {
     Remembered,
     Peeked,
     Certain,
@@ -37,7 +36,7 @@ enum Sight {
 /// The answers to a batch, and the state that they are true of, if the run is live.
 struct Served {
     answers: Vec<Result<Answer>>,
-    state: Option<(Arc<Plan>, Arc<Live>)>,
+    state: Option<(Arc<RunPlan>, Arc<RunRecord>)>,
 }
 
 /// Boxed, since one run's end has other runs driven.
@@ -47,7 +46,8 @@ pub(super) fn drive(
     dependent: Dependent,
 ) -> BoxFuture<'static, ()> {
     Box::pin(async move {
-        let (driver, _dependent) = (Driver { engine, live }, dependent);
+        let driver = Driver { engine, live };
+        let _dependent = dependent;
         while let Some(batch) = driver.next_batch() {
             driver.serve(batch).await;
             // Whoever has just been answered may have more to ask.
@@ -63,27 +63,28 @@ struct Driver {
 
 impl Driver {
     fn next_batch(&self) -> Option<Vec<Pending>> {
-        let mut board = self.engine.board();
-        let cell = board.cell(self.live);
-        let mut batch = std::mem::take(&mut cell.queue);
+        let mut cache = self.engine.cache();
+        let cached = cache.run(self.live);
+        let mut batch = std::mem::take(&mut cached.queue);
         batch.retain(|pending| {
             let is_abandoned = pending.reply.as_ref().is_some_and(|reply| reply.is_closed());
-            !(is_abandoned && pending.wished().is_some())
+            !(is_abandoned && pending.claimed_type().is_some())
         });
-        cell.is_driven = !batch.is_empty();
-        let is_wanted = cell.view.is_some() || cell.was_reported;
+        cached.is_driven = !batch.is_empty();
+        let is_wanted = cached.view.is_some() || cached.was_reported;
         if batch.is_empty() && !is_wanted {
-            board.clear(self.live);
+            cache.clear(self.live);
         } else if batch.is_empty() {
-            self.engine.reoffer(&mut board, self.live);
+            self.engine.reoffer(&mut cache, self.live);
         }
         (!batch.is_empty()).then_some(batch)
     }
 
     async fn serve(&self, batch: Vec<Pending>) {
-        let (engine, requests) = (&self.engine, batch.iter().map(|pending| &pending.request));
+        let engine = &self.engine;
+        let requests = batch.iter().map(|pending| &pending.request);
         let requests: Vec<_> = requests.cloned().collect();
-        let rounds = engine.table.persist(|is_retry| self.settle(&requests, is_retry)).await;
+        let rounds = engine.context.retry(|is_retry| self.settle(&requests, is_retry)).await;
         let Served { answers, state } = rounds.unwrap_or_else(|error| {
             if error.kind() == ErrorKind::Incompatible {
                 engine.set_aside(self.live, &error);
@@ -91,18 +92,18 @@ impl Driver {
             Served { answers: requests.iter().map(|_| Err(error.clone())).collect(), state: None }
         });
         // Before the answers, so that whoever has ended a task finds its children.
-        engine.reoffer(&mut engine.board(), self.live);
+        engine.reoffer(&mut engine.cache(), self.live);
         for (pending, answer) in batch.into_iter().zip(answers) {
             let reply = answer.map(|answer| match (answer, &state) {
                 (Answer::Claimed(token), Some((plan, state))) => {
-                    Reply::Grant(Grant::new(engine, self.live, token, plan, state))
+                    RunReply::Claimed(UnstartedClaim::new(engine, self.live, token, plan, state))
                 }
-                (answer, _) => Reply::Answer(answer),
+                (answer, _) => RunReply::Answer(answer),
             });
             pending.reply.map(|sender| sender.send(reply));
         }
         if state.iter().any(|(_, state)| state.claims().any(|(_, claim)| claim.is_void)) {
-            engine.tell(self.live, Request::Tend);
+            engine.tell(self.live, RunRequest::Tick);
         }
         if let Some((plan, state)) = state.filter(|(_, state)| state.ended.is_some()) {
             // If this fails, the next scan of any process comes back to it.
@@ -112,98 +113,110 @@ impl Driver {
     }
 
     /// Answers from a state that a write or a linearizable read has proven current.
-    async fn settle(&self, requests: &[Request], is_retry: bool) -> Result<Served> {
-        let mut sight = if is_retry { Sight::Peeked } else { Sight::Remembered };
+    async fn settle(&self, requests: &[RunRequest], is_retry: bool) -> Result<Served> {
+        let mut knowledge = if is_retry { Knowledge::Peeked } else { Knowledge::Remembered };
         loop {
-            let (view, seen) = self.look(sight, requests).await?;
+            let (view, seen) = self.look(knowledge, requests).await?;
             let served = match &view {
                 Some(view) => self.revise(view, requests).await?,
                 None => Some((Self::refusals(requests), false)),
             };
             let is_idle = |answer: &Result<Answer>| *answer == Ok(Answer::Nothing);
-            sight = match served {
-                None => Sight::Peeked,
+            knowledge = match served {
+                None => Knowledge::Peeked,
                 Some((served, is_written)) => {
-                    let is_held = || !self.engine.board().cell(self.live).held.is_empty();
+                    let is_held = || !self.engine.cache().run(self.live).held.is_empty();
                     let needs_proof = !served.answers.iter().all(is_idle)
                         || served.state.as_ref().is_some_and(|(_, state)| state.ended.is_some())
                         || view.is_none() && is_held();
-                    if is_written || seen == Sight::Certain || !needs_proof {
+                    if is_written || seen == Knowledge::Certain || !needs_proof {
                         if view.is_none() {
                             self.engine.forget(self.live);
                         }
                         return Ok(served);
                     }
-                    Sight::Certain
+                    Knowledge::Certain
                 }
             };
         }
     }
 
-    fn refusals(requests: &[Request]) -> Served {
-        let refusal = |request: &Request| match request {
-            Request::Renew(..) | Request::End(..) | Request::AddSubRun(..) => Err(deposed()),
+    fn refusals(requests: &[RunRequest]) -> Served {
+        let refusal = |request: &RunRequest| match request {
+            RunRequest::Renew(..) | RunRequest::End(..) | RunRequest::AddSubRun(..) => {
+                Err(deposed())
+            }
             _ => Ok(Answer::Nothing),
         };
         Served { answers: requests.iter().map(refusal).collect(), state: None }
     }
 
-    async fn look(&self, sight: Sight, requests: &[Request]) -> Result<(Option<View>, Sight)> {
+    async fn look(
+        &self,
+        knowledge: Knowledge,
+        requests: &[RunRequest],
+    ) -> Result<(Option<CachedState>, Knowledge)> {
         // A durable write learns of a conflict only after the disk, so among rivals it looks first.
-        let remembered =
-            self.engine.board().cell(self.live).view.clone().filter(|view| view.is_own);
-        let is_tend = |request: &Request| matches!(request, Request::Tend);
-        if sight == Sight::Remembered && remembered.is_some() && !requests.iter().all(is_tend) {
-            return Ok((remembered, sight));
+        let remembered = self.engine.cache().run(self.live).view.clone().filter(|view| view.is_own);
+        let is_tick = |request: &RunRequest| matches!(request, RunRequest::Tick);
+        if knowledge == Knowledge::Remembered
+            && remembered.is_some()
+            && !requests.iter().all(is_tick)
+        {
+            return Ok((remembered, knowledge));
         }
-        let sight = sight.max(Sight::Peeked);
-        let key = live_key(self.live);
-        let record = match sight {
-            Sight::Certain => self.engine.read(&key, true).await?,
-            _ => self.engine.peek(&key).await?,
+        let knowledge = knowledge.max(Knowledge::Peeked);
+        let key = run_state_key(self.live);
+        let record = match knowledge {
+            Knowledge::Certain => self.engine.read(&key, true).await?,
+            _ => self.engine.context.records().fetch(&key, Freshness::Peek).await?,
         };
-        let Some(record) = record else { return Ok((None, sight)) };
-        let view = View {
+        let Some(record) = record else { return Ok((None, knowledge)) };
+        let view = CachedState {
             version: record.version,
-            live: Arc::new(stored::decode(&record)?),
+            live: Arc::new(decode(&record)?),
             is_own: false,
         };
         self.engine.observe(self.live, view.clone(), true);
-        Ok((Some(view), sight))
+        Ok((Some(view), knowledge))
     }
 
     /// Applies the requests and writes what changes. `None` is a conflict.
-    async fn revise(&self, view: &View, requests: &[Request]) -> Result<Option<(Served, bool)>> {
-        let (engine, wall) = (&self.engine, self.engine.wall());
-        let is_idle = |request: &Request| match request {
-            Request::Claim(wish) => {
-                view.live.best_for(wish, wall).is_none()
-                    && view.live.claims().all(|(_, claim)| claim.ticket != wish.ticket)
+    async fn revise(
+        &self,
+        view: &CachedState,
+        requests: &[RunRequest],
+    ) -> Result<Option<(Served, bool)>> {
+        let engine = &self.engine;
+        let wall = self.engine.wall();
+        let is_idle = |request: &RunRequest| match request {
+            RunRequest::Claim(wanted) => {
+                view.live.best_for(wanted, wall).is_none()
+                    && view.live.claims().all(|(_, claim)| claim.ticket != wanted.ticket)
             }
-            other => matches!(other, Request::Tend),
+            other => matches!(other, RunRequest::Tick),
         };
-        if requests.iter().all(is_idle)
-            && !engine.board().cell(self.live).needs_tending(engine.now())
-        {
+        if requests.iter().all(is_idle) && !engine.cache().run(self.live).needs_tick(engine.now()) {
             return Ok(Some((Self::refusals(requests), false)));
         }
         let Some(plan) = self.plan(&view.live).await? else {
             return Ok(Some((Self::refusals(requests), false)));
         };
 
-        let mut draft = Live::clone(&view.live);
+        let mut draft = RunRecord::clone(&view.live);
         let answers: Vec<_> =
             requests.iter().map(|request| draft.apply(&plan, request, wall)).collect();
         let overdue: Vec<_> = {
-            let (mut board, now) = (engine.board(), engine.now());
-            let cell = board.cell(self.live);
+            let mut cache = engine.cache();
+            let now = engine.now();
+            let cached = cache.run(self.live);
             draft
                 .claims()
-                .filter_map(|(place, claim)| Some((place, cell.overdue(claim, now)?)))
+                .filter_map(|(place, claim)| Some((place, cached.overdue(claim, now)?)))
                 .collect()
         };
-        for (place, is_timeout) in overdue {
-            draft.depose(&plan, place, is_timeout, wall);
+        for (place, cause) in overdue {
+            draft.depose(&plan, place, cause, wall);
         }
         self.join_sub_runs(&plan, &mut draft).await?;
         draft.advance(&plan, wall);
@@ -213,46 +226,48 @@ impl Driver {
                 false,
             )));
         }
-        let written = self.write(view, draft).await?;
+        let written = self.write(&plan, view, draft).await?;
         Ok(written.map(|state| (Served { answers, state: Some((plan, state)) }, true)))
     }
 
     /// The run's plan, unless no definition names this live record.
-    async fn plan(&self, state: &Live) -> Result<Option<Arc<Plan>>> {
+    async fn plan(&self, state: &RunRecord) -> Result<Option<Arc<RunPlan>>> {
         let engine = &self.engine;
-        let known = engine.board().cell(self.live).plan.clone();
+        let known = engine.cache().run(self.live).plan.clone();
         let plan = match known {
             Some(plan) => Some(plan),
             None => {
                 let record = engine.read(&run_key(&state.id), true).await?;
-                record.as_ref().map(Plan::decode).transpose()?.map(Arc::new)
+                record.as_ref().map(RunPlan::decode).transpose()?.map(Arc::new)
             }
         };
         match plan.filter(|plan| plan.definition.live == self.live) {
             Some(plan) if plan.definition.outcome.is_none() => {
                 plan.check(state)?;
-                engine.board().cell(self.live).plan = Some(Arc::clone(&plan));
+                engine.cache().run(self.live).plan = Some(Arc::clone(&plan));
                 return Ok(Some(plan));
             }
             None if state.ended.is_none()
                 && millis(engine.wall()).saturating_sub(state.created) < millis(ORPHANED_AFTER) =>
             {
                 // The definition may have arrived while the read was on its way back.
-                let mut board = engine.board();
-                let cell = board.cell(self.live);
-                cell.is_dormant = cell.plan.is_none();
+                let mut cache = engine.cache();
+                let cached = cache.run(self.live);
+                cached.is_dormant = cached.plan.is_none();
             }
             _ => {
-                engine.delete(&live_key(self.live)).await?;
+                engine.context.records().delete(&run_state_key(self.live)).await?;
                 engine.forget(self.live);
             }
         }
         Ok(None)
     }
 
-    async fn join_sub_runs(&self, plan: &Plan, draft: &mut Live) -> Result<()> {
+    async fn join_sub_runs(&self, plan: &RunPlan, draft: &mut RunRecord) -> Result<()> {
         for place in 0..draft.tasks.len() {
-            let (slot, mut setback, mut is_open) = (&mut draft.tasks[place], None, false);
+            let slot = &mut draft.tasks[place];
+            let mut setback = None;
+            let mut is_open = false;
             if slot.stage != Stage::Joining || draft.is_cancelled {
                 continue;
             }
@@ -273,8 +288,13 @@ impl Driver {
         Ok(())
     }
 
-    async fn write(&self, view: &View, mut draft: Live) -> Result<Option<Arc<Live>>> {
-        let (table, mut is_news) = (&self.engine.table, false);
+    async fn write(
+        &self,
+        plan: &RunPlan,
+        view: &CachedState,
+        mut draft: RunRecord,
+    ) -> Result<Option<Arc<RunRecord>>> {
+        let mut is_news = false;
         for (before, after) in view.live.tasks.iter().zip(&draft.tasks) {
             is_news |= matches!(after.stage, Stage::Ready { .. }) && after.stage != before.stage;
             let Stage::Running(claim) = &before.stage else { continue };
@@ -282,28 +302,47 @@ impl Driver {
                 // Its worker must hear of an end that it did not ask for.
                 is_news |= after.settled != Some(claim.token);
                 if let Some(fence) = claim.fence {
-                    delete_fence(table, fence).await?;
+                    self.engine.fences.delete(fence).await?;
                 }
             }
         }
         draft.writes += 1;
-        let (key, topics) = (live_key(self.live), if is_news { &[TOPIC][..] } else { &[] });
-        let place = (&*key, Some(view.version));
-        let write = stored::write(
-            &table.backend,
-            &table.namespace,
-            place,
-            &draft,
-            Durability::Durable,
-            topics,
-        );
-        let Outcome::Applied(version) = write.await? else { return Ok(None) };
+        let notify = if is_news { vec![TOPIC.to_owned()] } else { Vec::new() };
+        let write = durable_write(&run_state_key(self.live), Some(view.version), &draft);
+        let written = self.engine.context.records().write(RecordWrite { notify, ..write }).await?;
+        let WriteOutcome::Applied(version) = written else { return Ok(None) };
+        log_endings(plan, &view.live, &draft);
         let live = Arc::new(draft);
         self.engine.observe(
             self.live,
-            View { version, live: Arc::clone(&live), is_own: true },
+            CachedState { version, live: Arc::clone(&live), is_own: true },
             false,
         );
         Ok(Some(live))
+    }
+}
+
+/// Logs each attempt that a write has ended.
+fn log_endings(plan: &RunPlan, before: &RunRecord, after: &RunRecord) {
+    for (place, claim) in before.claims() {
+        let state = &after.tasks[place];
+        if matches!(&state.stage, Stage::Running(same) if same.token == claim.token) {
+            continue;
+        }
+        let run = after.id.as_str();
+        let task = plan.tasks()[place].id.as_str();
+        let error = state.error.as_deref();
+        let was_given_back = state.attempts < before.tasks[place].attempts;
+        if state.settled == Some(claim.token) {
+            tracing::debug!(run, task, error, "a task's attempt has ended");
+        } else if !was_given_back {
+            tracing::info!(
+                run,
+                task,
+                worker = claim.worker,
+                error,
+                "a task was taken from its worker"
+            );
+        }
     }
 }

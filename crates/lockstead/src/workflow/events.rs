@@ -39,7 +39,8 @@ struct Seen {
 
 impl Seen {
     fn advance(&mut self, status: &RunStatus) -> Vec<Event> {
-        let (run, mut events) = (|| status.id.clone(), Vec::new());
+        let run = || status.id.clone();
+        let mut events = Vec::new();
         let ending = (status.state != RunState::Running).then_some((status.state, status.ended_ms));
         if self.ending.is_some() && self.ending == ending {
             return events;
@@ -49,7 +50,8 @@ impl Seen {
         }
         self.tasks.resize(status.tasks.len(), Default::default());
         for (now, (attempts, end, progress)) in status.tasks.iter().zip(&mut self.tasks) {
-            let (task, state) = (|| now.id.clone(), now.state);
+            let task = || now.id.clone();
+            let state = now.state;
             let started = |attempt| Event::TaskStarted { run: run(), task: task(), attempt };
             events.extend((*attempts..now.attempts).map(|before| started(before + 1)));
             if let Some(progress) = now.progress.clone().filter(|_| now.progress != *progress) {
@@ -63,8 +65,9 @@ impl Seen {
                     error: now.error.clone(),
                 });
             }
-            (*attempts, *end, *progress) =
-                (now.attempts, state.is_final().then_some(state), now.progress.clone());
+            *attempts = now.attempts;
+            *end = state.is_final().then_some(state);
+            *progress = now.progress.clone();
         }
         self.ending = ending;
         events.extend(ending.map(|(state, _)| Event::RunEnded { run: run(), state }));
@@ -89,7 +92,7 @@ impl Run {
                     async { while changes.recv().await.is_ok_and(|id| id != run.id()) {} };
                 tokio::select! {
                     () = changed => {}
-                    () = run.workflows.engine().table.next_poll() => {}
+                    () = run.workflows.engine().context.timer.next_poll() => {}
                 }
             }
             Ok::<_, Error>(None)
@@ -112,10 +115,11 @@ impl Workflows {
     pub async fn events(&self) -> Result<BoxStream<'static, Result<Event>>> {
         let engine = self.engine();
         let changes = engine.changed.subscribe();
-        engine.mirror().await?;
-        let (workflows, (seen, ended)) = (self.clone(), Default::default());
+        engine.cache_all_runs().await?;
+        let workflows = self.clone();
+        let (seen, ended) = Default::default();
         let mut observer =
-            Observer { workflows, changes, seen, ended, unchecked: engine.board().ids() };
+            Observer { workflows, changes, seen, ended, unchecked: engine.cache().ids() };
         while !observer.unchecked.is_empty() {
             observer.next().await?;
         }
@@ -133,7 +137,7 @@ impl Observer {
             match self.changes.recv().await {
                 Ok(id) => self.unchecked.push(id),
                 Err(RecvError::Lagged(_) | RecvError::Closed) => {
-                    self.unchecked = engine.board().ids();
+                    self.unchecked = engine.cache().ids();
                     let open = self.seen.iter().filter(|(_, seen)| seen.ending.is_none());
                     self.unchecked.extend(open.map(|(id, _)| id.clone()));
                 }
@@ -143,7 +147,7 @@ impl Observer {
         let status = match self.workflows.run(&id).status().await {
             Err(error) if error.is_transient() => {
                 self.unchecked.push(id);
-                engine.table.next_poll().await;
+                engine.context.timer.next_poll().await;
                 return Ok(Vec::new());
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {

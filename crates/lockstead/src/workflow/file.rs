@@ -6,10 +6,7 @@ use lockstead_core::{Error, Result};
 use serde_json::Value;
 
 use super::{Graph, MAX_GRAPH_BYTES};
-use crate::{
-    schema::{line_at, reworded},
-    transfer::decoded,
-};
+use crate::text::{decoded, line_at, reworded};
 
 /// Leaves room for comments and indentation.
 const MAX_FILE_BYTES: usize = 4 * MAX_GRAPH_BYTES;
@@ -76,7 +73,7 @@ fn json(toml: &toml::Value) -> Result<Value> {
         toml::Value::Table(fields) => {
             fields.iter().map(|(name, field)| Ok((name.clone(), json(field)?))).collect()
         }
-        scalar => crate::json::exact(scalar).map_err(|e| e.context("the input")),
+        scalar => crate::documents::json::exact(scalar).map_err(|e| e.context("the input")),
     }
 }
 

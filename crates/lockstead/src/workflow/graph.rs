@@ -291,7 +291,8 @@ impl Edges {
 
 /// Every task after its parents, or else a cycle, which ends where it starts.
 fn sorted(parents: &[Vec<usize>]) -> Result<Vec<usize>, Vec<usize>> {
-    let (mut order, mut is_sorted) = (Vec::new(), vec![false; parents.len()]);
+    let mut order = Vec::new();
+    let mut is_sorted = vec![false; parents.len()];
     let mut is_on_path = is_sorted.clone();
     for start in 0..parents.len() {
         let mut path = vec![(start, parents[start].iter())];

@@ -5,35 +5,35 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use lockstead_core::{
     Error, ErrorKind, Result,
-    seam::{Durability, Outcome, Record, Version},
+    seam::{Durability, Record, RecordWrite, Version, WriteOutcome},
 };
 use serde::Serialize;
 
 use super::{
     Graph, MAX_GRAPH_BYTES, RunState,
-    board::{Reply, View},
+    cache::{CachedState, RunReply},
     engine::Engine,
     graph::{Edges, check_id},
     records::{
-        Definition, Ended, Live, Plan, Slot, Stage, SubRun, TOPIC, ended_key, live_key, run_key,
+        Definition, Ended, RunPlan, RunRecord, Stage, SubRun, TOPIC, TaskRecord, ended_key, run_key,
     },
-    transition::{Answer, Request},
+    transition::{Answer, RunRequest},
 };
 use crate::{
-    lock::{LockId, delete_fences_of},
-    stored::{self, Format, millis, random_id},
+    context::{Format, decode, durable_write, encode, millis, random_id},
+    lease::{LeaseId, run_state_key},
 };
 
 /// A run as it was at one time.
 pub(super) struct Snapshot {
-    pub plan: Plan,
-    pub state: Live,
+    pub plan: RunPlan,
+    pub state: RunRecord,
     /// Its live record, unless it has been archived.
     pub record: Option<Record>,
 }
 
 impl Snapshot {
-    pub(super) fn state(&self) -> &Live {
+    pub(super) fn state(&self) -> &RunRecord {
         &self.state
     }
 }
@@ -41,7 +41,7 @@ impl Snapshot {
 /// Refuses a graph that cannot run or is too large.
 pub(super) fn check(graph: &Graph) -> Result<Edges> {
     let edges = Edges::of(graph)?;
-    let size = stored::encode(graph).len();
+    let size = encode(graph).len();
     if size <= MAX_GRAPH_BYTES {
         return Ok(edges);
     }
@@ -59,31 +59,38 @@ fn damaged(id: &str, cause: &Error) -> Error {
 }
 
 impl Engine {
-    /// Writes a definition, which `commits`, or a record that the next definition relies on.
-    async fn put(
+    /// Creates a record that the next definition relies on.
+    async fn create_ahead(
         &self,
-        place: (&str, Option<Version>),
+        key: &str,
         value: &(impl Serialize + Sync),
-        commits: bool,
-    ) -> Result<Outcome<Version>> {
-        let (durability, topics) = if commits {
-            (Durability::Durable, &[TOPIC][..])
-        } else {
-            (Durability::Ordered, &[][..])
-        };
-        stored::write(&self.table.backend, &self.table.namespace, place, value, durability, topics)
-            .await
+    ) -> Result<WriteOutcome<Version>> {
+        let write =
+            RecordWrite { durability: Durability::Ordered, ..durable_write(key, None, value) };
+        self.context.records().write(write).await
     }
 
-    pub(super) async fn plan_of(&self, id: &str, is_certain: bool) -> Result<Option<Plan>> {
+    /// Writes a definition, which commits the records that were created ahead of it.
+    async fn commit(
+        &self,
+        id: &str,
+        expect: Option<Version>,
+        definition: &Definition,
+    ) -> Result<WriteOutcome<Version>> {
+        let notify = vec![TOPIC.to_owned()];
+        let write = RecordWrite { notify, ..durable_write(&run_key(id), expect, definition) };
+        self.context.records().write(write).await
+    }
+
+    pub(super) async fn plan_of(&self, id: &str, is_certain: bool) -> Result<Option<RunPlan>> {
         let record = self.read(&run_key(id), is_certain).await?;
-        record.as_ref().map(Plan::decode).transpose().map_err(|error| damaged(id, &error))
+        record.as_ref().map(RunPlan::decode).transpose().map_err(|error| damaged(id, &error))
     }
 
-    pub(super) async fn require(&self, id: &str, is_certain: bool) -> Result<Plan> {
+    pub(super) async fn require(&self, id: &str, is_certain: bool) -> Result<RunPlan> {
         check_id("a run's id", id)?;
         let missing = || {
-            Error::new(ErrorKind::NotFound, format!("{} has no run {id:?}", self.table.namespace))
+            Error::new(ErrorKind::NotFound, format!("{} has no run {id:?}", self.context.namespace))
         };
         self.plan_of(id, is_certain).await?.ok_or_else(missing)
     }
@@ -95,7 +102,7 @@ impl Engine {
     pub(super) async fn snapshot_of(
         &self,
         id: &str,
-        mut plan: Plan,
+        mut plan: RunPlan,
         is_certain: bool,
     ) -> Result<Snapshot> {
         let mut is_confirmed = false;
@@ -103,10 +110,9 @@ impl Engine {
             if let Some(state) = plan.definition.outcome.take() {
                 return Ok(Snapshot { plan, state, record: None });
             }
-            let key = live_key(plan.definition.live);
+            let key = run_state_key(plan.definition.live);
             if let Some(record) = self.read(&key, is_certain || is_confirmed).await? {
-                let state =
-                    stored::decode(&record).and_then(|state| plan.check(&state).map(|()| state));
+                let state = decode(&record).and_then(|state| plan.check(&state).map(|()| state));
                 return Ok(Snapshot {
                     state: state.map_err(|e| damaged(id, &e))?,
                     plan,
@@ -118,11 +124,13 @@ impl Engine {
             if is_confirmed && later.version == plan.version {
                 return Err(damaged(id, &Error::incompatible("its state is missing")));
             }
-            (plan, is_confirmed) = (later, true);
+            plan = later;
+            is_confirmed = true;
         }
     }
 
     /// Starts a run, unless one with this id and graph exists.
+    #[tracing::instrument(level = "debug", skip_all, fields(run = id))]
     pub(super) async fn submit(
         self: &Arc<Self>,
         id: &str,
@@ -130,10 +138,12 @@ impl Engine {
         parent: Option<(String, u64)>,
     ) -> Result<()> {
         check_id("a run's id", id)?;
-        let (edges, wall, root) = (check(graph)?, self.wall(), random_id());
-        self.table.start_sweeping();
-        let (graph, submitted) = (graph.clone(), millis(wall));
-        let state = Live::new(id.to_owned(), root, graph.tasks.len(), wall);
+        let edges = check(graph)?;
+        let wall = self.wall();
+        let root = random_id();
+        let graph = graph.clone();
+        let submitted = millis(wall);
+        let state = RunRecord::new(id.to_owned(), root, graph.tasks.len(), wall);
         let definition = Definition {
             format: Format,
             graph,
@@ -143,7 +153,7 @@ impl Engine {
             parent,
             outcome: None,
         };
-        let plan = Plan { version: Version(0), definition, edges };
+        let plan = RunPlan { version: Version(0), definition, edges };
         match self.launch(&plan, None, state).await? {
             Some(existing) if existing.definition.graph != plan.definition.graph => {
                 Err(Error::new(
@@ -161,14 +171,15 @@ impl Engine {
     /// got there first, that is returned.
     async fn launch(
         &self,
-        plan: &Plan,
+        plan: &RunPlan,
         expect: Option<Version>,
-        mut state: Live,
-    ) -> Result<Option<Plan>> {
-        let _dependent = self.table.backend.lifecycle().dependent();
+        mut state: RunRecord,
+    ) -> Result<Option<RunPlan>> {
+        let _dependent = self.context.dependent();
         state.advance(plan, self.wall());
-        let (live, state) = (plan.definition.live, Arc::new(state));
-        let (live_key, run_key) = (live_key(live), run_key(&state.id));
+        let live = plan.definition.live;
+        let state = Arc::new(state);
+        let live_key = run_state_key(live);
         let attempt = async |is_retry: bool| {
             loop {
                 // After a lost reply the run may have come and gone, and must not come again.
@@ -177,20 +188,20 @@ impl Engine {
                 {
                     return Ok(Some(existing));
                 }
-                let created = self.put((&live_key, None), &*state, false).await?;
-                match (created, self.put((&run_key, expect), &plan.definition, true).await?) {
-                    (Outcome::Applied(version), Outcome::Applied(defined))
-                        if self.board().is_mirror =>
+                let created = self.create_ahead(&live_key, &*state).await?;
+                match (created, self.commit(&state.id, expect, &plan.definition).await?) {
+                    (WriteOutcome::Applied(version), WriteOutcome::Applied(defined))
+                        if self.cache().caches_all_runs =>
                     {
-                        let plan = Plan { version: defined, ..plan.clone() };
-                        self.welcome(
+                        let plan = RunPlan { version: defined, ..plan.clone() };
+                        self.on_submitted(
                             plan,
-                            View { version, live: Arc::clone(&state), is_own: true },
+                            CachedState { version, live: Arc::clone(&state), is_own: true },
                         );
                         return Ok(None);
                     }
-                    (_, Outcome::Applied(_)) => return Ok(None),
-                    (_, Outcome::Conflict) => match self.plan_of(&state.id, true).await? {
+                    (_, WriteOutcome::Applied(_)) => return Ok(None),
+                    (_, WriteOutcome::Conflict) => match self.plan_of(&state.id, true).await? {
                         None if expect.is_none() => {}
                         None => return self.require(&state.id, true).await.map(Some),
                         existing => return Ok(existing),
@@ -198,17 +209,18 @@ impl Engine {
                 }
             }
         };
-        let existing = self.table.persist(attempt).await?;
+        let existing = self.context.retry(attempt).await?;
         if existing.as_ref().is_some_and(|existing| existing.definition.live != live) {
             // One that stays is removed as an orphan.
-            let _ = self.delete(&live_key).await;
+            let _ = self.context.records().delete(&live_key).await;
         }
         Ok(existing)
     }
 
     /// Moves the last state of a run into its definition. Any process may, and again after a crash.
-    pub(super) async fn archive(self: &Arc<Self>, plan: &Plan, state: &Live) -> Result<()> {
-        let (&Definition { live, root, .. }, id) = (&plan.definition, &state.id);
+    pub(super) async fn archive(self: &Arc<Self>, plan: &RunPlan, state: &RunRecord) -> Result<()> {
+        let &Definition { live, root, .. } = &plan.definition;
+        let id = &state.id;
         // Nobody waits for its sub-runs any more.
         let sub_runs = state.tasks.iter().flat_map(|slot| &slot.sub_runs);
         for (sub_run, _) in sub_runs.filter(|(_, one)| **one != SubRun::Succeeded) {
@@ -219,21 +231,21 @@ impl Engine {
         }
         let listing = ended_key(state.expires(&plan.definition.graph), live);
         let _ = self
-            .put((&listing, None), &Ended { format: Format, id: id.clone(), root, live }, false)
+            .create_ahead(&listing, &Ended { format: Format, id: id.clone(), root, live })
             .await?;
         let definition = Definition { outcome: Some(state.clone()), ..plan.definition.clone() };
         let mut version = Some(plan.version);
         while version.is_some()
-            && self.put((&run_key(id), version), &definition, true).await? == Outcome::Conflict
+            && self.commit(id, version, &definition).await? == WriteOutcome::Conflict
         {
             let current = self.plan_of(id, true).await?;
             let is_open =
-                |plan: &Plan| plan.definition.live == live && plan.definition.outcome.is_none();
+                |plan: &RunPlan| plan.definition.live == live && plan.definition.outcome.is_none();
             version = current.filter(is_open).map(|plan| plan.version);
         }
-        self.delete(&live_key(live)).await?;
+        self.context.records().delete(&run_state_key(live)).await?;
         self.forget(live);
-        plan.definition.parent.iter().for_each(|(_, parent)| self.tell(*parent, Request::Tend));
+        plan.definition.parent.iter().for_each(|(_, parent)| self.tell(*parent, RunRequest::Tick));
         Ok(())
     }
 
@@ -245,13 +257,13 @@ impl Engine {
             match self.snapshot(id, true).await {
                 Ok(Snapshot { record: None, .. }) => Ok(()),
                 Ok(_) => {
-                    let [cancelled] = self.ask(live, [Request::Cancel]);
+                    let [cancelled] = self.ask(live, [RunRequest::Cancel]);
                     cancelled.await.map(drop)
                 }
                 // Nothing is known of its tasks any more, so a retry starts from the beginning.
                 Err(error) if error.kind() == ErrorKind::Incompatible => {
-                    delete_fences_of(&self.table, &LockId::Task(id.to_owned(), live)).await?;
-                    let mut state = Live::new(
+                    self.fences.delete_all_of(&LeaseId::Task(id.to_owned(), live)).await?;
+                    let mut state = RunRecord::new(
                         id.to_owned(),
                         plan.definition.root,
                         plan.tasks().len(),
@@ -278,8 +290,8 @@ impl Engine {
                     RunState::Running
                         if state.tasks.iter().any(|slot| slot.stage == Stage::Parked) =>
                     {
-                        let [unparked] = self.ask(plan.definition.live, [Request::Unpark]);
-                        if let Reply::Answer(Answer::Done) = unparked.await? {
+                        let [unparked] = self.ask(plan.definition.live, [RunRequest::Unpark]);
+                        if let RunReply::Answer(Answer::Done) = unparked.await? {
                             return Ok(());
                         }
                     }
@@ -293,7 +305,7 @@ impl Engine {
                             .tasks
                             .iter()
                             .filter(|slot| matches!(slot.stage, Stage::Waiting | Stage::Joining));
-                        for sub_run in unfinished.flat_map(Slot::awaited) {
+                        for sub_run in unfinished.flat_map(TaskRecord::awaited) {
                             match self.retry(sub_run).await {
                                 Err(error) if error.is_transient() => return Err(error),
                                 _ => {}

@@ -19,7 +19,7 @@
 //! result is recorded. Writes under an attempt's [fence](Attempt::fence) stop when it loses its task.
 
 mod attempt;
-mod board;
+mod cache;
 mod claim;
 mod clean;
 mod driver;
@@ -35,14 +35,14 @@ mod status;
 mod transition;
 mod worker;
 
-use std::{sync::Arc, time::SystemTime};
+use std::{fmt, sync::Arc, time::SystemTime};
 
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use lockstead_core::{Error, ErrorKind, Result};
 
 pub use self::{
     attempt::{Assignment, Attempt, Consequence, Failure},
-    claim::Claimant,
+    claim::ClaimOptions,
     events::Event,
     graph::{Graph, MAX_GRAPH_BYTES, MAX_ID_BYTES, MAX_TASKS, OnFailure, Task, TaskType},
     records::Progress,
@@ -54,31 +54,37 @@ pub use self::{
 };
 pub(crate) use self::{
     engine::Engine,
-    records::{Live, live_key, without_claims},
+    records::{RunRecord, without_claims},
 };
 use self::{
     lifecycle::Snapshot,
-    records::{ENDED_KEYS, Ended, LIVE_KEYS, Plan, RUN_KEYS, run_key},
+    records::{ENDED_KEYS, Ended, RUN_KEYS, RunPlan, run_key},
 };
-use crate::{Service, stored};
+use crate::{context::decode, lease::RUN_STATE_KEYS, storage::Storage};
 
 /// Graphs can be large, so few are read at a time.
 const PAGE: usize = 32;
 
 /// One service's runs. They need no declaration. Clones are cheap.
 #[derive(Clone)]
-pub struct Workflows(Service);
+pub struct Workflows {
+    storage: Arc<Storage>,
+    engine: Arc<Engine>,
+}
 
-impl Service {
-    /// The service's runs.
-    pub fn workflows(&self) -> Workflows {
-        Workflows(self.clone())
+impl fmt::Debug for Workflows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Workflows({})", self.storage.namespace())
     }
 }
 
 impl Workflows {
+    pub(crate) fn new(storage: Arc<Storage>, engine: Arc<Engine>) -> Self {
+        Self { storage, engine }
+    }
+
     fn engine(&self) -> &Arc<Engine> {
-        self.0.engine()
+        &self.engine
     }
 
     /// Starts a run under a new id, which begins with the time.
@@ -92,6 +98,7 @@ impl Workflows {
     /// nothing, for as long as the run is kept. Another graph is a [`Conflict`](ErrorKind::Conflict).
     pub async fn submit_as(&self, id: impl Into<String>, graph: &Graph) -> Result<Run> {
         let run = self.run(id);
+        self.storage.locks.start_sweeping();
         self.engine().submit(&run.id, graph, None).await.map(|()| run)
     }
 
@@ -105,12 +112,19 @@ impl Workflows {
         let start = (self.clone(), Some(run_key(after.unwrap_or_default())));
         let pages = futures_util::stream::try_unfold(start, async |(workflows, after)| {
             let Some(after) = after else { return Ok::<_, Error>(None) };
-            let (engine, mut page) = (workflows.engine(), Vec::new());
-            let records: Vec<_> =
-                engine.records([&after, RUN_KEYS[1]], PAGE).take(PAGE).try_collect().await?;
+            let engine = workflows.engine();
+            let mut page = Vec::new();
+            let records: Vec<_> = engine
+                .context
+                .records()
+                .between([&after, RUN_KEYS[1]], PAGE)
+                .take(PAGE)
+                .try_collect()
+                .await?;
             for record in &records {
                 let id = record.key.strip_prefix(RUN_KEYS[0]).unwrap_or_default();
-                let snapshot = async { engine.snapshot_of(id, Plan::decode(record)?, false).await };
+                let snapshot =
+                    async { engine.snapshot_of(id, RunPlan::decode(record)?, false).await };
                 match workflows.describe(id, snapshot.await) {
                     Err(removed) if removed.kind() == ErrorKind::NotFound => {}
                     status => page.push(Ok(status?)),
@@ -125,18 +139,24 @@ impl Workflows {
     /// Up to `limit` runs that are going, and as many of those that expire last, however many are kept.
     /// One whose state cannot be read goes by its record's key.
     pub async fn recent(&self, limit: usize) -> Result<Vec<RunStatus>> {
-        let (engine, mut ids, mut runs) = (self.engine(), Vec::new(), Vec::new());
-        let mut live = engine.records(LIVE_KEYS, limit.max(1)).take(limit);
+        let engine = self.engine();
+        let mut ids = Vec::new();
+        let mut runs = Vec::new();
+        let mut live = engine.context.records().between(RUN_STATE_KEYS, limit.max(1)).take(limit);
         while let Some(record) = live.try_next().await? {
-            match stored::decode::<Live>(&record) {
+            match decode::<RunRecord>(&record) {
                 Ok(state) => ids.push(state.id),
                 Err(error) => runs.push(RunStatus::damaged(&record.key, &error)),
             }
         }
-        let mut ended = engine.records(ENDED_KEYS, limit.max(1)).take(limit);
+        let mut ended = engine.context.records().between(ENDED_KEYS, limit.max(1)).take(limit);
         while let Some(record) = ended.try_next().await? {
-            let id = stored::decode::<Ended>(&record).map(|ended| ended.id);
-            ids.extend(id.ok().filter(|id| !ids.contains(id)));
+            let id = decode::<Ended>(&record).map(|ended| ended.id);
+            if let Ok(id) = id
+                && !ids.contains(&id)
+            {
+                ids.push(id);
+            }
         }
         for id in ids {
             match self.run(id).status().await {

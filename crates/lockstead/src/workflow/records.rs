@@ -14,25 +14,23 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Graph, Task, TaskType, graph::Edges};
-use crate::stored::{self, Format, is_default, millis};
+use crate::{
+    context::{Format, decode, encode, is_default, millis},
+    lease::{GrantRecord, RUN_STATE_KEYS},
+};
 
 /// What workers and waiters watch.
 pub(super) const TOPIC: &str = "workflow";
 
 pub(super) const RUN_KEYS: [&str; 2] = ["workflow/run/", "workflow/run0"];
-pub(super) const LIVE_KEYS: [&str; 2] = ["workflow/live/", "workflow/live0"];
 pub(super) const ENDED_KEYS: [&str; 2] = ["workflow/ended/", "workflow/ended0"];
 
 pub(super) fn run_key(id: &str) -> String {
     [RUN_KEYS[0], id].concat()
 }
 
-pub(crate) fn live_key(live: u64) -> String {
-    format!("{}{live:x}", LIVE_KEYS[0])
-}
-
-pub(super) fn parse_live_key(key: &str) -> Option<u64> {
-    u64::from_str_radix(key.strip_prefix(LIVE_KEYS[0])?, 16).ok()
+pub(super) fn parse_state_key(key: &str) -> Option<u64> {
+    u64::from_str_radix(key.strip_prefix(RUN_STATE_KEYS[0])?, 16).ok()
 }
 
 /// Sorts the run that expires last first.
@@ -65,7 +63,7 @@ pub(super) struct Definition {
     pub parent: Option<(String, u64)>,
     /// Its last state, once it has ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub outcome: Option<Live>,
+    pub outcome: Option<RunRecord>,
 }
 
 /// Lists a run that has ended, by when it expires.
@@ -79,15 +77,15 @@ pub(super) struct Ended {
 
 /// A definition as it was read, and its graph's edges.
 #[derive(Clone)]
-pub(super) struct Plan {
+pub(super) struct RunPlan {
     pub version: Version,
     pub definition: Definition,
     pub edges: Edges,
 }
 
-impl Plan {
+impl RunPlan {
     pub(super) fn decode(record: &Record) -> Result<Self> {
-        let definition: Definition = stored::decode(record)?;
+        let definition: Definition = decode(record)?;
         let edges = Edges::of(&definition.graph).map_err(|e| Error::incompatible(e.to_string()))?;
         let plan = Self { version: record.version, definition, edges };
         plan.definition.outcome.iter().try_for_each(|outcome| plan.check(outcome))?;
@@ -95,7 +93,7 @@ impl Plan {
     }
 
     /// Refuses a state that is not of this graph, so that a place in one is a place in the other.
-    pub(super) fn check(&self, live: &Live) -> Result<()> {
+    pub(super) fn check(&self, live: &RunRecord) -> Result<()> {
         if live.tasks.len() == self.tasks().len() {
             return Ok(());
         }
@@ -109,27 +107,27 @@ impl Plan {
 
 /// The state of a run. Times are by wall clock, in milliseconds, and decide nothing that must be safe.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Live {
+pub(crate) struct RunRecord {
     pub(super) format: Format,
     pub(super) id: String,
     /// As in its definition.
     pub(super) root: u64,
     pub(super) created: u64,
     /// Counts writes, to tell a stale sight of the record from a fresh one.
-    pub writes: u64,
+    pub(super) writes: u64,
     pub(super) last_token: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) is_cancelled: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) ended: Option<u64>,
     /// One for each task of the graph, in its order.
-    pub(super) tasks: Vec<Slot>,
+    pub(super) tasks: Vec<TaskRecord>,
 }
 
 /// The state of a task.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Slot {
+pub(super) struct TaskRecord {
     #[serde(skip_serializing_if = "is_default")]
     pub stage: Stage,
     #[serde(skip_serializing_if = "is_default")]
@@ -146,7 +144,7 @@ pub(super) struct Slot {
     #[serde(skip_serializing_if = "is_default")]
     pub settled: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
-    pub result: Option<Kept>,
+    pub result: Option<StoredResult>,
     #[serde(skip_serializing_if = "is_default")]
     pub error: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -235,13 +233,13 @@ pub struct Progress {
 /// A task's result.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Kept {
+pub(super) enum StoredResult {
     Here(Value),
     /// In a record of its own, under the token that settled the task. This many bytes.
     Apart(usize),
 }
 
-impl Live {
+impl RunRecord {
     pub(super) fn expires(&self, graph: &Graph) -> u64 {
         self.ended.unwrap_or(self.created).saturating_add(millis(graph.keep))
     }
@@ -264,20 +262,28 @@ impl Live {
     pub(super) fn claim_mut(&mut self, token: u64) -> Option<(usize, &mut Claim)> {
         self.claims_mut().find(|(_, claim)| claim.token == token && !claim.is_void)
     }
+}
 
-    /// Where the claim with this token keeps the id of its fence record.
-    pub(crate) fn fence_of(&mut self, token: u64) -> Option<&mut Option<u64>> {
+impl GrantRecord for RunRecord {
+    fn fence_of(&mut self, token: u64) -> Option<&mut Option<u64>> {
         self.claim_mut(token).map(|(_, claim)| &mut claim.fence)
+    }
+
+    fn encode_next(&mut self) -> String {
+        self.writes += 1;
+        encode(self)
     }
 }
 
 /// A live record whose claims are all void, or `None` for any other record.
 pub(crate) fn without_claims(key: &str, value: &str) -> Option<String> {
-    let mut live: Live = parse_live_key(key).and_then(|_| serde_json::from_str(value).ok())?;
-    let mut claims = 0;
+    parse_state_key(key)?;
+    let mut live: RunRecord = serde_json::from_str(value).ok()?;
+    let mut has_changed = false;
     for (_, claim) in live.claims_mut().filter(|(_, claim)| !claim.is_void) {
-        (claim.is_void, claim.fence, claims) = (true, None, 1);
+        claim.is_void = true;
+        claim.fence = None;
+        has_changed = true;
     }
-    live.writes += claims;
-    Some(stored::encode(&live))
+    Some(if has_changed { live.encode_next() } else { encode(&live) })
 }

@@ -1,6 +1,6 @@
 //! Where tasks' results are kept.
 
-use lockstead_core::{Error, Result, seam::Durability};
+use lockstead_core::{Error, Result};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -8,12 +8,12 @@ use super::{
     Workflows,
     engine::Engine,
     graph::check_depth,
-    records::{Kept, Slot, result_key},
+    records::{StoredResult, TaskRecord, result_key},
     transition::deposed,
 };
 use crate::{
-    lock::Fence,
-    stored::{self, Format},
+    context::{Format, Freshness, decode, encode},
+    lease::Fence,
 };
 
 /// The most bytes of JSON in a task's result.
@@ -30,19 +30,19 @@ struct ResultRecord {
 
 impl Engine {
     /// A task's result, wherever it is kept.
-    pub(super) async fn result(&self, root: u64, slot: &Slot) -> Result<Option<Value>> {
+    pub(super) async fn result(&self, root: u64, slot: &TaskRecord) -> Result<Option<Value>> {
         let key = match (&slot.result, slot.settled) {
-            (Some(Kept::Here(result)), _) => return Ok(Some(result.clone())),
-            (Some(Kept::Apart(size)), Some(token)) => result_key(root, token, *size),
+            (Some(StoredResult::Here(result)), _) => return Ok(Some(result.clone())),
+            (Some(StoredResult::Apart(size)), Some(token)) => result_key(root, token, *size),
             _ => return Ok(None),
         };
         // A result never changes, so any sight of it will do.
-        let record = match self.peek(&key).await? {
+        let record = match self.context.records().fetch(&key, Freshness::Peek).await? {
             None => self.read(&key, true).await?,
             found => found,
         };
         let record = record.ok_or_else(|| Error::incompatible("a task's result is missing"))?;
-        let result = stored::decode(&record).map(|ResultRecord { result, .. }| Some(result));
+        let result = decode(&record).map(|ResultRecord { result, .. }| Some(result));
         // Decoding many in a row must leave room for renewals.
         tokio::task::yield_now().await;
         result
@@ -50,38 +50,31 @@ impl Engine {
 }
 
 impl Workflows {
-    pub(super) async fn keep(&self, attempt: &Fence, result: &Value) -> Result<Kept> {
+    pub(super) async fn keep(&self, attempt: &Fence, result: &Value) -> Result<StoredResult> {
         check_depth("the result", result)?;
-        let size = stored::encode(result).len();
+        let size = encode(result).len();
         if size <= INLINE_BYTES {
-            return Ok(Kept::Here(result.clone()));
+            return Ok(StoredResult::Here(result.clone()));
         } else if size > MAX_RESULT_BYTES {
             return Err(Error::invalid(format!(
                 "the result is {size} bytes of JSON, over the limit of {} MiB; keep large data in documents",
                 MAX_RESULT_BYTES >> 20
             )));
         }
-        let (engine, (id, live)) = (self.engine(), self.attempt_of(attempt)?);
+        let engine = self.engine();
+        let (id, live) = self.attempt_of(attempt)?;
         let known = engine
-            .board()
-            .cells
+            .cache()
+            .runs
             .get(&live)
-            .and_then(|cell| Some(cell.plan.as_ref()?.definition.root));
+            .and_then(|cached| Some(cached.plan.as_ref()?.definition.root));
         let root = match known {
             Some(root) => root,
             None => engine.plan_of(id, true).await?.ok_or_else(deposed)?.definition.root,
         };
-        let (table, key) = (&engine.table, result_key(root, attempt.token(), size));
+        let key = result_key(root, attempt.token(), size);
         let record = ResultRecord { format: Format, result: result.clone() };
         // A conflict is this attempt's own earlier report, which stands.
-        let write = stored::write(
-            &table.backend,
-            &table.namespace,
-            (&key, None),
-            &record,
-            Durability::Durable,
-            &[],
-        );
-        write.await.map(|_| Kept::Apart(size))
+        engine.context.records().create(&key, &record).await.map(|_| StoredResult::Apart(size))
     }
 }

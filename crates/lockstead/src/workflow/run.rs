@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{RunState, RunStatus, Workflows, lifecycle::Snapshot};
 
 /// A run, by its id. Making one does no I/O, and dropping one changes nothing.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Run {
     pub(super) workflows: Workflows,
     pub(super) id: String,
@@ -38,7 +38,7 @@ impl Run {
             }
             tokio::select! {
                 _ = ending.changed() => {}
-                () = engine.table.next_poll() => {}
+                () = engine.context.timer.next_poll() => {}
             }
         }
     }
@@ -52,8 +52,8 @@ impl Run {
                 if running.state().ended.is_none() =>
             {
                 engine.listen();
-                engine.take_in(record);
-                engine.tend(Some(plan.definition.live));
+                engine.observe_record(record);
+                engine.tick(Some(plan.definition.live));
             }
             // A run is archived only once its end is durable.
             Ok(Snapshot { record: None, .. }) => {}
@@ -87,7 +87,8 @@ impl Run {
         &self,
         memory: &mut Reservation,
     ) -> Result<BTreeMap<String, Value>> {
-        let (engine, mut results) = (self.workflows.engine(), BTreeMap::new());
+        let engine = self.workflows.engine();
+        let mut results = BTreeMap::new();
         let run = engine.snapshot(&self.id, false).await?;
         for (task, slot) in run.plan.tasks().iter().zip(&run.state().tasks) {
             let result = engine.result(run.plan.definition.root, slot).await?;

@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::{
     Progress,
-    records::{Live, Plan, Slot, Stage},
+    records::{RunPlan, RunRecord, Stage, TaskRecord},
 };
-use crate::stored::millis;
+use crate::context::millis;
 
 /// How a run stands. Every state but the first is an end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -128,7 +128,7 @@ pub struct TaskStatus {
 }
 
 impl RunStatus {
-    pub(super) fn of(plan: &Plan, live: &Live, wall: Duration) -> Self {
+    pub(super) fn of(plan: &RunPlan, live: &RunRecord, wall: Duration) -> Self {
         let task = |&place: &usize| TaskStatus::of(plan, place, &live.tasks[place], millis(wall));
         Self {
             id: live.id.clone(),
@@ -142,7 +142,9 @@ impl RunStatus {
     }
 
     pub(super) fn damaged(id: &str, cause: &Error) -> Self {
-        let (id, state, damage) = (id.to_owned(), RunState::Damaged, Some(cause.to_string()));
+        let id = id.to_owned();
+        let state = RunState::Damaged;
+        let damage = Some(cause.to_string());
         Self {
             id,
             state,
@@ -161,7 +163,7 @@ impl RunStatus {
 }
 
 impl TaskStatus {
-    fn of(plan: &Plan, place: usize, slot: &Slot, wall: u64) -> Self {
+    fn of(plan: &RunPlan, place: usize, slot: &TaskRecord, wall: u64) -> Self {
         let (state, claim) = match &slot.stage {
             Stage::Waiting => (TaskState::Waiting, None),
             Stage::Ready { due, .. } if *due > wall => (TaskState::Delayed, None),

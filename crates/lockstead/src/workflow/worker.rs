@@ -1,6 +1,6 @@
 //! Running tasks with async functions.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use lockstead_core::{Error, ErrorKind, Result};
@@ -8,14 +8,16 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{sync::watch, task::JoinSet};
 
-use super::{Attempt, Claimant, Consequence, Failure, TaskType, Workflows, transition::timed_out};
-use crate::lock::{DEFAULT_LEASE, process_name};
+use super::{
+    Attempt, ClaimOptions, Consequence, Failure, TaskType, Workflows, transition::timed_out,
+};
+use crate::{
+    context::{Backoff, process_name},
+    lease::{DEFAULT_LEASE, renew_every, retry_renewal_every},
+};
 
 /// The most tasks of one type that a worker does at once.
 pub const MAX_CONCURRENCY: usize = 4096;
-
-/// How long a worker waits before it asks a failing store again.
-const RETRY: Duration = Duration::from_millis(500);
 
 /// How long a worker waits after it could not start a task.
 const NOT_STARTED_PAUSE: Duration = Duration::from_secs(1);
@@ -33,10 +35,21 @@ pub struct Worker {
     handlers: Vec<(TaskType, usize, Handler)>,
 }
 
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let types: Vec<_> = self.handlers.iter().map(|(kind, ..)| kind).collect();
+        f.debug_struct("Worker")
+            .field("name", &self.name)
+            .field("types", &types)
+            .finish_non_exhaustive()
+    }
+}
+
 impl Workflows {
     /// A worker that has no handlers yet.
     pub fn worker(&self) -> Worker {
-        let (workflows, name) = (self.clone(), process_name());
+        let workflows = self.clone();
+        let name = process_name();
         Worker {
             workflows,
             name,
@@ -85,7 +98,8 @@ impl Worker {
                 let input = <I as Deserialize>::deserialize(&attempt.input)
                     .map_err(|e| give_up(format!("the input does not fit its type: {e}")))?;
                 let result = handler(attempt, input).await?;
-                crate::json::exact(&result).map_err(|e| give_up(format!("the result: {e}")))
+                crate::documents::json::exact(&result)
+                    .map_err(|e| give_up(format!("the result: {e}")))
             };
             work.boxed()
         };
@@ -101,34 +115,38 @@ impl Worker {
     /// Like [`run`](Self::run), but it also drains and returns once `stop` resolves. Dropping the
     /// future drops the tasks in hand, which others take over after a lease.
     pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let (dependent, draining) = (self.workflows.0.dependent(), watch::Sender::new(false));
-        let mut hands = JoinSet::new();
+        let dependent = self.workflows.storage.dependent();
+        let draining = watch::Sender::new(false);
+        let mut loops = JoinSet::new();
         for (kind, concurrency, handler) in self.handlers {
-            let claimant = Claimant { kind, name: self.name.clone(), lease: self.lease };
-            claimant.check()?;
+            let options = ClaimOptions { kind, name: self.name.clone(), lease: self.lease };
+            options.check()?;
             if !(1..=MAX_CONCURRENCY).contains(&concurrency) {
                 return Err(Error::invalid(format!(
                     "a concurrency is from 1 to {MAX_CONCURRENCY}"
                 )));
             }
-            let (workflows, is_cooperative) = (self.workflows.clone(), self.is_cooperative);
-            let hand = Hand {
+            let workflows = self.workflows.clone();
+            let is_cooperative = self.is_cooperative;
+            let worker_loop = WorkerLoop {
                 workflows,
-                claimant,
+                options,
                 handler,
                 is_cooperative,
                 draining: draining.subscribe(),
             };
-            (0..concurrency).for_each(|_| drop(hands.spawn(hand.clone().work())));
+            for _ in 0..concurrency {
+                loops.spawn(worker_loop.clone().work());
+            }
         }
         let mut ending = tokio::select! {
             () = stop => Ok(()),
             () = dependent.stopping() => Ok(()),
-            error = self.workflows.0.backend().failure() => Err(error),
-            Some(Ok(failed)) = hands.join_next() => failed,
+            error = self.workflows.storage.backend().failure() => Err(error),
+            Some(Ok(failed)) = loops.join_next() => failed,
         };
         draining.send_replace(true);
-        while let Some(drained) = hands.join_next().await {
+        while let Some(drained) = loops.join_next().await {
             ending = ending.and(drained.unwrap_or(Ok(())));
         }
         ending
@@ -137,33 +155,38 @@ impl Worker {
 
 /// Does one task at a time.
 #[derive(Clone)]
-struct Hand {
+struct WorkerLoop {
     workflows: Workflows,
-    claimant: Claimant,
+    options: ClaimOptions,
     handler: Handler,
     is_cooperative: bool,
     draining: watch::Receiver<bool>,
 }
 
-impl Hand {
+impl WorkerLoop {
     async fn work(mut self) -> Result<()> {
+        let mut backoff = Backoff::after_failure();
         loop {
             let claimed = tokio::select! {
                 biased;
                 _ = self.draining.wait_for(|is_draining| *is_draining) => return Ok(()),
-                claimed = self.workflows.claim(&self.claimant, Duration::MAX) => claimed,
+                claimed = self.workflows.claim(&self.options, Duration::MAX) => claimed,
             };
             let mut next = match claimed {
-                Err(error) if error.is_transient() => self.pause(&error).await,
+                Err(error) if error.is_transient() => {
+                    self.pause(&error, &mut backoff).await;
+                    continue;
+                }
                 claimed => claimed?,
             };
+            backoff.reset();
             while let Some(attempt) = next.take() {
                 match self.execute(&attempt).await {
                     Some(Err(failure)) if failure.consequence == Consequence::NotStarted => {
                         tracing::warn!("{}; the task is given back", failure.message);
                         self.report(&attempt, Err(failure), false).await?;
                         // Other workers get a chance at it.
-                        self.workflows.engine().table.sleep(NOT_STARTED_PAUSE).await;
+                        self.workflows.engine().context.timer.sleep(NOT_STARTED_PAUSE).await;
                     }
                     Some(ending) => next = self.report(&attempt, ending, true).await?,
                     None => {}
@@ -172,30 +195,33 @@ impl Hand {
         }
     }
 
-    async fn pause(&self, error: &Error) -> Option<Attempt> {
+    async fn pause(&self, error: &Error, backoff: &mut Backoff) {
         tracing::warn!("{error}; the worker will try again");
-        self.workflows.engine().table.sleep(RETRY).await;
-        None
+        self.workflows.engine().context.timer.sleep(backoff.next_pause()).await;
     }
 
     /// How the handler ended, unless the attempt was lost first.
     async fn execute(&self, attempt: &Attempt) -> Option<Ending> {
-        let (table, shared) = (&self.workflows.engine().table, &attempt.0);
+        let context = &self.workflows.engine().context;
+        let timer = &context.timer;
+        let shared = &attempt.0;
         // A task of its own, so that neither a panic nor a busy handler stops the renewals.
         let mut work = JoinSet::new();
         work.spawn((self.handler)(attempt.clone()));
         let renew = async {
-            let mut pause = shared.lease / 4;
+            let mut backoff = Backoff::after_failure();
             loop {
-                table.sleep(pause).await;
-                let is_renewed = attempt.renew(None).await.is_ok();
-                pause = if is_renewed { shared.lease / 4 } else { RETRY.min(shared.lease / 8) };
+                timer.sleep(renew_every(shared.lease)).await;
+                while attempt.renew(None).await.is_err() {
+                    timer.sleep(backoff.next_pause().min(retry_renewal_every(shared.lease))).await;
+                }
+                backoff.reset();
             }
         };
         let ended = tokio::select! {
             biased;
             () = attempt.lost() => None,
-            _ = table.backend.failure() => {
+            _ = context.backend.failure() => {
                 shared.deadline.cut_short();
                 None
             }
@@ -209,7 +235,7 @@ impl Hand {
         }
         let ending = is_late.then(|| Err(timed_out(&shared.task).into()));
         if self.is_cooperative {
-            table.until(table.after(attempt.grace() * 3 / 4), work.join_next()).await;
+            timer.until(timer.after(attempt.grace() * 3 / 4), work.join_next()).await;
         }
         work.shutdown().await;
         if ending.is_none() {
@@ -229,10 +255,11 @@ impl Hand {
         mut ending: Ending,
         wants_next: bool,
     ) -> Result<Option<Attempt>> {
+        let mut backoff = Backoff::after_failure();
         loop {
-            let next = (wants_next && !*self.draining.borrow()).then_some(&self.claimant);
+            let next = (wants_next && !*self.draining.borrow()).then_some(&self.options);
             match self.workflows.complete_and_claim(attempt.fence(), &ending, next).await {
-                Err(error) if error.is_transient() => drop(self.pause(&error).await),
+                Err(error) if error.is_transient() => self.pause(&error, &mut backoff).await,
                 Err(error) if error.kind() == ErrorKind::Invalid && ending.is_ok() => {
                     ending = Err(Failure::new(Consequence::GiveUp, error));
                 }

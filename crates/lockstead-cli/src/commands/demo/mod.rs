@@ -26,7 +26,7 @@ use tokio::{
 use self::worker::{QUOTA, Role, SERVICE, SHORT_LEASE, count_datasets, quota_lock};
 pub use self::worker::{WORKER_COMMAND, WorkerArgs};
 use crate::{
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     output,
 };
 
@@ -43,8 +43,9 @@ struct Demo<'a> {
     is_json: bool,
 }
 
-pub async fn run(is_json: bool) -> Outcome {
-    let (began, folder) = (Instant::now(), tempfile::tempdir()?);
+pub async fn run(is_json: bool) -> CommandResult {
+    let began = Instant::now();
+    let folder = tempfile::tempdir()?;
     let file = folder.path().join("demo.db");
     let store = Store::builder()
         .manifest(MANIFEST.parse()?)
@@ -63,11 +64,11 @@ pub async fn run(is_json: bool) -> Outcome {
 }
 
 impl Demo<'_> {
-    async fn heading(&self, text: &str) -> Outcome {
+    async fn heading(&self, text: &str) -> CommandResult {
         output::either(self.is_json, json!({ "heading": text }), format!("\n{text}")).await
     }
 
-    async fn say(&self, text: &str) -> Outcome {
+    async fn say(&self, text: &str) -> CommandResult {
         output::either(
             self.is_json,
             json!({ "text": text }),
@@ -76,7 +77,7 @@ impl Demo<'_> {
         .await
     }
 
-    async fn declare_and_query(&self) -> Outcome {
+    async fn declare_and_query(&self) -> CommandResult {
         self.heading("1. A service declares its storage").await?;
         self.say(MANIFEST).await?;
         let mut created = Vec::new();
@@ -113,7 +114,7 @@ impl Demo<'_> {
         .await
     }
 
-    async fn compete(&self) -> Outcome {
+    async fn compete(&self) -> CommandResult {
         self.heading(&format!(
             "3. {WORKERS} processes each add a dataset if their team has fewer than {QUOTA}"
         ))
@@ -138,8 +139,9 @@ impl Demo<'_> {
         Ok(())
     }
 
-    async fn stall(&self) -> Outcome {
-        let (team, datasets) = ("stalled", self.catalog.collection("datasets")?);
+    async fn stall(&self) -> CommandResult {
+        let team = "stalled";
+        let datasets = self.catalog.collection("datasets")?;
         self.heading("4. A holder stalls between its check and its write").await?;
         for n in 1..QUOTA {
             datasets.insert(format!("{team}-{n}"), json!({ "team": team })).await?;
@@ -172,8 +174,8 @@ impl Demo<'_> {
     }
 }
 
-fn ensure(holds: bool, otherwise: &str) -> Outcome {
-    if holds { Ok(()) } else { Err(Failure::new(otherwise)) }
+fn ensure(holds: bool, otherwise: &str) -> CommandResult {
+    if holds { Ok(()) } else { Err(CommandError::new(otherwise)) }
 }
 
 /// A worker process that has said its first line and waits for its input to close.
@@ -184,12 +186,13 @@ struct Worker {
 }
 
 impl Worker {
-    async fn start(file: &Path, role: Role, team: &str) -> Outcome<Self> {
+    async fn start(file: &Path, role: Role, team: &str) -> CommandResult<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(WORKER_COMMAND).arg(file).args([&format!("{role:?}").to_lowercase(), team]);
         let mut process =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
-        let stdout = process.stdout.take().ok_or_else(|| Failure::new("a worker has no output"))?;
+        let stdout =
+            process.stdout.take().ok_or_else(|| CommandError::new("a worker has no output"))?;
         let mut worker =
             Self { process, output: BufReader::new(stdout).lines(), first_line: String::new() };
         worker.first_line = worker.line().await?;
@@ -200,11 +203,11 @@ impl Worker {
         self.process.stdin = None;
     }
 
-    async fn line(&mut self) -> Outcome<String> {
-        self.output.next_line().await?.ok_or_else(|| Failure::new("a worker failed"))
+    async fn line(&mut self) -> CommandResult<String> {
+        self.output.next_line().await?.ok_or_else(|| CommandError::new("a worker failed"))
     }
 
-    async fn report(&mut self) -> Outcome<String> {
+    async fn report(&mut self) -> CommandResult<String> {
         let line = self.line().await?;
         self.process.wait().await?;
         Ok(line)
@@ -212,7 +215,7 @@ impl Worker {
 
     /// Stops the process at a moment when it is not writing. Frozen in the middle of a renewal, it
     /// would keep SQLite's write lock, which no other process can take from it.
-    async fn freeze(&self, catalog: &Service) -> Outcome {
+    async fn freeze(&self, catalog: &Service) -> CommandResult {
         let datasets = catalog.collection("datasets")?;
         loop {
             self.signal(Signal::SIGSTOP)?;
@@ -224,8 +227,8 @@ impl Worker {
         }
     }
 
-    fn signal(&self, signal: Signal) -> Outcome {
-        let id = self.process.id().ok_or_else(|| Failure::new("a worker has gone"))?;
+    fn signal(&self, signal: Signal) -> CommandResult {
+        let id = self.process.id().ok_or_else(|| CommandError::new("a worker has gone"))?;
         Ok(kill(Pid::from_raw(id.cast_signed()), signal).map_err(std::io::Error::from)?)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use lockstead::{ErrorKind, Result, Service, Store, json, lock::Lock, query::field};
 use tokio::io::AsyncReadExt;
 
-use crate::{failure::Outcome, output};
+use crate::{error::CommandResult, output};
 
 pub const WORKER_COMMAND: &str = "internal-demo-worker";
 
@@ -41,15 +41,16 @@ pub(super) async fn count_datasets(catalog: &Service, team: &str) -> Result<u64>
     catalog.collection("datasets")?.find(field("team").eq(team))?.count().await
 }
 
-async fn announce_and_wait(line: &str) -> Outcome {
+async fn announce_and_wait(line: &str) -> CommandResult {
     output::line(line).await?;
     Ok(tokio::io::stdin().read_to_end(&mut Vec::new()).await.map(drop)?)
 }
 
 impl WorkerArgs {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let store = Store::open(&format!("file:{}", self.file)).await?;
-        let (catalog, pid) = (store.service(SERVICE)?, std::process::id());
+        let catalog = store.service(SERVICE)?;
+        let pid = std::process::id();
         if self.role != Role::Stalling {
             announce_and_wait("ready").await?;
         }

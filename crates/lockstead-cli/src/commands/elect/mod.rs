@@ -6,7 +6,7 @@ mod who;
 
 use crate::{
     context::Options,
-    failure::Outcome,
+    error::CommandResult,
     global_options::{Global, Ignored},
 };
 
@@ -36,7 +36,7 @@ impl Command {
         }
     }
 
-    pub async fn run(self, options: Options) -> Outcome {
+    pub async fn run(self, options: Options) -> CommandResult {
         match self {
             Self::Run(args) => args.run(options).await,
             Self::Who(args) => args.run(options).await,

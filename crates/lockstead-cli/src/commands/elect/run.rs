@@ -8,7 +8,7 @@ use super::kubernetes::Kubernetes;
 use crate::{
     arguments::Qualified,
     context::Options,
-    failure::Outcome,
+    error::CommandResult,
     supervise::{self, Ending, Job, Signals, supervise},
 };
 
@@ -26,7 +26,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, options: Options) -> Outcome {
+    pub async fn run(self, options: Options) -> CommandResult {
         let seat = self.kubernetes.seat(&self.election, &options.env, self.ttl).await?;
         let outcome = match seat.clone() {
             // The default store is a local file, which would fence nothing across pods.
@@ -36,8 +36,8 @@ impl Args {
             seat => {
                 options
                     .with_store(async |context| {
-                        let (service, name) =
-                            (self.election.service(&context.store)?, &self.election.name);
+                        let service = self.election.service(&context.store)?;
+                        let name = &self.election.name;
                         self.lead(
                             &context.environment,
                             match seat {
@@ -56,7 +56,7 @@ impl Args {
         outcome
     }
 
-    async fn lead(&self, environment: &Environment, election: Election) -> Outcome {
+    async fn lead(&self, environment: &Environment, election: Election) -> CommandResult {
         let mut signals = Signals::listen().await?;
         loop {
             let leadership = signals.interrupt(election.campaign()).await??;

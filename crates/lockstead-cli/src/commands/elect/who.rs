@@ -7,7 +7,7 @@ use lockstead::{
 };
 
 use super::kubernetes::Kubernetes;
-use crate::{arguments::Qualified, context::Options, failure::Outcome, output};
+use crate::{arguments::Qualified, context::Options, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,7 +18,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, options: Options) -> Outcome {
+    pub async fn run(self, options: Options) -> CommandResult {
         if let Some(seat) =
             self.kubernetes.seat(&self.election, &options.env, DEFAULT_LEASE).await?
         {
@@ -32,7 +32,7 @@ impl Args {
             .await
     }
 
-    async fn show(&self, election: Election, is_json: bool) -> Outcome {
+    async fn show(&self, election: Election, is_json: bool) -> CommandResult {
         let leader = election.leader().await?;
         let nobody = || {
             Error::new(

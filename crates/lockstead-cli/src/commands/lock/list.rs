@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use lockstead::{ServiceName, Value, json, lock::Claimant};
+use lockstead::{ServiceName, Value, json, lock::Participant};
 
-use crate::{context::Context, failure::Outcome, output};
+use crate::{context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,7 +13,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let services = match self.service {
             Some(name) => vec![context.store.service(name.as_str())?],
             None => context.store.services().await?,
@@ -32,10 +32,11 @@ impl Args {
                     lock.holders
                         .iter()
                         .chain(&lock.waiters)
-                        .map(|claimant| row(&name, claimant, lock.waiters.len())),
+                        .map(|participant| row(&name, participant, lock.waiters.len())),
                 );
-                let all =
-                    |claimants: &[Claimant]| claimants.iter().map(describe).collect::<Value>();
+                let all = |participants: &[Participant]| {
+                    participants.iter().map(describe).collect::<Value>()
+                };
                 locks.push(json!({
                     "service": service.name(), "kind": lock.kind, "name": lock.name,
                     "holders": all(&lock.holders), "waiters": all(&lock.waiters),
@@ -48,34 +49,34 @@ impl Args {
     }
 }
 
-fn state(claimant: &Claimant) -> &'static str {
-    match claimant {
-        Claimant { is_revoked: true, .. } => "revoked",
-        Claimant { looks_dead: true, .. } => "silent",
-        Claimant { token: Some(_), .. } => "held",
+fn state(participant: &Participant) -> &'static str {
+    match participant {
+        Participant { is_revoked: true, .. } => "revoked",
+        Participant { looks_dead: true, .. } => "silent",
+        Participant { token: Some(_), .. } => "held",
         _ => "waiting",
     }
 }
 
-fn row(lock: &str, claimant: &Claimant, waiters: usize) -> [String; 9] {
+fn row(lock: &str, participant: &Participant, waiters: usize) -> [String; 9] {
     let if_holder = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     [
         output::printable(lock),
-        state(claimant).to_owned(),
-        claimant.mode.to_string(),
-        output::printable(&claimant.identity),
-        output::printable(&claimant.host),
-        claimant.pid.to_string(),
-        humantime::format_duration(Duration::from_secs(claimant.age.as_secs())).to_string(),
-        if_holder(claimant.token.map(|token| token.to_string())),
-        if_holder(claimant.token.map(|_| waiters.to_string())),
+        state(participant).to_owned(),
+        participant.mode.to_string(),
+        output::printable(&participant.identity),
+        output::printable(&participant.host),
+        participant.pid.to_string(),
+        humantime::format_duration(Duration::from_secs(participant.age.as_secs())).to_string(),
+        if_holder(participant.token.map(|token| token.to_string())),
+        if_holder(participant.token.map(|_| waiters.to_string())),
     ]
 }
 
 /// Tokens are text, so that no JSON reader rounds one.
-pub fn describe(claimant: &Claimant) -> Value {
+pub fn describe(participant: &Participant) -> Value {
     json!({
-        "holder": claimant.identity, "host": claimant.host, "pid": claimant.pid, "state": state(claimant),
-        "mode": claimant.mode, "age_seconds": claimant.age.as_secs(), "token": claimant.token.map(|token| token.to_string()),
+        "holder": participant.identity, "host": participant.host, "pid": participant.pid, "state": state(participant),
+        "mode": participant.mode, "age_seconds": participant.age.as_secs(), "token": participant.token.map(|token| token.to_string()),
     })
 }

@@ -4,7 +4,7 @@ mod list;
 mod revoke;
 mod run;
 
-use crate::{context::Context, failure::Outcome};
+use crate::{context::Context, error::CommandResult};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -17,7 +17,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         match self {
             Self::Run(args) => args.run(context).await,
             Self::List(args) => args.run(context).await,

@@ -1,9 +1,9 @@
 //! `lockstead lock break`.
 
-use lockstead::lock::Claimant;
+use lockstead::lock::Participant;
 
 use super::list::describe;
-use crate::{arguments::Qualified, context::Context, failure::Outcome, output};
+use crate::{arguments::Qualified, context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,10 +19,10 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let service = self.lock.service(&context.store)?;
         let revoked = service.revoke_lock(&self.kind, &self.lock.name, self.token).await?;
-        let line = |Claimant { token, pid, host, .. }: &Claimant| {
+        let line = |Participant { token, pid, host, .. }: &Participant| {
             format!(
                 "Revoked token {} of process {pid} on {}.\n",
                 token.unwrap_or_default(),

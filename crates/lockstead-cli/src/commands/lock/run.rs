@@ -10,7 +10,7 @@ use lockstead::{
 use crate::{
     arguments::Qualified,
     context::Context,
-    failure::Outcome,
+    error::CommandResult,
     supervise::{Ending, Job, Signals, supervise},
 };
 
@@ -38,7 +38,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let mut lock = self.lock.service(&context.store)?.lock(&self.lock.name).lease(self.ttl);
         if let Some(limit) = self.max_hold {
             lock = lock.max_hold(limit);
@@ -69,7 +69,8 @@ impl Args {
 
 /// Waits through outages too. The library gives up on one after its call timeout.
 async fn acquire(lock: &Lock, wait: Duration) -> lockstead::Result<Guard> {
-    let (began, mut left) = (Instant::now(), wait);
+    let began = Instant::now();
+    let mut left = wait;
     loop {
         let result = lock.acquire_within(left).await;
         left = wait.saturating_sub(began.elapsed());

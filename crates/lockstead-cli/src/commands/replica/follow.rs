@@ -2,7 +2,7 @@
 
 use lockstead::{ErrorKind, json, replica::Follower};
 
-use crate::{context::Context, failure::Outcome, output, supervise::Signals};
+use crate::{context::Context, error::CommandResult, output, supervise::Signals};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let follower = super::source::follower(context, &self.source).await?;
         let follower = if self.rejoin { follower.rejoin() } else { follower };
         let followed = self.follow(context, &follower).await;
@@ -25,8 +25,9 @@ impl Args {
         followed
     }
 
-    async fn follow(&self, context: &Context, follower: &Follower) -> Outcome {
-        let (journal, mut signals) = (context.store.journal()?, Signals::listen().await?);
+    async fn follow(&self, context: &Context, follower: &Follower) -> CommandResult {
+        let journal = context.store.journal()?;
+        let mut signals = Signals::listen().await?;
         match signals.interrupt(follower.catch_up()).await? {
             // An outage is waited out, but a source that has never answered is likelier a typo.
             Err(error) if error.kind() == ErrorKind::Unavailable && !self.once => {
@@ -39,7 +40,8 @@ impl Args {
             signals.interrupt(follower.run()).await.unwrap_or(Ok(()))?;
         }
         let standing = journal.standing().await?;
-        let (role, position) = (standing.role.name(), standing.position);
+        let role = standing.role.name();
+        let position = standing.position;
         let text = format!("The store is a {role} at position {position}.");
         output::either(context.is_json, json!({ "role": role, "position": position }), text).await
     }

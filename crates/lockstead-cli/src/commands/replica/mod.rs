@@ -7,7 +7,7 @@ mod verify;
 
 use lockstead::json;
 
-use crate::{context::Context, failure::Outcome, output};
+use crate::{context::Context, error::CommandResult, output};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,7 +25,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         match self {
             Self::Follow(args) => args.run(context).await,
             Self::Verify(args) => args.run(context).await,

@@ -4,7 +4,7 @@ use lockstead::{Error, json};
 
 use crate::{
     context::Context,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     output,
 };
 
@@ -16,7 +16,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let store = &context.store;
         // Refuses a store that cannot be promoted either way.
         store.promotion_risk().await?;
@@ -37,10 +37,11 @@ impl Args {
             }
             Err(error) => {
                 let risk = store.promotion_risk().await?;
-                return Err(Failure::new(format!("{error}. With --force, {risk}")));
+                return Err(CommandError::new(format!("{error}. With --force, {risk}")));
             }
         };
-        let (after, risk) = (promotion.after, promotion.risk);
+        let after = promotion.after;
+        let risk = promotion.risk;
         let text = match &risk {
             None => format!(
                 "Promoted after position {after}. The old primary is demoted, and nothing was lost."

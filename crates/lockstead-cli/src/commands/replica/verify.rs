@@ -2,7 +2,7 @@
 
 use crate::{
     context::Context,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     output,
 };
 
@@ -13,12 +13,13 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let follower = super::source::follower(context, &self.source).await?;
         let found = follower.verify().await;
         follower.close().await;
         let found = found?;
-        let (position, documents) = (found.position, output::counted(found.documents, "document"));
+        let position = found.position;
+        let documents = output::counted(found.documents, "document");
         if found.different == 0 {
             let text =
                 format!("The replica matches its source at position {position}: {documents}.");
@@ -27,7 +28,7 @@ impl Args {
         let lines: Vec<_> =
             found.differences.iter().map(|one| output::printable(&one.to_string())).collect();
         output::either(context.is_json, &found, lines.join("\n")).await?;
-        Err(Failure::new(format!(
+        Err(CommandError::new(format!(
             "{} at position {position}; `replica follow --rejoin` starts again from a snapshot",
             output::counted(found.different, "difference")
         )))

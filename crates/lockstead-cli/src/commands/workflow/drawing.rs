@@ -17,7 +17,8 @@ pub fn draw(parents: &[Vec<usize>]) -> Option<Vec<Row>> {
     for (child, own) in parents.iter().enumerate() {
         own.iter().for_each(|parent| last_child[*parent] = Some(child));
     }
-    let (mut lanes, mut rows) = ([None; MAX_LANES], Vec::new());
+    let mut lanes = [None; MAX_LANES];
+    let mut rows = Vec::new();
     for (task, own) in parents.iter().enumerate() {
         let is_parent = |lane: &Option<usize>| lane.is_some_and(|owner| own.contains(&owner));
         let ends_here =

@@ -9,7 +9,7 @@ use lockstead::{
 };
 
 use super::show::elapsed;
-use crate::{context::Context, failure::Outcome, output};
+use crate::{context::Context, error::CommandResult, output};
 
 /// Later times cannot be printed.
 const YEAR_10000_MS: u64 = 253_402_300_800_000;
@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let runs = context.store.service(self.service.as_str())?.workflows().list(None);
         let is_wanted = |run: &RunStatus| {
             self.state.as_ref().is_none_or(|state| *state == run.state.to_string())

@@ -13,7 +13,7 @@ use lockstead::{
     workflow::{Progress, Run},
 };
 
-use crate::{arguments::Qualified, context::Context, failure::Outcome, output};
+use crate::{arguments::Qualified, context::Context, error::CommandResult, output};
 
 #[derive(clap::Args)]
 pub struct RunPath {
@@ -64,7 +64,7 @@ impl RunPath {
         &self,
         context: &Context,
         act: impl AsyncFnOnce(&Run) -> lockstead::Result<()>,
-    ) -> Outcome {
+    ) -> CommandResult {
         let run = self.open(context)?;
         act(&run).await?;
         let state = run.status().await?.state;
@@ -74,7 +74,7 @@ impl RunPath {
 }
 
 impl Command {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         let workflows =
             |name: &ServiceName| context.store.service(name.as_str()).map(|s| s.workflows());
         match self {

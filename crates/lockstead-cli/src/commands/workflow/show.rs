@@ -10,17 +10,20 @@ use lockstead::{
 use super::drawing::{self, Row};
 use crate::{
     context::Context,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     output,
 };
 
-pub async fn print(context: &Context, run: &Run, known: Option<RunStatus>) -> Outcome {
+pub async fn print(context: &Context, run: &Run, known: Option<RunStatus>) -> CommandResult {
     let status = match known {
         Some(status) => status,
         None => run.status().await?,
     };
     if let Some(damage) = &status.damage {
-        return Err(Failure::new(format!("{}; cancel or remove it", output::printable(damage))));
+        return Err(CommandError::new(format!(
+            "{}; cancel or remove it",
+            output::printable(damage)
+        )));
     }
     if !context.is_json {
         return output::line(describe(&status)).await;

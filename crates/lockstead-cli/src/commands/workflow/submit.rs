@@ -10,7 +10,7 @@ use lockstead::{
 
 use crate::{
     context::Context,
-    failure::{Failure, Outcome},
+    error::{CommandError, CommandResult},
     output,
 };
 
@@ -31,9 +31,9 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
-        let (workflows, file) =
-            (context.store.service(self.service.as_str())?.workflows(), self.file);
+    pub async fn run(self, context: &Context) -> CommandResult {
+        let workflows = context.store.service(self.service.as_str())?.workflows();
+        let file = self.file;
         let read = move || {
             let graph = match file.to_str() {
                 Some("-") => Graph::read(std::io::stdin()),
@@ -43,8 +43,9 @@ impl Args {
             };
             graph.map_err(|error| error.context(file.display()))
         };
-        let graph =
-            tokio::task::spawn_blocking(read).await.map_err(|e| Failure::new(e.to_string()))??;
+        let graph = tokio::task::spawn_blocking(read)
+            .await
+            .map_err(|e| CommandError::new(e.to_string()))??;
         let run = match (self.id, &self.parent) {
             (Some(id), _) => workflows.submit_as(id, &graph).await?,
             (None, Some(parent)) => workflows.submit_under(parent, &graph).await?,
@@ -62,7 +63,7 @@ impl Args {
         super::show::print(context, &run, Some(ended)).await?;
         match state {
             RunState::Succeeded => Ok(()),
-            _ => Err(Failure::new(format!("the run {:?} ended as {state}", run.id()))),
+            _ => Err(CommandError::new(format!("the run {:?} ended as {state}", run.id()))),
         }
     }
 }

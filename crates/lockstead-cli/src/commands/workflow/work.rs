@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 
 use crate::{
     context::Context,
-    failure::Outcome,
+    error::CommandResult,
     open_files,
     supervise::{DESCRIPTORS_PER_COMMAND, Job, Output, Piped, Signals, find_program},
 };
@@ -47,7 +47,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> CommandResult {
         // A mistyped command would otherwise use up the attempts of every waiting task.
         find_program(&self.job)?;
         let concurrency = affordable(self.concurrency);
@@ -72,8 +72,8 @@ impl Args {
         let worker = worker.lease(self.ttl).cooperative();
         let worker = worker.handle((&*self.kind, &*self.version), concurrency, handler);
 
-        let (mut signals, (stop, stopped)) =
-            (Signals::listen().await?, tokio::sync::oneshot::channel());
+        let mut signals = Signals::listen().await?;
+        let (stop, stopped) = tokio::sync::oneshot::channel();
         let mut work = std::pin::pin!(worker.run_until(async { drop(stopped.await) }));
         if let Ok(ended) = signals.interrupt(&mut work).await {
             return Ok(ended?);

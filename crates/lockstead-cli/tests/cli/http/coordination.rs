@@ -38,7 +38,8 @@ fn await_waiters(api: &Api, count: usize) {
 }
 
 fn http_holds_survive_a_restart_and_closed_connections_leave_the_queue(shell: &Shell) {
-    let (mut first, second) = (Api::start(shell, ""), Api::start(shell, ""));
+    let mut first = Api::start(shell, "");
+    let second = Api::start(shell, "");
     let held = first.own("POST locks/l/acquire", json!({ "request_id": "holder" })).is(200);
     let closed = second.wait_for_lock("l", "closed");
     await_waiters(&second, 1);
@@ -153,7 +154,8 @@ fn leaders_are_elected_and_observed(shell: &Shell) {
 }
 
 fn http_workflows_run_through_any_instance(shell: &Shell) {
-    let (one, two) = (Api::start(shell, ""), Api::start(shell, ""));
+    let one = Api::start(shell, "");
+    let two = Api::start(shell, "");
     let graph = json!({ "tasks": [{ "id": "a", "type": "t", "backoff": "0s" }, { "id": "b", "type": "t", "after": ["a"], "timeout": "20s" }] });
     one.own("PUT runs/r", graph.clone()).is(200);
     two.own("PUT runs/r", graph).is(200);

@@ -40,10 +40,11 @@ impl Browser {
         // It refuses to start as root otherwise.
         arguments.extend((shell.run("id -u") == "0\n").then_some("--no-sandbox"));
         let options = json!({ "binary": find_program("chromium"), "args": arguments });
-        let wish = json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } });
+        let request =
+            json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } });
         let url = format!("http://127.0.0.1:{port}/session");
         let reply: Value =
-            eventually("chromedriver answers", || client.post(&url).json(&wish).send().ok())
+            eventually("chromedriver answers", || client.post(&url).json(&request).send().ok())
                 .json()
                 .unwrap();
         let id = reply["value"]["sessionId"].as_str().unwrap_or_else(|| panic!("{reply}"));
@@ -53,7 +54,8 @@ impl Browser {
     fn command(&self, path: &str, body: Value) -> Value {
         let reply =
             self.client.post(format!("{}/{path}", self.session)).json(&body).send().unwrap();
-        let (status, mut reply) = (reply.status(), reply.json::<Value>().unwrap());
+        let status = reply.status();
+        let mut reply = reply.json::<Value>().unwrap();
         assert!(status.is_success(), "{reply}");
         reply["value"].take()
     }

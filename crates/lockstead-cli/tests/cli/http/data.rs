@@ -179,7 +179,8 @@ fn http_services_see_only_each_others_public_fields(shell: &Shell) {
 }
 
 fn http_pages_are_bounded_by_their_rows_and_not_by_hidden_fields(shell: &Shell) {
-    let (api, large) = (Api::start(shell, ""), "x".repeat(3 << 20));
+    let api = Api::start(shell, "");
+    let large = "x".repeat(3 << 20);
     for key in 0..7 {
         let document = json!({ "name": key, "secret": large });
         api.own(&format!("PUT collections/items/documents/{key}"), document).is(204);
@@ -194,7 +195,8 @@ fn http_pages_are_bounded_by_their_rows_and_not_by_hidden_fields(shell: &Shell) 
 }
 
 fn http_declarations_reach_every_instance(shell: &Shell) {
-    let (one, two) = (Api::start(shell, ""), Api::start(shell, ""));
+    let one = Api::start(shell, "");
+    let two = Api::start(shell, "");
     two.own("PUT collections/beers/documents/a", json!({})).fails(400, "declares no collection");
     let declaration =
         json!({ "indexes": [{ "name": "by_abv", "fields": ["abv"] }], "public": ["abv"] });

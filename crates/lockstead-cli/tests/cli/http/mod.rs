@@ -116,7 +116,8 @@ impl Api {
             .send()
             .unwrap();
         let header = |name| Some(reply.headers().get(name)?.to_str().unwrap().to_owned());
-        let (status, etag) = (reply.status().as_u16(), header("etag"));
+        let status = reply.status().as_u16();
+        let etag = header("etag");
         assert!(status < 400 || header("content-type").unwrap() == "application/problem+json");
         Response { status, etag, text: reply.text().unwrap() }
     }
@@ -150,8 +151,9 @@ impl Api {
 
     /// Sends a request as `catalog`, and leaves its connection open.
     fn begin(&self, request: &str, body: Value) -> TcpStream {
-        let (mut stream, body, request) =
-            (self.connect(), body.to_string(), request.replacen(' ', " /v1/catalog/", 1));
+        let mut stream = self.connect();
+        let body = body.to_string();
+        let request = request.replacen(' ', " /v1/catalog/", 1);
         let headers = "Host: test\r\nAuthorization: Bearer catalog\r\nConnection: close";
         write!(
             stream,

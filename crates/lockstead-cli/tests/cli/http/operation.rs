@@ -49,7 +49,8 @@ fn large_deep_and_slow_requests_are_refused(shell: &Shell) {
         write!(stream, "{request}\r\nContent-Length: {length}\r\n\r\n").unwrap();
         stream
     };
-    let (silent, slow) = (api.connect(), head(2));
+    let silent = api.connect();
+    let slow = head(2);
     finish(head(1 << 30)).fails(413, "at most 20971520 bytes");
     let mut wordy = api.connect();
     let _ = wordy.write_all(
@@ -76,10 +77,8 @@ fn a_replica_follows_verifies_and_is_promoted_over_tls(shell: &Shell) {
     shell.run("lockstead replica retain 1; lockstead import s/c big");
     let api =
         Api::with(shell, "LOCKSTEAD_ADMIN_TOKEN=operator", "--tls-cert cert.pem --tls-key key.pem");
-    let (url, replica) = (
-        &api.url,
-        "env LOCKSTEAD_CA_FILE=cert.pem LOCKSTEAD_ADMIN_TOKEN=operator lockstead --store b.db replica",
-    );
+    let url = &api.url;
+    let replica = "env LOCKSTEAD_CA_FILE=cert.pem LOCKSTEAD_ADMIN_TOKEN=operator lockstead --store b.db replica";
     shell.fails(
         &format!("LOCKSTEAD_ADMIN_TOKEN=operator lockstead --store b.db replica follow {url}"),
         1,

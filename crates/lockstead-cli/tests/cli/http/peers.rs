@@ -33,10 +33,12 @@ fn contend_with_java() {
     );
     let (_java, ours) = block_on(async {
         let store = Store::open(shell.path().join("lockstead.db").to_str().unwrap()).await.unwrap();
-        let (catalog, mut ours) = (store.service("catalog").unwrap(), Vec::new());
+        let catalog = store.service("catalog").unwrap();
+        let mut ours = Vec::new();
         // Held until Java waits for it, so that the two contend whichever is the faster.
         let lock = catalog.lock("counter");
-        let (mut guard, java) = (lock.acquire().await.unwrap(), shell.spawn(&java));
+        let mut guard = lock.acquire().await.unwrap();
+        let java = shell.spawn(&java);
         while lock.status().await.unwrap().waiters.is_empty() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -85,10 +87,8 @@ fn fuzz() {
 }
 
 fn submit_the_sidecar() {
-    let (server, yaml) = (
-        KubeApiServer::start(),
-        std::fs::read_to_string(format!("{EXAMPLES}/sidecar.yaml")).unwrap(),
-    );
+    let server = KubeApiServer::start();
+    let yaml = std::fs::read_to_string(format!("{EXAMPLES}/sidecar.yaml")).unwrap();
     let (map, deployment) = yaml.split_once("---\n").unwrap();
     block_on(async {
         let namespace = server.namespace(kube_apiserver::VERBS).await;

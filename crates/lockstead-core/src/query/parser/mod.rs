@@ -58,7 +58,8 @@ enum Selected {
 
 /// Names each item as Couchbase does: by its alias, else by its last field, else `$1`, `$2`, ….
 fn name_projection(items: Vec<Selected>, alias: &str) -> Result<Vec<Projection>> {
-    let (mut unnamed, mut taken) = (0, HashSet::new());
+    let mut unnamed = 0;
+    let mut taken = HashSet::new();
     let mut claim = |name: Option<String>| {
         let name = name.unwrap_or_else(|| {
             unnamed += 1;

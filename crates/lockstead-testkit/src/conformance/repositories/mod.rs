@@ -128,7 +128,8 @@ struct Counter {
 }
 
 fn beer(id: &str, name: &str, style: Style, in_stock: i64) -> Beer {
-    let (id, name) = (id.to_owned(), name.to_owned());
+    let id = id.to_owned();
+    let name = name.to_owned();
     Beer { id, name, style, in_stock, organic: true, tags: Vec::new(), brewery: None, scratch: 0 }
 }
 
@@ -192,8 +193,8 @@ async fn a_type_can_declare_a_unique_index(world: &World) {
     if super::refuses_unique_index(world, &service).await {
         return assert_fails(labels, Invalid, "no unique indexes");
     }
-    let (labels, label) =
-        (labels.unwrap(), |id: &str| Label { id: id.into(), name: "Pils".into() });
+    let labels = labels.unwrap();
+    let label = |id: &str| Label { id: id.into(), name: "Pils".into() };
     labels.insert(&label("a")).await.unwrap();
     assert_fails(labels.insert(&label("b")).await, Duplicate, "unique_name");
 }
@@ -232,8 +233,8 @@ async fn a_query_returns_what_its_signature_asks_for(world: &World) {
     let last = beers.find_all_by_style(Style::Lager, 1, page.next.as_deref()).await.unwrap();
     assert_eq!((ids(Ok(page.rows)), ids(Ok(last.rows)), last.next), ("c".into(), "d".into(), None));
 
-    let (mut rows, mut streamed) =
-        (beers.stream_all_order_by_id_desc().await.unwrap(), String::new());
+    let mut rows = beers.stream_all_order_by_id_desc().await.unwrap();
+    let mut streamed = String::new();
     while let Some(beer) = rows.try_next().await.unwrap() {
         streamed += &beer.id;
     }

@@ -97,7 +97,8 @@ async fn an_update_gives_up_and_never_repeats_an_unknown_outcome(world: &World) 
 async fn a_lost_fence_refuses_every_write(world: &World) {
     let (client, beers) = cellar(world).await;
     let guard = client.service.lock("quota").acquire().await.unwrap();
-    let (fenced, new) = (beers.fenced(&guard), beer("e", "New", Style::Ale, 0));
+    let fenced = beers.fenced(&guard);
+    let new = beer("e", "New", Style::Ale, 0);
     let mut stored = fenced.update("a", |beer| beer.in_stock = 0).await.unwrap();
     guard.release().await.unwrap();
 
@@ -115,7 +116,8 @@ async fn a_lost_fence_refuses_every_write(world: &World) {
 
 async fn a_batch_and_a_transaction_are_all_or_nothing(world: &World) {
     let (client, beers) = cellar(world).await;
-    let (service, new) = (&client.service, beer("e", "New", Style::Ale, 0));
+    let service = &client.service;
+    let new = beer("e", "New", Style::Ale, 0);
     let stale = beers.get("a").await.unwrap().unwrap();
     let current = beers.update("a", |beer| beer.in_stock = 6).await.unwrap();
     let batch = || service.batch().overwrite_typed(&beers, &new).delete_typed(&beers, "b");

@@ -65,10 +65,8 @@ pub(super) fn create(
     {
         return Err(syntax("only a secondary index has keys, and at most one is an array"));
     }
-    let (name, condition) = (
-        part("name").unwrap_or("#primary"),
-        part("condition").map(|text| expression(request, text)).transpose()?,
-    );
+    let name = part("name").unwrap_or("#primary");
+    let condition = part("condition").map(|text| expression(request, text)).transpose()?;
     let indexes = &mut cluster.collections.get_mut(&path).unwrap().indexes;
     if indexes.iter().any(|index| index.name == name) {
         return Err((4300, format!("the index {name} already exists")));
@@ -96,10 +94,8 @@ pub(super) fn build(
     parts: &Captures<'_>,
 ) -> Result<Answer, Refusal> {
     let path = cluster.keyspace(request, &parts["keyspace"], ROLES)?;
-    let (indexes, names) = (
-        &mut cluster.collections.get_mut(&path).unwrap().indexes,
-        Vec::from_iter(parts["names"].split("`, `")),
-    );
+    let indexes = &mut cluster.collections.get_mut(&path).unwrap().indexes;
+    let names = Vec::from_iter(parts["names"].split("`, `"));
     if let Some(name) = names.iter().find(|name| {
         !indexes.iter().any(|index| index.name == **name && index.build != Build::Queued)
     }) {
@@ -114,8 +110,8 @@ pub(super) fn drop(
     parts: &Captures<'_>,
 ) -> Result<Answer, Refusal> {
     let path = cluster.keyspace(request, &parts["keyspace"], ROLES)?;
-    let (indexes, name) =
-        (&mut cluster.collections.get_mut(&path).unwrap().indexes, &parts["name"]);
+    let indexes = &mut cluster.collections.get_mut(&path).unwrap().indexes;
+    let name = &parts["name"];
     let place = indexes
         .iter()
         .position(|index| index.name == name)

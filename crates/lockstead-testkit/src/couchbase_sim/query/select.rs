@@ -90,8 +90,8 @@ pub(super) fn select(
     } else if request.text("txid").is_some() {
         return Err(syntax("the simulator does not scan within a transaction"));
     } else {
-        let (collection, filter) =
-            (cluster.collections.get_mut(&path).unwrap(), query.filter.as_ref());
+        let collection = cluster.collections.get_mut(&path).unwrap();
+        let filter = query.filter.as_ref();
         let eligible = collection.indexes.iter().filter(|index| index.is_eligible(filter));
         let index =
             eligible.max_by_key(|index| (index.usefulness(filter), usize::MAX - index.keys.len()));

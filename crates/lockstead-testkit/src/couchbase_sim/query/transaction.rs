@@ -121,7 +121,8 @@ impl Cluster {
             }
         }
         for ((path, id), write) in &transaction.writes {
-            let (cas, collection) = (self.next_cas(), self.collections.get_mut(path).unwrap());
+            let cas = self.next_cas();
+            let collection = self.collections.get_mut(path).unwrap();
             if let Some(item) = collection.items.get_mut(id) {
                 Arc::make_mut(item).cas = cas;
             }
@@ -171,10 +172,8 @@ pub(super) fn upsert(
     request: &Request<'_>,
     parts: &Captures<'_>,
 ) -> Result<Answer, Refusal> {
-    let (path, mut answer) = (
-        cluster.keyspace(request, &parts["keyspace"], &["query_insert", "query_update"])?,
-        Answer::default(),
-    );
+    let path = cluster.keyspace(request, &parts["keyspace"], &["query_insert", "query_update"])?;
+    let mut answer = Answer::default();
     for row in parts["rows"].split("), VALUES (") {
         let (key, body) =
             row.split_once(", ").ok_or_else(|| syntax("a row is a key and a value"))?;
@@ -193,8 +192,8 @@ fn change_each(
     role: &str,
     change: impl Fn(Value) -> Option<Value>,
 ) -> Result<Answer, Refusal> {
-    let (path, mut answer) =
-        (cluster.keyspace(request, &parts["keyspace"], &[role])?, Answer::default());
+    let path = cluster.keyspace(request, &parts["keyspace"], &[role])?;
+    let mut answer = Answer::default();
     for id in request.keys(parts)? {
         if let Some(item) = cluster.fetch(request, &path, &id)? {
             cluster.buffer(
@@ -234,7 +233,8 @@ pub(super) async fn commit(shared: &Shared, request: &Request<'_>) -> Result<Ans
     let (transaction, fault) = {
         let mut cluster = shared.cluster();
         cluster.calls.note("COMMIT".into());
-        let (transaction, fault) = (cluster.end(request)?, cluster.faults.commits.pop_front());
+        let transaction = cluster.end(request)?;
+        let fault = cluster.faults.commits.pop_front();
         cluster.stage(&transaction, fault == Some(CommitFault::Abandon))?;
         (transaction, fault)
     };

@@ -145,7 +145,9 @@ async fn a_queued_or_paused_index_is_left_alone(site: &Site) {
 async fn a_busy_and_lagging_cluster_answers_the_first_query_after_ready(site: &Site) {
     let service = open(site, &Timeline::default(), INDEXED).await;
     site.0.inject(|faults| {
-        (faults.busy_calls, faults.warm_up, faults.manifest_lag) = (3, 2, 2);
+        faults.busy_calls = 3;
+        faults.warm_up = 2;
+        faults.manifest_lag = 2;
         faults.usual_build = Build::Takes(Duration::from_millis(300));
     });
     service.ready().await.unwrap();

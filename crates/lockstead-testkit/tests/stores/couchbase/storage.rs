@@ -6,7 +6,7 @@ use lockstead::{
     ErrorKind::{Denied, Invalid, NotFound, Unavailable},
     Store, json,
     query::Parameters,
-    schema::{CollectionSpec, Progress, State},
+    schema::{BuildProgress, CollectionSpec, State},
 };
 use lockstead_core::seam::{Admin, IndexState, NamespaceState, Password, Step, UserState};
 use lockstead_testkit::{
@@ -138,7 +138,8 @@ async fn a_spring_index_is_adopted(site: &Site) {
 }
 
 async fn every_state_of_a_build_is_told_apart(site: &Site) {
-    let (backend, items) = (site.backend().await, || "items".parse().unwrap());
+    let backend = site.backend().await;
+    let items = || "items".parse().unwrap();
     let take = async |step| backend.apply(&shop(), &step).await.unwrap();
     let state = async |name: &str| {
         let indexes = backend
@@ -153,7 +154,7 @@ async fn every_state_of_a_build_is_told_apart(site: &Site) {
     };
     take(Step::CreateNamespace(Default::default())).await;
     take(Step::CreateCollection(items())).await;
-    let percent = |done| IndexState::Building(Some(Progress { done, total: 100 }));
+    let percent = |done| IndexState::Building(Some(BuildProgress { done, total: 100 }));
     for (build, expected) in [
         (Build::Takes(Duration::from_secs(86_400)), percent(0)),
         (Build::Stuck(40), percent(40)),
@@ -181,7 +182,8 @@ async fn a_build_behind_another_is_waited_for(site: &Site) {
     apply(&site.declaring("collections.items = {}").await).await.unwrap();
     site.0.inject(|faults| faults.builds = [("theirs".into(), [Build::Stuck(10)].into())].into());
     site.query("CREATE INDEX `theirs` ON `shop`.`_default`.`items` (`z`)").await;
-    let (service, backend) = (site.declaring(TWO).await, site.backend().await);
+    let service = site.declaring(TWO).await;
+    let backend = site.backend().await;
     let finish_theirs = async {
         let items = ["items".parse().unwrap()];
         let states = async || {
@@ -269,7 +271,8 @@ async fn records_do_not_expire_with_their_bucket(site: &Site) {
 }
 
 async fn dropping_main_spares_other_environments(site: &Site) {
-    let (backend, mut branch) = (site.backend().await, shop());
+    let backend = site.backend().await;
+    let mut branch = shop();
     branch.environment = "feature/x".parse().unwrap();
     for namespace in [&shop(), &branch] {
         backend.apply(namespace, &Step::CreateNamespace(Default::default())).await.unwrap();
@@ -285,7 +288,8 @@ async fn dropping_main_spares_other_environments(site: &Site) {
 
 async fn community_edition_does_all_but_transactions(site: &Site) {
     site.0.inject(|faults| faults.is_enterprise = false);
-    let (service, backend) = (site.service().await, site.backend().await);
+    let service = site.service().await;
+    let backend = site.backend().await;
     let items = service.collection("items").unwrap();
     lockstead_testkit::conformance::import(&items, r#"{"a": 1} {"a": 2}"#).await.unwrap();
     assert_eq!(rows(&service, "SELECT a FROM items WHERE a > 1").await, json!([{"a": 2}]));

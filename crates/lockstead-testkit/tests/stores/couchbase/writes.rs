@@ -47,7 +47,8 @@ impl Site {
         self.0.inject(|faults| faults.commits.push_back(CommitFault::Hold));
         let second = async {
             self.0.commit_is_held().await;
-            let (commits, mut rival) = (self.0.calls().count("COMMIT"), std::pin::pin!(rival));
+            let commits = self.0.calls().count("COMMIT");
+            let mut rival = std::pin::pin!(rival);
             let has_lost = async {
                 while self.0.calls().count("COMMIT") == commits {
                     tokio::task::yield_now().await;
@@ -91,9 +92,11 @@ async fn an_insert_is_not_lost_under_a_commit(site: &Site) {
 }
 
 async fn a_commit_does_not_bring_back_the_fence_that_it_has_staged(site: &Site) {
-    let (holder, operator) = (site.service().await, site.service().await);
+    let holder = site.service().await;
+    let operator = site.service().await;
     let guard = holder.lock("l").acquire().await.unwrap();
-    let (items, lock) = (holder.collection("items").unwrap().fenced(&guard), operator.lock("l"));
+    let items = holder.collection("items").unwrap().fenced(&guard);
+    let lock = operator.lock("l");
     let (write, revoked) = site.meet(items.insert("early", json!({})), lock.revoke(None)).await;
     write.unwrap();
     revoked.unwrap();
@@ -155,7 +158,8 @@ async fn a_document_too_large_for_a_transaction_is_refused(site: &Site) {
 async fn a_foreign_id_field_is_never_exported_as_the_key(site: &Site) {
     let items = site.service().await.collection("items").unwrap();
     items.insert("a", json!({"of": {"_id": 1}})).await.unwrap();
-    let (backend, name) = (site.backend().await, "items".parse().unwrap());
+    let backend = site.backend().await;
+    let name = "items".parse().unwrap();
     let store = async |key: &str, text: &str| {
         let documents = vec![(Key::from(key), Body::stored(text.into()))];
         backend.load(&shop(), &name, documents, OnExisting::Stop).await.unwrap();
@@ -189,7 +193,8 @@ async fn a_save_leaves_a_plain_number_plain(site: &Site) {
     let stored = json!({"bytes": large, "peaks": [large], "spelt": {"$numberLong": "1"}});
     quotas.collection().insert("q", stored).await.unwrap();
     let empty = |quota: &mut Quota| {
-        (quota.bytes, quota.spelt) = (0, 0);
+        quota.bytes = 0;
+        quota.spelt = 0;
         quota.peaks.push(0);
     };
     quotas.update("q", empty).await.unwrap();
@@ -225,7 +230,9 @@ async fn a_slow_load_returns_early_and_an_import_carries_on(site: &Site) {
     others.insert("first", json!({})).await.unwrap();
 
     site.0.inject(|faults| faults.commits = [CommitFault::Hold; 2].into());
-    let (backend, namespace, name) = (site.backend().await, shop(), "others".parse().unwrap());
+    let backend = site.backend().await;
+    let namespace = shop();
+    let name = "others".parse().unwrap();
     let documents = (0..300).map(|id| (format!("k{id}").into(), Body::stored("{}".into())));
     let load = backend.load(&namespace, &name, documents.collect(), OnExisting::Stop);
     let options = ImportOptions { on_conflict: OnConflict::Replace, ..ImportOptions::default() };

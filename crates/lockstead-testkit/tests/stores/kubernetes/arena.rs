@@ -75,8 +75,10 @@ impl<'a> Arena<'a> {
 
     /// A candidate that works whenever it leads, until it is stopped.
     pub async fn stand(&self, name: &'static str) -> Candidate {
-        let (mut candidate, log) = (self.candidate(name).await, Arc::clone(&self.log));
-        let (election, (stop, stopped)) = (candidate.election.clone(), oneshot::channel());
+        let mut candidate = self.candidate(name).await;
+        let log = Arc::clone(&self.log);
+        let election = candidate.election.clone();
+        let (stop, stopped) = oneshot::channel();
         let work = move |_| {
             log.lock().unwrap().push(format!("+{name}"));
             let working = Working(Arc::clone(&log), name);

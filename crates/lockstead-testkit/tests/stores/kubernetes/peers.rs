@@ -44,14 +44,16 @@ impl Peer<'_> {
     /// Like Fabric8, this fails on a record that lacks a field.
     fn is_free(&mut self, spec: &LeaseSpec) -> bool {
         assert!(spec.acquire_time.is_some());
-        let (now, renewed) = (self.now().0, spec.renew_time.as_ref().unwrap().0);
+        let now = self.now().0;
+        let renewed = spec.renew_time.as_ref().unwrap().0;
         let duration = SECOND * spec.lease_duration_seconds.unwrap().unsigned_abs();
         let has_expired = match &mut self.rules {
             Rules::Fabric8 => renewed + duration < now,
             Rules::ClientGo { seen, since } => {
                 let record = Some((spec.holder_identity.clone(), renewed.as_second()));
                 if *seen != record {
-                    (*seen, *since) = (record, self.clock.now());
+                    *seen = record;
+                    *since = self.clock.now();
                 }
                 *since + duration <= self.clock.now()
             }
@@ -67,10 +69,12 @@ impl Peer<'_> {
             if !self.is_free(spec) {
                 return false;
             }
-            (spec.holder_identity, spec.acquire_time) = (Some(PEER.into()), Some(self.now()));
+            spec.holder_identity = Some(PEER.into());
+            spec.acquire_time = Some(self.now());
             *spec.lease_transitions.as_mut().unwrap() += 1;
         }
-        (spec.lease_duration_seconds, spec.renew_time) = (Some(15), Some(self.now()));
+        spec.lease_duration_seconds = Some(15);
+        spec.renew_time = Some(self.now());
         self.arena.leases.replace(NAME, &Default::default(), &lease).await.is_ok()
     }
 
@@ -129,7 +133,8 @@ pub async fn candidates_with_fabric8s_rules_take_turns_with_ours(arena: &Arena<'
 
 /// kube-scheduler elects with client-go. Its clock is not ours to set, so this runs in real time.
 pub async fn real_client_go_takes_turns_with_ours(arena: &Arena<'_>) {
-    let (lease, log) = (SECOND * 12, tempfile::NamedTempFile::new().unwrap());
+    let lease = SECOND * 12;
+    let log = tempfile::NamedTempFile::new().unwrap();
     let client = arena.server.client(CANDIDATE).await;
     let builder = KubeLease::builder(NAME).namespace(&arena.namespace).lease(lease);
     let seat = builder.on(client).unwrap();

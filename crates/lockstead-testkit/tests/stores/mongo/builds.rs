@@ -132,7 +132,8 @@ async fn a_stuck_build_is_started_again_after_stuck_after(server: &Server) {
 }
 
 async fn services_share_the_cap_on_builds(server: &Server) {
-    let (names, manifest) = (["one", "two", "three"], format!("budget.builds = 4\n{TWO_INDEXES}"));
+    let names = ["one", "two", "three"];
+    let manifest = format!("budget.builds = 4\n{TWO_INDEXES}");
     let services = join_all(names.map(|name| server.service(name, &manifest))).await;
     server.hang("alwaysOn").await;
     assert!(services.iter().all(|service| service.readiness() == Readiness::Reconciling));

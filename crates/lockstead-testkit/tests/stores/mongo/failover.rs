@@ -9,7 +9,7 @@ use futures_util::{TryStreamExt, future::join_all};
 use lockstead::{
     Environment,
     ErrorKind::Unavailable,
-    Result, Service, Store, StoreBuilder, json,
+    OnExistingData, Result, Service, Store, StoreBuilder, json,
     lock::Lock,
     query::{Parameters, field},
     schema::CollectionSpec,
@@ -99,7 +99,8 @@ async fn counts(service: &Service) -> Vec<(&'static str, Result<usize>)> {
         async { Ok(items.export().await?.try_collect::<Vec<_>>().await?.len()) },
         async { Ok(view.query(statement, &none).await?.all().await?.len()) },
         async {
-            Ok(service.copy_to(&copy, false, |_| {}).await?.collections[0].documents as usize)
+            Ok(service.copy_to(&copy, OnExistingData::Refuse, |_| {}).await?.collections[0]
+                .documents as usize)
         },
     );
     let kinds = ["get", "query", "count", "export", "public view", "copy"];

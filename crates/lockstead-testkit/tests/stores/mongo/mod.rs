@@ -11,7 +11,7 @@ use bson::{Bson, Document, doc};
 use futures_util::{TryStreamExt, future::LocalBoxFuture};
 use lockstead::{
     ErrorKind::{Conflict, Incompatible, Invalid, LockLost},
-    Service, Store, json,
+    OnExistingData, Service, Store, json,
     query::Parameters,
 };
 use lockstead_testkit::{
@@ -107,10 +107,8 @@ impl Site {
 }
 
 async fn a_conditional_write_notices_any_edit_by_another_program(site: &Site) {
-    let (ours, theirs) = (
-        site.service("", "").await.collection("c").unwrap(),
-        site.database.collection::<Document>("c"),
-    );
+    let ours = site.service("", "").await.collection("c").unwrap();
+    let theirs = site.database.collection::<Document>("c");
     let decimal = |text: &str| Bson::Decimal128(text.parse().unwrap());
     let edits: [(Bson, Bson); 7] = [
         (1.into(), 2.into()),
@@ -177,16 +175,22 @@ async fn a_copy_names_what_it_cannot_carry(site: &Site) {
     ] {
         site.database.run_command(command).await.unwrap();
     }
-    let (source, file) = (site.service("", "").await, Store::open("memory:").await.unwrap());
+    let source = site.service("", "").await;
+    let file = Store::open("memory:").await.unwrap();
     let target = file.service("copy").unwrap();
-    let left_out = source.copy_to(&target, false, |_| {}).await.unwrap().left_out.join("; ");
+    let left_out =
+        source.copy_to(&target, OnExistingData::Refuse, |_| {}).await.unwrap().left_out.join("; ");
     assert!(
         left_out.contains("`c` has a validator")
             && left_out.contains("\"ttl\" of `c` lets documents expire"),
         "{left_out}"
     );
     site.database.create_collection("order items").await.unwrap();
-    assert_fails(source.copy_to(&target, false, |_| {}).await, Invalid, "\"order items\"");
+    assert_fails(
+        source.copy_to(&target, OnExistingData::Refuse, |_| {}).await,
+        Invalid,
+        "\"order items\"",
+    );
 }
 
 async fn indexed_queries_read_few_documents(site: &Site) {
@@ -286,8 +290,10 @@ async fn proxy(
     target: &str,
     trigger: &'static [u8],
 ) -> (String, watch::Sender<bool>, watch::Receiver<Vec<u8>>) {
-    let (listener, target) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), target.to_owned());
-    let (frozen, sent) = (watch::Sender::new(false), watch::Sender::new(Vec::new()));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let target = target.to_owned();
+    let frozen = watch::Sender::new(false);
+    let sent = watch::Sender::new(Vec::new());
     let handles = (listener.local_addr().unwrap().to_string(), frozen.clone(), sent.subscribe());
     let has_fired = std::sync::Arc::new(std::sync::Once::new());
     tokio::spawn(async move {
@@ -296,7 +302,9 @@ async fn proxy(
                 TcpStream::connect(&target).await.unwrap().into_split();
             let (mut from_client, mut to_client) = client.into_split();
             tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
-            let (frozen, sent, has_fired) = (frozen.clone(), sent.clone(), has_fired.clone());
+            let frozen = frozen.clone();
+            let sent = sent.clone();
+            let has_fired = has_fired.clone();
             tokio::spawn(async move {
                 // Each message starts with its length, which counts itself.
                 while let Ok(length) = from_client.read_u32_le().await {

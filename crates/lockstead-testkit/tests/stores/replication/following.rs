@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use futures_util::TryStreamExt;
 use lockstead::{
     ErrorKind::{Busy, Conflict, Denied, Duplicate, Invalid, NotFound, Unavailable},
-    Result, Store, json,
+    OnExistingData, Result, Store, json,
     query::field,
     replica::{
         Entry, Feed, Follower, JournalBuffer, LocalTransport, Operation, Transport, Verdict,
@@ -43,11 +43,14 @@ pub const CASES: Cases = named_async![
 
 async fn a_commit_yields_an_entry_and_a_refused_one_or_a_read_none(folder: &Path) {
     let store = open(folder, "store").await;
-    let (journal, items) = (store.journal().unwrap(), items(&store));
+    let journal = store.journal().unwrap();
+    let items = items(&store);
     let body = json!({ "b": { "$binary": { "base64": "AP8=", "subType": "00" } } });
     let revision = items.insert("k", &body).await.unwrap();
     let entry = journal.entry_of(revision).await.unwrap().unwrap();
-    let (collection, key, body) = (items.name().clone(), "\"k\"".into(), body.to_string());
+    let collection = items.name().clone();
+    let key = "\"k\"".into();
+    let body = body.to_string();
     assert_eq!(entry.operations(), [Operation::PutDocument { collection, key, body }]);
 
     let batch = store.service("shop").unwrap().batch().insert(&items, "other", json!({}));
@@ -58,9 +61,11 @@ async fn a_commit_yields_an_entry_and_a_refused_one_or_a_read_none(folder: &Path
 }
 
 async fn a_buffer_applies_only_a_gapless_run_and_reports_the_gap(folder: &Path) {
-    let (primary, replica) = (open(folder, "primary").await, open(folder, "replica").await);
+    let primary = open(folder, "primary").await;
+    let replica = open(folder, "replica").await;
     put(&primary, "k").await;
-    let (all, mut buffer) = (entries(&primary).await, JournalBuffer::open(&replica).await.unwrap());
+    let all = entries(&primary).await;
+    let mut buffer = JournalBuffer::open(&replica).await.unwrap();
     for (place, verdict) in [
         (3, Verdict::Buffered),
         (3, Verdict::Duplicate),
@@ -86,10 +91,12 @@ async fn a_buffer_applies_only_a_gapless_run_and_reports_the_gap(folder: &Path) 
 }
 
 async fn a_buffer_is_bounded_and_knows_a_fork(folder: &Path) {
-    let (primary, other) = (open(folder, "primary").await, open(folder, "other").await);
+    let primary = open(folder, "primary").await;
+    let other = open(folder, "other").await;
     tokio::join!(put(&primary, "k"), put(&other, "k"));
-    let (ours, theirs, replica) =
-        (entries(&primary).await, entries(&other).await, open(folder, "replica").await);
+    let ours = entries(&primary).await;
+    let theirs = entries(&other).await;
+    let replica = open(folder, "replica").await;
     let mut buffer = JournalBuffer::open(&replica).await.unwrap().capacity(0);
     assert_fails(buffer.push(ours[1].clone()).await, Busy, "fetch from entry 1");
     let mut overtaken = JournalBuffer::open(&replica).await.unwrap();
@@ -104,7 +111,8 @@ async fn a_buffer_is_bounded_and_knows_a_fork(folder: &Path) {
 }
 
 async fn a_replica_serves_reads_and_refuses_writes_and_locks(folder: &Path) {
-    let (primary, replica) = (open(folder, "primary").await, open(folder, "replica").await);
+    let primary = open(folder, "primary").await;
+    let replica = open(folder, "replica").await;
     let numbers = json!({ "n": [9007199254740993_i64, i64::MIN, i64::MAX] });
     let revision = items(&primary).insert("k", &numbers).await.unwrap();
     let follower = Follower::new(&replica, LocalTransport::new(&primary).unwrap()).unwrap();
@@ -128,8 +136,8 @@ async fn indexes_are_built_and_abandoned_on_a_replica_as_on_its_primary(folder: 
     let lines: String =
         (0..2500).map(|n| format!("{{\"n\": {n}, \"most\": {}}}", n % 2400)).collect();
     import(&items(&primary), lines).await.unwrap();
-    let (shop, spec) =
-        (primary.service("shop").unwrap(), CollectionSpec::new("items".parse().unwrap()));
+    let shop = primary.service("shop").unwrap();
+    let spec = CollectionSpec::new("items".parse().unwrap());
     shop.declare(spec.clone().unique_index("by_n", &["n"]).unwrap()).await.unwrap();
     let doomed = shop.declare(spec.unique_index("by_most", &["most"]).unwrap()).await;
     assert_fails(doomed, Duplicate, "by_most");
@@ -175,14 +183,16 @@ impl Transport for Slow {
 }
 
 async fn a_replica_is_unhealthy_during_a_long_snapshot_and_healthy_after_it(folder: &Path) {
-    let (primary, time) = (open(folder, "primary").await, Timeline::default());
+    let primary = open(folder, "primary").await;
+    let time = Timeline::default();
     primary.journal().unwrap().retain(1000).await.unwrap();
     for key in 0..50 {
         put(&primary, &key.to_string()).await;
     }
     let clock = Arc::new(TestClock::new(time.clone(), Duration::ZERO));
     let new = async || Store::builder().clock(clock.clone()).open("memory:").await.unwrap();
-    let (middle, last) = (new().await, new().await);
+    let middle = new().await;
+    let last = new().await;
     follower(&middle, &primary).catch_up().await.unwrap();
     let slow = Slow { source: LocalTransport::new(&middle).unwrap(), replica: last.clone(), time };
     Follower::new(&last, slow).unwrap().catch_up().await.unwrap();
@@ -202,7 +212,7 @@ async fn a_replica_of_a_restored_source_has_no_lag(folder: &Path) {
     buffer.expect(reached);
     buffer.flush().await.unwrap();
 
-    primary.restore(folder.join("backup"), true).await.unwrap();
+    primary.restore(folder.join("backup"), OnExistingData::Replace).await.unwrap();
     for replica in [ahead, behind] {
         assert_eq!(follower(&replica, &primary).rejoin().catch_up().await.unwrap().lag(), Some(0));
     }
@@ -226,7 +236,8 @@ async fn a_follower_that_closes_last_leaves_its_source_whole(folder: &Path) {
 }
 
 async fn a_follower_removes_the_snapshot_that_a_killed_one_left(folder: &Path) {
-    let ((primary, replica), left) = (pair(folder).await, folder.join(".lockstead-staging-left"));
+    let (primary, replica) = pair(folder).await;
+    let left = folder.join(".lockstead-staging-left");
     std::fs::create_dir(&left).unwrap();
     primary.backup(left.join("snapshot.db")).await.unwrap();
     follower(&replica, &primary).catch_up().await.unwrap();
@@ -249,7 +260,8 @@ async fn a_commit_that_did_not_wait_for_the_disk_is_synced_before_it_is_sent(fol
 }
 
 async fn an_unrelated_empty_or_missing_source_is_refused(folder: &Path) {
-    let ((primary, replica), other) = (pair(folder).await, open(folder, "other").await);
+    let (primary, replica) = pair(folder).await;
+    let other = open(folder, "other").await;
     assert_fails(follower(&replica, &other).catch_up().await, Unavailable, "cannot reach");
     other.journal().unwrap().retain(1000).await.unwrap();
     assert_fails(follower(&replica, &other).catch_up().await, Invalid, "the source is empty");
@@ -293,7 +305,8 @@ async fn verify_names_what_differs_while_the_replica_lags(folder: &Path) {
 async fn a_file_of_format_1_opens_whole(folder: &Path) {
     std::fs::write(folder.join("old"), include_bytes!("../../../fixtures/format-1/journal.db"))
         .unwrap();
-    let (old, replica) = (open(folder, "old").await, Store::open("memory:").await.unwrap());
+    let old = open(folder, "old").await;
+    let replica = Store::open("memory:").await.unwrap();
     follower(&replica, &old).catch_up().await.unwrap();
     for store in [&old, &replica] {
         let service = store.service("pub").unwrap();

@@ -58,7 +58,8 @@ fn follower(replica: &Store, source: &Store) -> Follower {
 
 /// A primary with the document `first`, and a replica of it.
 async fn pair(folder: &Path) -> (Store, Store) {
-    let (primary, replica) = (open(folder, "primary").await, open(folder, "replica").await);
+    let primary = open(folder, "primary").await;
+    let replica = open(folder, "replica").await;
     put(&primary, "first").await;
     follower(&replica, &primary).catch_up().await.unwrap();
     (primary, replica)

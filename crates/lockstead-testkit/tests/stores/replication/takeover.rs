@@ -4,7 +4,7 @@ use std::{fs, path::Path, time::Duration};
 
 use lockstead::{
     ErrorKind::{Conflict, Denied, Incompatible, Invalid, LockLost, NotFound},
-    Result, Store, json,
+    OnExistingData, Result, Store, json,
     replica::{Feed, Follower, LocalTransport, Role, Transport},
 };
 use lockstead_testkit::{
@@ -41,7 +41,8 @@ async fn a_promotion_demotes_and_drains_the_old_primary(folder: &Path) {
         }
         unreachable!()
     };
-    let (running, promoting) = (follower(&replica, &primary), follower(&replica, &primary));
+    let running = follower(&replica, &primary);
+    let promoting = follower(&replica, &primary);
     let (acknowledged, followed, promoted) = tokio::join!(write, running.run(), async {
         put(&primary, "second").await;
         promoting.promote().await
@@ -73,7 +74,8 @@ impl Transport for Overtaken {
 }
 
 async fn a_promotion_ends_a_follower_that_is_still_catching_up(folder: &Path) {
-    let ((primary, during), between) = (pair(folder).await, open(folder, "between").await);
+    let (primary, during) = pair(folder).await;
+    let between = open(folder, "between").await;
     let source =
         Overtaken { source: LocalTransport::new(&primary).unwrap(), replica: during.clone() };
     let overtaken = Follower::new(&during, source).unwrap().rejoin();
@@ -92,7 +94,8 @@ async fn only_one_of_two_replicas_can_be_promoted(folder: &Path) {
     let (primary, seed) = pair(folder).await;
     seed.shutdown().await.unwrap();
     fs::copy(folder.join("replica"), folder.join("second")).unwrap();
-    let (first, second) = (open(folder, "replica").await, open(folder, "second").await);
+    let first = open(folder, "replica").await;
+    let second = open(folder, "second").await;
     let guard = primary.service("shop").unwrap().lock("l").acquire().await.unwrap();
     follower(&first, &primary).promote().await.unwrap();
     follower(&second, &primary).catch_up().await.unwrap();
@@ -187,8 +190,9 @@ async fn copies_of_one_file_that_were_both_written_to_are_a_fork(folder: &Path) 
     put(&original, "first").await;
     original.shutdown().await.unwrap();
     fs::copy(folder.join("one"), folder.join("two")).unwrap();
-    let (one, two, replica) =
-        (open(folder, "one").await, open(folder, "two").await, open(folder, "replica").await);
+    let one = open(folder, "one").await;
+    let two = open(folder, "two").await;
+    let replica = open(folder, "replica").await;
     let shared = standing(&one).await.position;
     for (store, keys) in [(&one, &["extra", "b", "c"][..]), (&two, &["d", "e", "f", "g"])] {
         for key in keys {
@@ -213,7 +217,7 @@ async fn after_a_takeover_tokens_rise_and_old_guards_and_revisions_are_refused(f
         lost.push(items(&primary).upsert("k", json!({})).await.unwrap());
     }
     replica.force_promotion().await.unwrap();
-    primary.restore(folder.join("backup"), true).await.unwrap();
+    primary.restore(folder.join("backup"), OnExistingData::Replace).await.unwrap();
 
     for store in [open(folder, "primary").await, replica] {
         for (name, guard) in [("held", &held), ("later", &later)] {
@@ -237,7 +241,8 @@ async fn a_primary_that_rejoins_beyond_the_journal_is_kept_first(folder: &Path) 
     original.journal().unwrap().retain(500).await.unwrap();
     original.shutdown().await.unwrap();
     fs::copy(folder.join("one"), folder.join("two")).unwrap();
-    let (one, two) = (open(folder, "one").await, open(folder, "two").await);
+    let one = open(folder, "one").await;
+    let two = open(folder, "two").await;
     put(&two, "extra").await;
     for key in 0..30 {
         put(&one, &key.to_string()).await;
@@ -250,10 +255,11 @@ async fn a_backup_is_not_changed_by_being_read_and_replaces_nobody(folder: &Path
     let (primary, replica) = pair(folder).await;
     primary.service("shop").unwrap().lock("l").acquire().await.unwrap().release().await.unwrap();
     primary.backup(folder.join("backup")).await.unwrap();
-    let (backup, drill) = (open(folder, "backup").await, open(folder, "drill").await);
+    let backup = open(folder, "backup").await;
+    let drill = open(folder, "drill").await;
     follower(&replica, &backup).catch_up().await.unwrap();
     assert_fails(follower(&backup, &primary).catch_up().await, Invalid, "is a backup");
-    drill.restore(folder.join("backup"), false).await.unwrap();
+    drill.restore(folder.join("backup"), OnExistingData::Refuse).await.unwrap();
     assert_fails(follower(&primary, &drill).catch_up().await, Invalid, "check which is which");
     put(&primary, "still the primary").await;
 }
@@ -261,7 +267,8 @@ async fn a_backup_is_not_changed_by_being_read_and_replaces_nobody(folder: &Path
 async fn a_backup_is_consistent_while_writers_run(folder: &Path) {
     let store = open(folder, "store").await;
     let write = async |n: u64| {
-        let (items, batch) = (items(&store), store.service("shop").unwrap().batch());
+        let items = items(&store);
+        let batch = store.service("shop").unwrap().batch();
         let both =
             batch.upsert(&items, "a", json!({ "n": n })).upsert(&items, "b", json!({ "n": n }));
         both.commit().await.unwrap();
@@ -271,7 +278,7 @@ async fn a_backup_is_consistent_while_writers_run(folder: &Path) {
         for round in 0..5 {
             store.backup(folder.join("backup")).await.unwrap();
             let restored = open(folder, &format!("restored-{round}")).await;
-            restored.restore(folder.join("backup"), false).await.unwrap();
+            restored.restore(folder.join("backup"), OnExistingData::Refuse).await.unwrap();
             let [a, b] = ["a", "b"].map(async |key| body(&items(&restored), key).await.unwrap());
             assert_eq!(a.await, b.await);
         }
@@ -286,24 +293,30 @@ async fn a_backup_is_consistent_while_writers_run(folder: &Path) {
 }
 
 async fn a_failed_restore_leaves_the_target_untouched(folder: &Path) {
-    let (source, target) = (open(folder, "source").await, open(folder, "target").await);
+    let source = open(folder, "source").await;
+    let target = open(folder, "target").await;
     items(&source).insert("k", json!({ "text": "MARKER" })).await.unwrap();
     put(&target, "own").await;
-    let (path, broken) = (folder.join("backup"), folder.join("broken"));
+    let path = folder.join("backup");
+    let broken = folder.join("broken");
     source.backup(&path).await.unwrap();
-    assert_fails(target.restore(&path, false).await, Conflict, "holds data");
-    assert_fails(target.restore(&broken, true).await, NotFound, "no store at");
+    assert_fails(target.restore(&path, OnExistingData::Refuse).await, Conflict, "holds data");
+    assert_fails(target.restore(&broken, OnExistingData::Replace).await, NotFound, "no store at");
 
     let whole = fs::read(&path).unwrap();
     let mut rotten = whole.clone();
     rotten[whole.windows(6).position(|bytes| bytes == b"MARKER").unwrap()] = b'D';
     for content in [&rotten[..], &whole[..whole.len() / 2], b"not a store"] {
         fs::write(&broken, content).unwrap();
-        assert_fails(target.restore(&broken, true).await, Incompatible, "broken");
+        assert_fails(
+            target.restore(&broken, OnExistingData::Replace).await,
+            Incompatible,
+            "broken",
+        );
         assert!(has(&target, "own").await);
-        assert!(open(folder, "new").await.restore(&broken, false).await.is_err());
+        assert!(open(folder, "new").await.restore(&broken, OnExistingData::Refuse).await.is_err());
         assert!(!folder.join("new").exists());
     }
-    target.restore(&path, true).await.unwrap();
+    target.restore(&path, OnExistingData::Replace).await.unwrap();
     assert!(has(&target, "k").await && !has(&target, "own").await);
 }

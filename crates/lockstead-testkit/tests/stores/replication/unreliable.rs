@@ -20,7 +20,8 @@ fn mangle(entries: &[Entry], rng: &mut StdRng) -> Vec<Entry> {
     let mut arrived = Vec::new();
     for entry in entries {
         let mut bytes = entry.encode();
-        let (place, fate) = (rng.random_range(0..bytes.len()), rng.random_range(0..25));
+        let place = rng.random_range(0..bytes.len());
+        let fate = rng.random_range(0..25);
         match fate {
             0 => continue,
             1 => bytes.truncate(place),
@@ -62,7 +63,8 @@ struct Source {
 impl Source {
     async fn random(rng: &mut StdRng) -> Self {
         let store = Store::open("memory:").await.unwrap();
-        let (items, journal) = (items(&store), store.journal().unwrap());
+        let items = items(&store);
+        let journal = store.journal().unwrap();
         let mut states = BTreeMap::from([(0, Vec::new())]);
         for n in 0..30 {
             let [put, deleted] = [0, 1].map(|_| rng.random_range(0..6_i64));
@@ -93,10 +95,10 @@ async fn a_buffer_keeps_its_replica_a_prefix_whatever_arrives(_: &Path) {
     let mut gaps = 0;
     for seed in seeds(20) {
         let mut rng = StdRng::seed_from_u64(seed);
-        let (source, replica) =
-            (Source::random(&mut rng).await, Store::open("memory:").await.unwrap());
-        let (all, mut buffer) =
-            (entries(&source.store).await, JournalBuffer::open(&replica).await.unwrap());
+        let source = Source::random(&mut rng).await;
+        let replica = Store::open("memory:").await.unwrap();
+        let all = entries(&source.store).await;
+        let mut buffer = JournalBuffer::open(&replica).await.unwrap();
         let mut highest = 0;
         while !source.assert_prefix(&replica, seed).await {
             for entry in mangle(&all, &mut rng) {
@@ -115,8 +117,8 @@ async fn a_buffer_keeps_its_replica_a_prefix_whatever_arrives(_: &Path) {
 async fn a_follower_converges_over_an_unreliable_transport(_: &Path) {
     for seed in seeds(20) {
         let mut rng = StdRng::seed_from_u64(seed);
-        let (source, replica) =
-            (Source::random(&mut rng).await, Store::open("memory:").await.unwrap());
+        let source = Source::random(&mut rng).await;
+        let replica = Store::open("memory:").await.unwrap();
         let transport = Unreliable(LocalTransport::new(&source.store).unwrap(), rng.into());
         let follower = Follower::new(&replica, transport).unwrap();
         while let Err(error) = follower.catch_up().await {

@@ -75,14 +75,14 @@ pub fn may_coexist(modes: &[Mode]) -> bool {
 }
 
 pub fn judge(history: &[Event], mut verdict: Verdict) -> Verdict {
-    let (mut locks, mut keys) = (HashMap::<String, Lock>::new(), BTreeSet::new());
+    let mut locks = HashMap::<String, Lock>::new();
+    let mut keys = BTreeSet::new();
     for event in history {
         match event {
             Event::Document(change) => {
-                let (lock, token) = (
-                    change.key.as_str().unwrap(),
-                    change.body.as_ref().unwrap().json().unwrap()["token"].as_u64().unwrap(),
-                );
+                let lock = change.key.as_str().unwrap();
+                let token =
+                    change.body.as_ref().unwrap().json().unwrap()["token"].as_u64().unwrap();
                 let Lock { holders, reserved, .. } = &locks[lock];
                 let has_successor = verdict.guards.iter().any(|(name, later, writes)| {
                     *name == lock && *later > token && *writes <= verdict.writes

@@ -40,8 +40,9 @@ pub fn add(suite: &mut Suite) {
         let total = |count: fn(&Verdict) -> usize| {
             verdicts.iter().map(|(_, verdict)| count(verdict)).sum::<usize>()
         };
-        let (grants, writes, refusals) =
-            (total(|v| v.grants), total(|v| v.writes), total(|v| v.refusals));
+        let grants = total(|v| v.grants);
+        let writes = total(|v| v.writes);
+        let refusals = total(|v| v.refusals);
         println!(
             "{} seeds: {grants} grants, {writes} fenced writes, {refusals} refused",
             verdicts.len()
@@ -70,7 +71,8 @@ impl Witness {
     /// Checks a new guard against those that still believe in their lock.
     fn admit(&mut self, lock: &'static str, mode: Mode, guard: &Arc<Guard>, model: &Model) {
         if mode == Mode::Exclusive {
-            let (token, earlier) = (guard.token(), &mut self.verdict.guards);
+            let token = guard.token();
+            let earlier = &mut self.verdict.guards;
             if earlier.iter().any(|(name, other, _)| *name == lock && *other >= token) {
                 let violation = Violation::TokenDidNotRise { lock: lock.into(), token };
                 self.verdict.violations.push(violation);
@@ -98,7 +100,9 @@ fn simulate(seed: u64, enforces_fences: bool) -> Verdict {
         .build()
         .unwrap();
     runtime.block_on(async {
-        let (mut rng, model, witness) = (StdRng::seed_from_u64(seed), Arc::new(Model::default()), Mutex::default());
+        let mut rng = StdRng::seed_from_u64(seed);
+        let model = Arc::new(Model::default());
+        let witness = Mutex::default();
         let processes: Vec<_> = (0..PROCESSES).map(|_| Process::start(&model, rng.fork(), enforces_fences)).collect();
         // The first has a crowd, so that it relays locks.
         let workers = processes.iter().chain(&processes).chain([&processes[0]; 3]).map(|process| work(process, rng.fork(), &witness, &model));

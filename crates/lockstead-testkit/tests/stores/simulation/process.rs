@@ -70,8 +70,9 @@ impl Clock for Machine {
 
 impl Process {
     pub fn start(model: &Arc<Model>, mut rng: StdRng, enforces_fences: bool) -> Self {
-        let (booted, uptime, rate) =
-            (Instant::now(), up_to(&mut rng, LEASE * 1000), rng.random_range(0.97..1.03));
+        let booted = Instant::now();
+        let uptime = up_to(&mut rng, LEASE * 1000);
+        let rate = rng.random_range(0.97..1.03);
         let clock = Arc::new(Machine {
             booted,
             uptime,
@@ -79,8 +80,8 @@ impl Process {
             wall: WallClock::default(),
             frozen_until: booted.into(),
         });
-        let (faults, machine) =
-            (Faulty::new(model.clone(), Activity::default()), Arc::clone(&clock));
+        let faults = Faulty::new(model.clone(), Activity::default());
+        let machine = Arc::clone(&clock);
         if !enforces_fences {
             faults.ignore_fences();
         }

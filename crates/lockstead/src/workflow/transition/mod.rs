@@ -13,11 +13,11 @@ use lockstead_core::{Error, ErrorKind, Result};
 use super::{
     Failure, OnFailure, Progress, RunState, Task, TaskType,
     attempt::Consequence,
-    records::{Claim, Kept, Live, Plan, Slot, Stage, SubRun},
+    records::{Claim, RunPlan, RunRecord, Stage, StoredResult, SubRun, TaskRecord},
 };
 use crate::{
-    lock::token_after,
-    stored::{Format, millis},
+    context::{Format, millis},
+    lease::{Removal, next_removal, token_after},
 };
 
 /// The most bytes of JSON in all of a run's results together.
@@ -30,23 +30,23 @@ pub const MAX_SUB_RUNS: usize = 64;
 const MAX_BACKOFF: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug)]
-pub(super) enum Request {
-    Claim(Wish),
+pub(super) enum RunRequest {
+    Claim(ClaimRequest),
     /// Gives back a claim whose work was never started.
     Unclaim(u64),
     Renew(u64, Option<Progress>),
-    End(u64, Result<Kept, Failure>),
+    End(u64, Result<StoredResult, Failure>),
     /// Makes a task wait for the sub-run whose graph has this hash.
     AddSubRun(u64, blake3::Hash),
     Cancel,
     /// Gives the parked tasks of a run that is still going new attempts.
     Unpark,
     /// Asks for nothing but what time and other runs have made due.
-    Tend,
+    Tick,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Wish {
+pub(super) struct ClaimRequest {
     pub kind: TaskType,
     pub worker: String,
     pub lease: Duration,
@@ -65,6 +65,13 @@ pub(super) enum Answer {
     SubRun(String),
 }
 
+/// What has run out for a claim.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Overdue {
+    Lease,
+    Timeout,
+}
+
 pub(super) fn deposed() -> Error {
     let causes = "its lease or timeout ran out, it has ended, or its run was cancelled";
     Error::new(ErrorKind::LockLost, format!("the attempt no longer has its task: {causes}"))
@@ -77,7 +84,7 @@ fn shortened(text: &str) -> String {
     [&text[..end], if end < text.len() { "…" } else { "" }].concat()
 }
 
-impl Live {
+impl RunRecord {
     pub(super) fn new(id: String, root: u64, tasks: usize, wall: Duration) -> Self {
         Self {
             format: Format,
@@ -88,7 +95,7 @@ impl Live {
             last_token: 0,
             is_cancelled: false,
             ended: None,
-            tasks: vec![Slot::default(); tasks],
+            tasks: vec![TaskRecord::default(); tasks],
         }
     }
 
@@ -108,11 +115,11 @@ impl Live {
         }
     }
 
-    /// The place of the task that a wish would get.
-    pub(super) fn best_for(&self, wish: &Wish, wall: Duration) -> Option<usize> {
+    /// The place of the task that a request would get.
+    pub(super) fn best_for(&self, wanted: &ClaimRequest, wall: Duration) -> Option<usize> {
         let ready = self.tasks.iter().enumerate().filter_map(|(place, slot)| match &slot.stage {
             Stage::Ready { kind, priority, due } => {
-                (*kind == wish.kind && *priority >= wish.at_least && *due <= millis(wall))
+                (*kind == wanted.kind && *priority >= wanted.at_least && *due <= millis(wall))
                     .then_some((Reverse(*priority), place))
             }
             _ => None,
@@ -122,23 +129,23 @@ impl Live {
 
     pub(super) fn apply(
         &mut self,
-        plan: &Plan,
-        request: &Request,
+        plan: &RunPlan,
+        request: &RunRequest,
         wall: Duration,
     ) -> Result<Answer> {
         match request {
-            Request::Claim(wish) => {
+            RunRequest::Claim(wanted) => {
                 // A task whose parent has just ended can go into the same write.
                 self.advance(plan, wall);
-                Ok(self.claim(plan, wish, wall).map_or(Answer::Nothing, Answer::Claimed))
+                Ok(self.claim(plan, wanted, wall).map_or(Answer::Nothing, Answer::Claimed))
             }
-            Request::Unclaim(token) => {
+            RunRequest::Unclaim(token) => {
                 if let Some((place, _)) = self.claim_mut(*token) {
                     self.tasks[place].give_back(&plan.tasks()[place], wall);
                 }
                 Ok(Answer::Nothing)
             }
-            Request::Renew(token, progress) => {
+            RunRequest::Renew(token, progress) => {
                 let (_, claim) = self.claim_mut(*token).ok_or_else(deposed)?;
                 claim.beat += 1;
                 if let Some(Progress { percent, note }) = progress {
@@ -147,21 +154,21 @@ impl Live {
                 }
                 Ok(Answer::Renewed(claim.lease()))
             }
-            Request::End(token, _) if self.has_settled(*token) => Ok(Answer::Done),
-            Request::End(token, ending) => {
+            RunRequest::End(token, _) if self.has_settled(*token) => Ok(Answer::Done),
+            RunRequest::End(token, ending) => {
                 self.end(plan, *token, ending, wall).map(|()| Answer::Done)
             }
-            Request::AddSubRun(token, graph) => self.add_sub_run(plan, *token, graph),
-            Request::Cancel => {
+            RunRequest::AddSubRun(token, graph) => self.add_sub_run(plan, *token, graph),
+            RunRequest::Cancel => {
                 self.is_cancelled |= self.ended.is_none();
                 Ok(Answer::Done)
             }
-            Request::Unpark if self.ended.is_some() || self.is_cancelled => Ok(Answer::Nothing),
-            Request::Unpark => {
+            RunRequest::Unpark if self.ended.is_some() || self.is_cancelled => Ok(Answer::Nothing),
+            RunRequest::Unpark => {
                 self.start_over(|stage| matches!(stage, Stage::Parked | Stage::Skipped));
                 Ok(Answer::Done)
             }
-            Request::Tend => Ok(Answer::Nothing),
+            RunRequest::Tick => Ok(Answer::Nothing),
         }
     }
 
@@ -169,17 +176,18 @@ impl Live {
         self.tasks.iter().any(|slot| slot.settled == Some(token))
     }
 
-    fn claim(&mut self, plan: &Plan, wish: &Wish, wall: Duration) -> Option<u64> {
-        if let Some((_, earlier)) = self.claims().find(|(_, claim)| claim.ticket == wish.ticket) {
+    fn claim(&mut self, plan: &RunPlan, wanted: &ClaimRequest, wall: Duration) -> Option<u64> {
+        if let Some((_, earlier)) = self.claims().find(|(_, claim)| claim.ticket == wanted.ticket) {
             return Some(earlier.token).filter(|_| !earlier.is_void);
         }
-        let (place, token) = (self.best_for(wish, wall)?, token_after(self.last_token, wall));
+        let place = self.best_for(wanted, wall)?;
+        let token = token_after(self.last_token, wall);
         let slot = &mut self.tasks[place];
         slot.stage = Stage::Running(Box::new(Claim {
             token,
-            ticket: wish.ticket,
-            worker: wish.worker.clone(),
-            lease_ms: millis(wish.lease),
+            ticket: wanted.ticket,
+            worker: wanted.worker.clone(),
+            lease_ms: millis(wanted.lease),
             timeout_ms: plan.tasks()[place].timeout.map(millis),
             beat: 0,
             progress: None,
@@ -192,30 +200,35 @@ impl Live {
         }
         // Counted now, since a task that kills its worker reports nothing later.
         slot.attempts = slot.attempts.saturating_add(1);
-        (slot.started, slot.took, self.last_token) = (Some(millis(wall)), None, token);
+        slot.started = Some(millis(wall));
+        slot.took = None;
+        self.last_token = token;
         Some(token)
     }
 
     fn end(
         &mut self,
-        plan: &Plan,
+        plan: &RunPlan,
         token: u64,
-        ending: &Result<Kept, Failure>,
+        ending: &Result<StoredResult, Failure>,
         wall: Duration,
     ) -> Result<()> {
         let (place, _) = self.claim_mut(token).ok_or_else(deposed)?;
-        let size = |kept: &Kept| if let Kept::Apart(bytes) = kept { *bytes } else { 0 };
+        let size =
+            |kept: &StoredResult| if let StoredResult::Apart(bytes) = kept { *bytes } else { 0 };
         let results =
             self.tasks.iter().filter_map(|slot| slot.result.as_ref()).chain(ending.iter());
         if results.map(size).sum::<usize>() > MAX_RUN_RESULT_BYTES {
             let limit = MAX_RUN_RESULT_BYTES >> 20;
             return Err(Error::invalid(format!("a run's results are at most {limit} MiB in all")));
         }
-        let (slot, task) = (&mut self.tasks[place], &plan.tasks()[place]);
+        let slot = &mut self.tasks[place];
+        let task = &plan.tasks()[place];
         slot.settled = Some(token);
         match ending {
             Ok(result) => {
-                (slot.result, slot.error) = (Some(result.clone()), None);
+                slot.result = Some(result.clone());
+                slot.error = None;
                 slot.close(
                     if slot.awaited().next().is_none() { Stage::Succeeded } else { Stage::Joining },
                     wall,
@@ -238,7 +251,7 @@ impl Live {
         Ok(())
     }
 
-    fn add_sub_run(&mut self, plan: &Plan, token: u64, graph: &blake3::Hash) -> Result<Answer> {
+    fn add_sub_run(&mut self, plan: &RunPlan, token: u64, graph: &blake3::Hash) -> Result<Answer> {
         let (place, _) = self.claim_mut(token).ok_or_else(deposed)?;
         // The same for every attempt, so that a second one starts no second sub-run.
         let identity = format!("{} {place} {graph}", plan.definition.root);
@@ -251,14 +264,16 @@ impl Live {
         Ok(Answer::SubRun(id))
     }
 
-    /// Takes a task from a worker that has stopped renewing, or has run out of time. A claim with a
-    /// fence is first made void, since the fence is deleted before the write that removes the claim,
-    /// and a renewal must not get in between.
-    pub(super) fn depose(&mut self, plan: &Plan, place: usize, is_timeout: bool, wall: Duration) {
-        let (slot, task) = (&mut self.tasks[place], &plan.tasks()[place]);
+    /// Takes a task from a worker that has stopped renewing, or has run out of time. The driver
+    /// deletes its fence before the write that removes the claim.
+    pub(super) fn depose(&mut self, plan: &RunPlan, place: usize, cause: Overdue, wall: Duration) {
+        let slot = &mut self.tasks[place];
+        let task = &plan.tasks()[place];
         let Stage::Running(claim) = &mut slot.stage else { return };
-        if claim.fence.is_some() && !claim.is_void {
-            (claim.is_void, claim.is_late) = (true, is_timeout);
+        let is_timeout = cause == Overdue::Timeout;
+        if next_removal(claim.fence, !claim.is_void) == Removal::Revoke {
+            claim.is_void = true;
+            claim.is_late = is_timeout;
             return;
         }
         let (message, last) = if is_timeout {
@@ -272,13 +287,13 @@ impl Live {
     /// Ends a task whose sub-runs have all ended. `setback` is one that did not succeed.
     pub(super) fn join(
         &mut self,
-        plan: &Plan,
+        plan: &RunPlan,
         place: usize,
         setback: Option<String>,
         wall: Duration,
     ) {
-        let (slot, stops) =
-            (&mut self.tasks[place], plan.tasks()[place].on_failure == OnFailure::Stop);
+        let slot = &mut self.tasks[place];
+        let stops = plan.tasks()[place].on_failure == OnFailure::Stop;
         slot.close(
             if setback.is_some() { Stage::Failed { stops } } else { Stage::Succeeded },
             wall,
@@ -304,7 +319,7 @@ impl Live {
 
     /// Draws the consequences: readies the tasks whose parents have ended, skips those that can
     /// never start, and ends the run when nothing is left.
-    pub(super) fn advance(&mut self, plan: &Plan, wall: Duration) {
+    pub(super) fn advance(&mut self, plan: &RunPlan, wall: Duration) {
         let is_stopped = self.has(|stage| *stage == Stage::Failed { stops: true });
         for &place in &plan.edges.order {
             let parents =
@@ -348,7 +363,7 @@ pub(super) fn timed_out(task: &Task) -> String {
     format!("timed out after {}", humantime::format_duration(task.timeout.unwrap_or_default()))
 }
 
-impl Slot {
+impl TaskRecord {
     pub(super) fn awaited(&self) -> impl Iterator<Item = &String> {
         self.sub_runs.iter().filter(|(_, one)| **one == SubRun::Awaited).map(|(id, _)| id)
     }

@@ -4,14 +4,15 @@ use lockstead_core::seam::Version;
 use serde_json::json;
 
 use super::*;
+use crate::lease::GrantRecord;
 use crate::workflow::{Graph, RunStatus, TaskState, graph::Edges, records::Definition};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 /// A run, and the time by the wall clock.
 struct Stepper {
-    plan: Plan,
-    record: Live,
+    plan: RunPlan,
+    record: RunRecord,
     wall: Duration,
     tickets: u64,
 }
@@ -24,7 +25,7 @@ impl Stepper {
     fn new(tasks: impl IntoIterator<Item = Task>) -> Self {
         let graph = Graph::new(tasks);
         let edges = Edges::of(&graph).unwrap();
-        let mut record = Live::new("r".into(), 1, graph.tasks.len(), SECOND);
+        let mut record = RunRecord::new("r".into(), 1, graph.tasks.len(), SECOND);
         let definition = Definition {
             format: Format,
             graph,
@@ -34,21 +35,21 @@ impl Stepper {
             parent: None,
             outcome: None,
         };
-        let plan = Plan { version: Version(1), definition, edges };
+        let plan = RunPlan { version: Version(1), definition, edges };
         record.advance(&plan, SECOND);
         Self { plan, record, wall: SECOND, tickets: 0 }
     }
 
     /// Applies a request as the driver would.
-    fn apply(&mut self, request: &Request) -> Result<Answer, ErrorKind> {
+    fn apply(&mut self, request: &RunRequest) -> Result<Answer, ErrorKind> {
         let answer = self.record.apply(&self.plan, request, self.wall);
         self.record.advance(&self.plan, self.wall);
         answer.map_err(|error| error.kind())
     }
 
-    fn claim_request(&mut self) -> Request {
+    fn claim_request(&mut self) -> RunRequest {
         self.tickets += 1;
-        Request::Claim(Wish {
+        RunRequest::Claim(ClaimRequest {
             kind: "t".into(),
             worker: "w".into(),
             lease: SECOND,
@@ -74,7 +75,7 @@ impl Stepper {
 
     /// Takes the first task from a worker that has died.
     fn depose(&mut self) {
-        self.record.depose(&self.plan, 0, false, self.wall);
+        self.record.depose(&self.plan, 0, Overdue::Lease, self.wall);
         self.record.advance(&self.plan, self.wall);
     }
 
@@ -84,9 +85,9 @@ impl Stepper {
     }
 }
 
-fn end(token: u64, ending: Result<(), Consequence>) -> Request {
-    let ending = ending.map(|()| Kept::Here(json!(1)));
-    Request::End(token, ending.map_err(|consequence| Failure::new(consequence, "no")))
+fn end(token: u64, ending: Result<(), Consequence>) -> RunRequest {
+    let ending = ending.map(|()| StoredResult::Here(json!(1)));
+    RunRequest::End(token, ending.map_err(|consequence| Failure::new(consequence, "no")))
 }
 
 #[test]
@@ -117,8 +118,8 @@ fn a_request_that_is_repeated_gets_the_same_answer_and_changes_nothing() {
     let mut run = Stepper::new([task("a"), task("b")]);
     let claim = run.claim_request();
     let Ok(Answer::Claimed(token)) = run.apply(&claim) else { panic!("nothing was claimed") };
-    let sub_run = Request::AddSubRun(token, blake3::hash(b"graph"));
-    for request in [claim, sub_run, end(token, Ok(())), Request::Cancel] {
+    let sub_run = RunRequest::AddSubRun(token, blake3::hash(b"graph"));
+    for request in [claim, sub_run, end(token, Ok(())), RunRequest::Cancel] {
         let answer = run.apply(&request);
         let state = run.record.clone();
         assert!(answer.is_ok());
@@ -176,7 +177,7 @@ fn a_claim_with_a_fence_is_revoked_before_it_is_removed() {
 
     run.depose();
     assert_eq!(run.states(), [TaskState::Running]);
-    assert_eq!(run.apply(&Request::Renew(token, None)), Err(ErrorKind::LockLost));
+    assert_eq!(run.apply(&RunRequest::Renew(token, None)), Err(ErrorKind::LockLost));
     run.depose();
     assert_eq!(run.states(), [TaskState::Delayed]);
 }
@@ -187,12 +188,12 @@ fn a_task_with_a_sub_run_ends_as_that_does() {
     {
         let mut run = Stepper::new([task("a")]);
         let token = run.claim().unwrap();
-        run.apply(&Request::AddSubRun(token, blake3::hash(b"graph"))).unwrap();
+        run.apply(&RunRequest::AddSubRun(token, blake3::hash(b"graph"))).unwrap();
         run.apply(&end(token, Ok(()))).unwrap();
         assert_eq!(run.states(), [TaskState::Joining]);
 
         run.record.join(&run.plan, 0, setback, run.wall);
-        run.apply(&Request::Tend).unwrap();
+        run.apply(&RunRequest::Tick).unwrap();
         assert_eq!(run.record.state(), state);
     }
 }
@@ -203,12 +204,12 @@ fn a_cancelled_run_refuses_results_and_its_retry_keeps_what_succeeded() {
     let mut run = Stepper::new([task("a"), task("b"), task("c").after(["b"])]);
     run.attempt(Ok(()));
     let token = run.claim().unwrap();
-    run.apply(&Request::Cancel).unwrap();
+    run.apply(&RunRequest::Cancel).unwrap();
     assert_eq!(run.states(), [Succeeded, Cancelled, Cancelled]);
     assert_eq!(run.apply(&end(token, Ok(()))), Err(ErrorKind::LockLost));
 
     run.record = run.record.retried(run.wall);
-    run.apply(&Request::Tend).unwrap();
+    run.apply(&RunRequest::Tick).unwrap();
     assert_eq!(run.states(), [Succeeded, Ready, Waiting]);
     assert!(run.claim().unwrap() > token);
 }

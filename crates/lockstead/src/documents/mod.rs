@@ -1,0 +1,15 @@
+//! Users' documents: collections, batches, transactions, queries and typed repositories.
+
+mod batch;
+mod collection;
+pub(crate) mod json;
+mod prepare;
+pub mod query;
+pub mod repository;
+mod transaction;
+
+pub use self::{
+    batch::Batch,
+    collection::Collection,
+    transaction::{LockedDocument, Transaction},
+};

@@ -1,0 +1,120 @@
+//! Finding a query's documents: ask the back end to narrow and sort what it can, and do the rest.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use lockstead_core::{
+    Result,
+    query::{Expr, Pushdown},
+    seam::{Filter, Position, Scan, ScanResult, SortField, Sorted, SortedRun},
+};
+
+use super::{
+    Selection,
+    cursor::{Cursor, RowFilter},
+    sort::{Place, Sort},
+};
+
+/// How many rows to skip, and the most to return.
+pub(super) type Window = (u64, Option<u64>);
+
+impl Selection {
+    /// The scan for a window of the result, and what is left to check if the scan is exact.
+    pub(super) fn scan(
+        &self,
+        (offset, limit): Window,
+        after: Option<Position>,
+    ) -> (Scan, Option<Expr>) {
+        let Pushdown { filter, residual } =
+            self.query.filter.as_ref().map(Pushdown::of).unwrap_or_default();
+        let terms = self.query.order.iter().filter(|term| term.expr != Expr::Key);
+        let order = terms.map(|term| {
+            Some(SortField { path: term.expr.as_path()?, descending: term.descending })
+        });
+        let scan = Scan {
+            filter,
+            order: if self.query.is_count() { None } else { order.collect() },
+            descending_keys: self.query.descending_keys(),
+            after,
+            wanted: limit
+                .map(|limit| usize::try_from(limit.saturating_add(offset)).unwrap_or(usize::MAX)),
+            keeps_all: residual.is_none(),
+            type_tag: self.collection.spec().tag.as_ref().and_then(|tag| tag.field.parse().ok()),
+        };
+        (scan, residual)
+    }
+
+    /// Starts a scan, and returns it with the condition that its documents must still meet.
+    async fn start(
+        &self,
+        scan: &Scan,
+        residual: Option<Expr>,
+    ) -> Result<(Vec<SortedRun>, Option<Expr>)> {
+        let storage = &self.collection.storage;
+        let source = &self.collection.spec().source;
+        let rows =
+            storage.backend().read(|b| b.scan(storage.namespace(), source, scan.clone())).await?;
+        let ScanResult { runs, exact } = storage.backend().each_batch(rows);
+        Ok((runs, if exact { residual } else { self.query.filter.clone() }))
+    }
+
+    /// How many documents meet the condition, whatever `LIMIT` and `OFFSET` say.
+    #[tracing::instrument(level = "debug", skip_all, fields(collection = %self.query.collection))]
+    pub async fn count(&self) -> Result<u64> {
+        let (scan, residual) = self.scan((0, None), None);
+        if let Some(count) = self.count_natively(&scan.filter, residual.is_none()).await? {
+            return Ok(count);
+        }
+        let (runs, condition) = self.start(&Scan { order: None, ..scan }, residual).await?;
+        let batches = stream::iter(runs).flat_map(|run| run.batches).boxed();
+        let row_filter = Arc::new(RowFilter { condition, start: None });
+        let mut cursor = Cursor::new(batches, row_filter, (0, None), &self.memory);
+        let mut count = 0;
+        while cursor.next().await?.is_some() {
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    /// The count, if the back end can give it. With a filter that matches too much it still can, if
+    /// one that matches too little gives the same.
+    async fn count_natively(&self, filter: &Filter, is_exact: bool) -> Result<Option<u64>> {
+        let storage = &self.collection.storage;
+        let source = &self.collection.spec().source;
+        let count = async |filter: &Filter| {
+            storage.backend().read(|b| b.count(storage.namespace(), source, filter)).await
+        };
+        if is_exact {
+            return count(filter).await;
+        }
+        let Some(subset) = self.query.filter.as_ref().and_then(Pushdown::subset) else {
+            return Ok(None);
+        };
+        let (at_most, at_least) = tokio::try_join!(count(filter), count(&subset))?;
+        Ok(at_most.filter(|_| at_most == at_least))
+    }
+
+    /// The documents of a window of the result, in order, from just after a position.
+    #[tracing::instrument(name = "query", level = "debug", skip_all, fields(collection = %self.query.collection))]
+    pub(super) async fn matches(&self, window: Window, after: Option<Position>) -> Result<Cursor> {
+        let cursor = |batches, row_filter| Cursor::new(batches, row_filter, window, &self.memory);
+        if window.1 == Some(0) {
+            return Ok(cursor(stream::empty().boxed(), Arc::default()));
+        }
+        let start = after
+            .as_ref()
+            .map(|after| (Place::of(&self.query, after).bytes, Arc::clone(&self.query)));
+        let (scan, residual) = self.scan(window, after);
+        let (mut runs, condition) = self.start(&scan, residual).await?;
+        let row_filter = Arc::new(RowFilter { condition, start });
+        let is_in_order = matches!(runs.as_slice(), [SortedRun { sorted: Sorted::Fully, .. }]);
+        if let Some(run) = runs.pop_if(|_| is_in_order) {
+            return Ok(cursor(run.batches, row_filter));
+        }
+        let mut sort = Sort::new(scan.wanted.unwrap_or(usize::MAX), &self.memory);
+        for run in runs {
+            sort.add(run, &self.query, &row_filter).await?;
+        }
+        Ok(cursor(sort.into_batches(), Arc::default()))
+    }
+}

@@ -1,0 +1,180 @@
+//! Holds that belong to no process: renewing and releasing them for their holders, and finding one
+//! again when its request is repeated.
+
+use std::time::Duration;
+
+use lockstead_core::{Error, ErrorKind, Result};
+use tokio::sync::oneshot;
+
+use super::{CachedRecord, Intent, LockState, LockStep, revise::Draft};
+use crate::{
+    context::{micros, millis},
+    lease::valid_for,
+    lock::{busy, lost, record::Entry, table::Client},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::lock) enum DetachedAction {
+    Renew,
+    Release,
+}
+
+/// Something to do to the detached hold with a token.
+pub(super) struct DetachedOp {
+    action: DetachedAction,
+    token: u64,
+    /// How long after it was asked for a renewal can be relied on.
+    reply: oneshot::Sender<Result<Duration>>,
+    pub asked: Duration,
+    after_step: u64,
+    /// What it will be told, if the write that is being drafted or sent lands.
+    drafted: Option<Duration>,
+    may_have_landed: bool,
+}
+
+impl DetachedOp {
+    pub(super) fn answer(self, answer: Result<Duration>) {
+        let _ = self.reply.send(answer);
+    }
+}
+
+impl Entry {
+    fn move_to(&mut self, client: &Client) {
+        self.client = client.id;
+        self.host = client.host.clone();
+        self.pid = std::process::id();
+    }
+
+    /// What is left of its maximum hold. The holder's clock is out of reach, and a wrong wall clock
+    /// can only lengthen or shorten a hold.
+    fn hold_left(&self, wall: Duration) -> Duration {
+        let left = |limit: u64| self.since.saturating_add(limit).saturating_sub(millis(wall));
+        self.hold_ms
+            .filter(|_| self.token.is_some())
+            .map_or(Duration::MAX, |limit| Duration::from_millis(left(limit)))
+    }
+
+    fn may_go_on(&self, wall: Duration) -> bool {
+        !self.revoked && !self.hold_left(wall).is_zero()
+    }
+}
+
+impl LockState {
+    pub(in crate::lock) fn queue_detached_op(
+        &mut self,
+        action: DetachedAction,
+        token: u64,
+    ) -> oneshot::Receiver<Result<Duration>> {
+        let (reply, answer) = oneshot::channel();
+        let asked = self.client.clock.now();
+        let after_step = self.steps;
+        let drafted = None;
+        self.detached_ops
+            .retain(|op| op.action == DetachedAction::Release || !op.reply.is_closed());
+        self.detached_ops.push(DetachedOp {
+            action,
+            token,
+            reply,
+            asked,
+            after_step,
+            drafted,
+            may_have_landed: false,
+        });
+        self.idle_since = None;
+        answer
+    }
+
+    /// Puts the operations into a draft, and answers those that cannot be done. Returns the step
+    /// that must come first, if any: deleting a fence, or a fresher read.
+    pub(super) fn draft_detached_ops(
+        &mut self,
+        draft: &mut Draft,
+        view: &CachedRecord,
+    ) -> Option<LockStep> {
+        let mut first = None;
+        let entries = &mut draft.record.entries;
+        for mut op in std::mem::take(&mut self.detached_ops) {
+            op.drafted = None;
+            let is_it = |entry: &Entry| entry.request.is_some() && entry.token == Some(op.token);
+            match (op.action, entries.iter().position(is_it)) {
+                (DetachedAction::Renew, Some(place)) if entries[place].may_go_on(draft.wall) => {
+                    let entry = &mut entries[place];
+                    // Whoever renews last is the one that watches it run out.
+                    entry.beat = entry.beat.wrapping_add(1);
+                    entry.renewed = millis(draft.wall);
+                    entry.move_to(&self.client);
+                    draft.needs_durability = true;
+                    op.drafted = Some(valid_for(entry.lease()).min(entry.hold_left(draft.wall)));
+                }
+                (DetachedAction::Release, Some(place)) => match entries[place].fence {
+                    Some(fence) if !self.deleted_fences.contains(&fence) => {
+                        first = Some(LockStep::DeleteFence(fence))
+                    }
+                    _ => {
+                        entries.remove(place);
+                        op.drafted = Some(Duration::ZERO);
+                    }
+                },
+                _ if view.step <= op.after_step => first = first.or(Some(LockStep::Peek)),
+                (DetachedAction::Release, None) if op.may_have_landed => {
+                    op.answer(Ok(Duration::ZERO));
+                    continue;
+                }
+                _ => {
+                    op.answer(Err(lost(&self.id)));
+                    continue;
+                }
+            }
+            self.detached_ops.push(op);
+        }
+        first
+    }
+
+    pub(super) fn on_detached_ops_written(&mut self) {
+        for op in self.detached_ops.extract_if(.., |op| op.drafted.is_some()) {
+            let valid_for = op.drafted.unwrap_or_default();
+            op.answer(Ok(valid_for));
+        }
+    }
+
+    pub(super) fn on_detached_ops_in_doubt(&mut self) {
+        self.detached_ops.iter_mut().for_each(|op| op.may_have_landed |= op.drafted.is_some());
+    }
+
+    /// Gives a waiting ticket the entry of an earlier request with its id, whether that holds or
+    /// waits. `None` if there is none. The earlier ticket keeps its entry until this has landed, so a
+    /// repetition that is refused or cancelled leaves none behind.
+    pub(super) fn resume(&mut self, place: usize, draft: &mut Draft) -> Option<Result<()>> {
+        let (ticket, later) = self.tickets[place..].split_first_mut()?;
+        let wall = draft.wall;
+        ticket.request.id.as_ref()?;
+        let is_same =
+            |entry: &&mut Entry| entry.request == ticket.request.id && entry.may_go_on(wall);
+        let entry = draft.record.entries.iter_mut().find(is_same)?;
+        if ticket.was_queued || later.iter().any(|later| later.id == entry.ticket) {
+            return Some(Err(superseded()));
+        } else if ticket.request.intent == Intent::Try && entry.token.is_none() {
+            return Some(Err(busy(&self.id, "that request is still in the queue")));
+        } else if entry.mode != ticket.request.mode {
+            return Some(Err(Error::invalid(format!(
+                "that request id is in use as {}",
+                entry.mode
+            ))));
+        }
+        // Its holder may be relying on the lease that it had.
+        ticket.request.lease = entry.lease();
+        ticket.is_borrowed = entry.token.is_some();
+        ticket.request.max_hold =
+            entry.hold_ms.map(|limit| Duration::from_millis(limit).min(entry.hold_left(wall)));
+        entry.ticket = ticket.id;
+        entry.move_to(&self.client);
+        entry.beat = micros(draft.now);
+        entry.renewed = millis(wall);
+        draft.needs_durability = true;
+        Some(Ok(()))
+    }
+}
+
+fn superseded() -> Error {
+    Error::new(ErrorKind::Conflict, "a later request with the same id has taken this one's place")
+}

@@ -1,0 +1,426 @@
+//! Everything that one process wants of one lock, as a state machine without I/O.
+//!
+//! Callers add and withdraw tickets. The driver asks for the [next step](LockState::next_step),
+//! takes it, and reports what happened. Each step starts from the record as last seen and makes it
+//! agree with the tickets, so a conflict, a lost reply and a cancelled caller need no paths of
+//! their own, and all that a process's tasks want goes into one write.
+
+mod detached;
+mod revise;
+mod settle;
+#[cfg(test)]
+mod tests;
+mod ticket;
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use lockstead_core::{
+    Error, Result,
+    seam::{Durability, Record, RecordWrite, Version, WriteOutcome},
+};
+use tokio::sync::oneshot;
+
+pub(super) use self::detached::DetachedAction;
+pub(crate) use self::ticket::Intent;
+pub(super) use self::ticket::{GrantSender, Granted, LockRequest};
+use self::{
+    detached::DetachedOp,
+    ticket::{Phase, Ticket},
+};
+use super::{
+    MAX_QUEUE, busy,
+    record::{Entry, LockRecord},
+    table::Client,
+};
+use crate::lease::{Heartbeats, LeaseId};
+
+/// How long an idle lock's record stays cached, which saves the next acquire a read.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// How long a try-lock puts up with a failing store.
+pub(super) const TRY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What the driver should do next.
+pub(super) enum LockStep {
+    Peek,
+    /// Read the record linearizably.
+    Confirm,
+    ReadFloor,
+    DeleteFence(u64),
+    Write(RecordWrite, LockRecord),
+    /// Wait until this time, or until something changes.
+    Sleep(Duration),
+    Exit,
+}
+
+/// The record as last seen.
+struct CachedRecord {
+    version: Option<Version>,
+    record: LockRecord,
+    /// Whether no crash or failover can take it back. Only then does it prove a grant or a renewal.
+    is_committed: bool,
+    /// The step that fetched or wrote it.
+    step: u64,
+    was_read: bool,
+    seen: Duration,
+}
+
+pub(super) struct LockState {
+    id: LeaseId,
+    client: Arc<Client>,
+    tickets: Vec<Ticket>,
+    detached_ops: Vec<DetachedOp>,
+    /// Whether a detached hold was last granted or renewed here. It is then watched until it goes,
+    /// so that a dead client's lock is free after one lease, whether or not anybody waits.
+    watches_detached: bool,
+    /// When the leases run out of those whom the last waiter found in its way. They are watched until
+    /// then even if it has given up, or callers that only try would each start counting anew.
+    watch_until: Option<Duration>,
+    view: Option<CachedRecord>,
+    /// The latest notification, which proves the grants in it even if the view is newer.
+    notice: Option<(Version, LockRecord)>,
+    heartbeats: Heartbeats,
+    /// The service's token floor, read after this version of a new record was seen.
+    floor: Option<(Version, u64)>,
+    deleted_fences: HashSet<u64>,
+    /// The version that a write with an unknown outcome expected. While that is still current the
+    /// write may yet land, and another must shut it out.
+    in_doubt: Option<Option<Version>>,
+    is_outdated: bool,
+    steps: u64,
+    failing_since: Option<Duration>,
+    idle_since: Option<Duration>,
+}
+
+impl LockState {
+    pub(super) fn new(id: LeaseId, client: Arc<Client>) -> Self {
+        Self {
+            id,
+            client,
+            tickets: Vec::new(),
+            detached_ops: Vec::new(),
+            watches_detached: false,
+            watch_until: None,
+            view: None,
+            notice: None,
+            heartbeats: Heartbeats::default(),
+            floor: None,
+            deleted_fences: HashSet::new(),
+            in_doubt: None,
+            is_outdated: false,
+            steps: 0,
+            failing_since: None,
+            idle_since: None,
+        }
+    }
+
+    /// Adds a ticket, and returns its id.
+    pub(super) fn join(&mut self, request: LockRequest, reply: GrantSender) -> Result<u64> {
+        if self.tickets.len() >= MAX_QUEUE
+            && self.tickets.iter().filter(|t| !t.is_leaving()).count() >= MAX_QUEUE
+        {
+            return Err(self.queue_full());
+        }
+        let now = self.client.clock.now();
+        let ticket = Ticket::new(request, reply, now, self.steps);
+        let id = ticket.id;
+        self.tickets.push(ticket);
+        self.idle_since = None;
+        Ok(id)
+    }
+
+    /// Withdraws a ticket, waiting or holding. `done` is dropped or answered once the record no
+    /// longer has it.
+    pub(super) fn leave(
+        &mut self,
+        ticket: u64,
+        may_have_fence: bool,
+        done: Option<oneshot::Sender<Error>>,
+    ) {
+        let Some(ticket) = self.tickets.iter_mut().find(|own| own.id == ticket) else { return };
+        log_if_lost(&self.id, ticket);
+        if ticket.leave(self.client.clock.now(), done).is_some() && !may_have_fence {
+            ticket.left_no_fence = true;
+            self.relay();
+        }
+    }
+
+    pub(super) fn tickets(&self) -> Vec<u64> {
+        self.tickets.iter().map(|ticket| ticket.id).collect()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.tickets.is_empty() && self.detached_ops.is_empty()
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.tickets.len() > 1
+    }
+
+    /// Whether notifications are worth their cost: somebody waits for another process, or has been
+    /// here for a while.
+    pub(super) fn wants_notices(&self) -> bool {
+        let now = self.client.clock.now();
+        let has_rivals = !self.heartbeats.is_empty();
+        self.tickets.iter().any(|ticket| {
+            has_rivals && ticket.is_waiting() || now >= ticket.asked + self.client.poll
+        })
+    }
+
+    pub(super) fn next_step(&mut self) -> LockStep {
+        let step = self.choose_step();
+        // A read that works proves little: the store may still refuse every write.
+        self.failing_since.take_if(|_| matches!(step, LockStep::Sleep(_)));
+        step
+    }
+
+    fn choose_step(&mut self) -> LockStep {
+        let now = self.client.clock.now();
+        self.steps += 1;
+        self.expire_tickets(now);
+        self.adopt_notice(now);
+        let needs_proof = self.settle();
+        if self.tickets.iter().any(Ticket::is_waiting) {
+            let entries = self.view.iter().flat_map(|view| &view.record.entries);
+            self.watch_until =
+                entries.filter_map(|entry| self.expiry(entry)).max().or(self.watch_until);
+        } else if self.tickets.iter().any(Ticket::is_holding) {
+            self.watch_until = None;
+        }
+        if self.is_idle() && !self.watches_detached && self.watch_until.is_none() {
+            let until = *self.idle_since.get_or_insert(now) + LINGER;
+            return if now < until { LockStep::Sleep(until) } else { LockStep::Exit };
+        }
+        let Some(view) = self.view.as_ref().filter(|_| !self.is_outdated) else {
+            self.is_outdated = false;
+            return LockStep::Peek;
+        };
+        let poll_at =
+            self.tickets.iter().any(Ticket::is_waiting).then_some(view.seen + self.client.poll);
+        match self.revise(now) {
+            Some(LockStep::Write(write, _))
+                if needs_proof && write.durability == Durability::Relaxed =>
+            {
+                LockStep::Confirm
+            }
+            Some(step) => step,
+            None if needs_proof => LockStep::Confirm,
+            None if poll_at.is_some_and(|at| at <= now) => LockStep::Peek,
+            None if self.watch_until.take_if(|until| *until <= now).is_some() => {
+                LockStep::Sleep(now)
+            }
+            None => LockStep::Sleep(
+                self.next_alarm(now)
+                    .chain(poll_at)
+                    .chain(self.watch_until)
+                    .min()
+                    .unwrap_or(now + self.client.poll),
+            ),
+        }
+    }
+
+    /// The times ahead at which the passing of time alone calls for a step.
+    fn next_alarm(&self, now: Duration) -> impl Iterator<Item = Duration> {
+        let own = self.tickets.iter().flat_map(|ticket| {
+            [ticket.renew_at(), ticket.give_up_at(), Some(ticket.asked + self.client.poll)]
+        });
+        let entries = self.view.iter().flat_map(|view| &view.record.entries);
+        own.flatten()
+            .chain(entries.filter_map(|entry| self.expiry(entry)))
+            .filter(move |at| *at > now)
+    }
+
+    pub(super) fn on_read(&mut self, record: Option<Record>, is_committed: bool) -> Result<()> {
+        let version = record.as_ref().map(|record| record.version);
+        let record = LockRecord::decode(record.as_ref())?;
+        let seen = self.client.clock.now();
+        self.observe(CachedRecord {
+            version,
+            record,
+            is_committed,
+            step: self.steps,
+            was_read: true,
+            seen,
+        });
+        Ok(())
+    }
+
+    pub(super) fn on_written(
+        &mut self,
+        outcome: WriteOutcome<Version>,
+        record: LockRecord,
+        durability: Durability,
+    ) {
+        let before = self.view.take();
+        self.failing_since = None;
+        if let WriteOutcome::Applied(version) = outcome {
+            self.on_detached_ops_written();
+            before.inspect(|before| self.count_deposed(&before.record, &record));
+            let is_committed = durability == Durability::Durable;
+            let seen = self.client.clock.now();
+            self.observe(CachedRecord {
+                version: Some(version),
+                record,
+                is_committed,
+                step: self.steps,
+                was_read: false,
+                seen,
+            });
+        }
+    }
+
+    fn count_deposed(&self, before: &LockRecord, after: &LockRecord) {
+        let now = self.client.clock.now();
+        let is_deposed = |holder: &&Entry| {
+            self.expiry(holder).is_some_and(|at| at <= now)
+                && after.holders().all(|kept| kept.token != holder.token)
+        };
+        for Entry { token, host, pid, .. } in before.holders().filter(is_deposed) {
+            tracing::info!(lock = %self.id, token, host, pid, "an expired holder was removed");
+            self.client.deposed.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Notes that a write was not answered, or not as hoped.
+    pub(super) fn on_doubt(&mut self, expected: Option<Version>) {
+        self.in_doubt = Some(expected);
+        self.on_detached_ops_in_doubt();
+    }
+
+    pub(super) fn on_floor(&mut self, floor: u64) {
+        self.floor = self.view.as_ref().and_then(|view| Some((view.version?, floor)));
+    }
+
+    pub(super) fn on_fence_deleted(&mut self, fence: u64) {
+        self.deleted_fences.insert(fence);
+    }
+
+    /// Takes in a notification; `None` says that some may have been missed.
+    pub(super) fn on_notice(&mut self, record: Option<&Record>) {
+        match record
+            .and_then(|record| Some((record.version, LockRecord::decode(Some(record)).ok()?)))
+        {
+            Some(notice) => self.notice = Some(notice),
+            None => self.is_outdated = true,
+        }
+    }
+
+    /// Gives up on the callers that should not wait for the store any longer. Holders keep trying
+    /// until their deadline.
+    pub(super) fn on_failure(&mut self, error: &Error, timeout: Duration) {
+        let now = self.client.clock.now();
+        let failing_since = *self.failing_since.get_or_insert(now);
+        self.view = None;
+        self.watches_detached &= error.is_transient();
+        self.watch_until.take_if(|until| !error.is_transient() || *until <= now);
+        let gives_up = |op: &mut DetachedOp| !error.is_transient() || now >= op.asked + timeout;
+        self.detached_ops.extract_if(.., gives_up).for_each(|op| op.answer(Err(error.clone())));
+        for ticket in &mut self.tickets {
+            let timeout = if ticket.request.intent == Intent::Wait {
+                timeout
+            } else {
+                timeout.min(TRY_TIMEOUT)
+            };
+            if !error.is_transient() {
+                ticket.fail(error.clone(), now);
+            } else if now >= failing_since.max(ticket.asked) + timeout && ticket.is_waiting() {
+                ticket.fail(
+                    Error::unavailable(format!("{} was not acquired: {error}", self.id)),
+                    now,
+                );
+            }
+        }
+    }
+
+    fn observe(&mut self, view: CachedRecord) {
+        let entries = &view.record.entries;
+        let is_own = |entry: &Entry| entry.client == self.client.id;
+        let is_detached = |entry: &Entry| entry.request.is_some();
+        self.watches_detached = entries.iter().any(|entry| is_own(entry) && is_detached(entry));
+        let watched = entries.iter().filter(|entry| !is_own(entry) || is_detached(entry));
+        self.heartbeats.observe(watched.map(|entry| (entry.ticket, entry.beat)), view.seen);
+        self.deleted_fences
+            .retain(|fence| view.record.entries.iter().any(|entry| entry.fence == Some(*fence)));
+        self.in_doubt.take_if(|expected| *expected != view.version);
+        self.view = Some(view);
+    }
+
+    fn adopt_notice(&mut self, now: Duration) {
+        let (Some((version, record)), Some(view)) = (&self.notice, &self.view) else { return };
+        // A record that was swept and made again counts its writes anew, and has higher tokens.
+        if (record.last_token, record.writes) > (view.record.last_token, view.record.writes) {
+            let version = Some(*version);
+            let record = record.clone();
+            let step = view.step;
+            self.observe(CachedRecord {
+                version,
+                record,
+                is_committed: true,
+                step,
+                was_read: false,
+                seen: now,
+            });
+            self.notice = None;
+        }
+    }
+
+    fn expire_tickets(&mut self, now: Duration) {
+        self.tickets.retain_mut(|ticket| {
+            let is_over = ticket.give_up_at().is_some_and(|at| at <= now);
+            match ticket.phase {
+                Phase::Leaving { .. } if ticket.is_borrowed => false,
+                // Once its lease has run out, others remove the entry themselves.
+                Phase::Leaving { .. } if is_over => {
+                    ticket.fail(Error::unavailable("the store did not answer"), now);
+                    false
+                }
+                Phase::Leaving { .. } => ticket.was_sent,
+                _ if is_over => {
+                    log_if_lost(&self.id, ticket);
+                    ticket.leave(now, None);
+                    true
+                }
+                _ => true,
+            }
+        });
+    }
+
+    /// A guess that decides only how long a caller waits, never who holds the lock.
+    fn looks_alive(&self, entry: &Entry, wall: Duration) -> bool {
+        !self.heartbeats.is_silent(entry.ticket) || entry.looks_fresh(wall)
+    }
+
+    /// Whether nobody who looks alive is in a waiting ticket's way, if its place is known.
+    pub(super) fn is_behind_only_expired(&self, ticket: u64) -> Option<bool> {
+        let entries = &self.view.as_ref()?.record.entries;
+        let wall = self.client.clock.wall();
+        let (place, own) = entries.iter().enumerate().find(|(_, entry)| entry.ticket == ticket)?;
+        Some(
+            own.mode.fits_beside(
+                entries.iter().take(place).filter(|entry| self.looks_alive(entry, wall)),
+            ),
+        )
+    }
+
+    /// When another process's entry may be removed, unless it renews first.
+    fn expiry(&self, entry: &Entry) -> Option<Duration> {
+        self.heartbeats.expiry(entry.ticket, entry.beat, entry.lease())
+    }
+
+    fn queue_full(&self) -> Error {
+        busy(&self.id, format_args!("its queue is at the limit of {MAX_QUEUE}; retry later"))
+    }
+}
+
+/// Every hold ends by leaving, so a loss is logged then, and once.
+fn log_if_lost(id: &LeaseId, ticket: &Ticket) {
+    if let Phase::Holding { token, deadline, .. } = &ticket.phase
+        && deadline.remaining().is_zero()
+    {
+        tracing::info!(lock = %id, token, "a lock was lost");
+    }
+}

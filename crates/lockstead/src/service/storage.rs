@@ -1,0 +1,83 @@
+//! Asking about a service's storage, and asking for it.
+
+use std::time::Duration;
+
+use lockstead_core::{Environment, Result};
+
+use super::Service;
+use crate::storage::{
+    ApplyEvent, Budget, BudgetScope, EnvironmentStatus, Item, OnInUse, Readiness, StorageReport,
+};
+
+impl Service {
+    /// Whether all that is declared for this service can be used, without waiting. Asking sets the
+    /// manager to work on it, for as long as the store is open.
+    pub fn readiness(&self) -> Readiness {
+        self.storage().reconciler.readiness(&self.storage().collections.declared())
+    }
+
+    /// Waits until all that is declared for this service can be used, or has failed. It waits out a
+    /// busy or absent server, and makes no management call if the storage is known to be ready.
+    pub async fn ready(&self) -> Result<()> {
+        self.storage().reconciler.ready(&self.storage().collections.declared(), true).await
+    }
+
+    /// How every resource of this service's storage stands, from a fresh look at the store.
+    pub async fn status(&self) -> Result<Vec<Item>> {
+        self.storage().reconciler.status(&self.storage().declared_or_shared().await?).await
+    }
+
+    /// The same as [`status`](Self::status), but fails if the store cannot do or hold what is
+    /// declared. The [pending](Item::is_pending) items are what [`apply`](Self::apply) would do.
+    pub async fn plan(&self) -> Result<Vec<Item>> {
+        let items = self.status().await?;
+        self.storage().reconciler.check(items.iter()).await.map(|()| items)
+    }
+
+    /// Looks at the real store, creates what is declared and missing, the service's user included,
+    /// tries again what has failed, and waits until all is usable. After a timeout, calling it again
+    /// carries on.
+    #[tracing::instrument(level = "debug", skip_all, fields(service = %self.name()))]
+    pub async fn apply(
+        &self,
+        timeout: Duration,
+        report: impl FnMut(ApplyEvent<'_>) + Send,
+    ) -> Result<()> {
+        self.storage().placement.check().await?;
+        self.storage()
+            .reconciler
+            .apply(&self.storage().declared_or_shared().await?, timeout, report)
+            .await?;
+        self.storage().placement.apply().await
+    }
+
+    /// Removes [undeclared](crate::schema::State::Undeclared) items of an earlier [`plan`](Self::plan), with
+    /// their documents, and returns those that it removed. It touches nothing else.
+    pub async fn prune(&self, to_remove: &[Item]) -> Result<Vec<Item>> {
+        self.storage()
+            .reconciler
+            .prune(&self.storage().declared_or_shared().await?, to_remove)
+            .await
+    }
+
+    /// How the manager last found this service's storage, and how its budget has been spent. Unlike
+    /// [`status`](Self::status) it makes no management call, and so suits a monitor.
+    pub async fn storage_report(&self) -> Result<StorageReport> {
+        self.storage().report().await
+    }
+
+    /// The budget that this service's storage is looked after under, and who shares it.
+    pub async fn budget(&self) -> Result<(Budget, BudgetScope)> {
+        Ok((self.storage().cluster.budget.clone(), self.storage().reconciler.budget_scope().await?))
+    }
+
+    /// This service's environments other than `main`, whichever one this store was opened on.
+    pub async fn environments(&self) -> Result<Vec<EnvironmentStatus>> {
+        self.storage().environments().await
+    }
+
+    /// Removes an environment with all its documents and locks. It refuses `main`.
+    pub async fn drop_environment(&self, name: &Environment, on_in_use: OnInUse) -> Result<()> {
+        self.storage().drop_environment(name, on_in_use).await
+    }
+}

@@ -1,0 +1,230 @@
+//! Branch environments: which exist, whether they are in use, and removing them.
+//!
+//! A store's own names for an environment are hashed, so `main` keeps a list of them as typed. Each
+//! environment keeps its own record of use, which even credentials that reach nothing else can write.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::TryStreamExt;
+use lockstead_core::{Environment, Error, ErrorKind, Namespace, Remedy, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Storage;
+use crate::{
+    context::{Context, Edit, Format, Freshness, millis, random_id},
+    lock::LockTable,
+};
+
+const USE_KEY: &str = "use";
+
+/// The keys of the list lie between these.
+const LIST_KEYS: [&str; 2] = ["environment/", "environment0"];
+
+/// How often a process says that it is still there.
+const HEARTBEAT: Duration = Duration::from_secs(60);
+
+/// Generous, since it compares wall clocks and a mistake costs somebody their data.
+const PRESENT_FOR: Duration = Duration::from_secs(10 * 60);
+
+#[derive(Default, Serialize, Deserialize)]
+struct Use {
+    format: Format,
+    /// By wall clock, in milliseconds.
+    last: u64,
+    /// When each process that has it open last said so.
+    processes: BTreeMap<u64, u64>,
+}
+
+/// One environment of one service.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EnvironmentStatus {
+    /// Its name, as it was typed.
+    pub name: Environment,
+    /// How long ago a process last had it open.
+    pub idle: Duration,
+    /// Whether a process has it open now, or died with it open in the last ten minutes.
+    pub is_in_use: bool,
+}
+
+/// What dropping an environment does if a process has it open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnInUse {
+    /// Fail with [`Conflict`](ErrorKind::Conflict), and change nothing.
+    Refuse,
+    /// Drop it all the same.
+    Drop,
+}
+
+fn list_key(environment: &Environment) -> String {
+    format!("{}{environment}", LIST_KEYS[0])
+}
+
+/// What a process says about its use of an environment.
+#[derive(Clone, Copy, PartialEq)]
+enum Message {
+    /// It has the environment open.
+    Open,
+    /// It has the environment open, and has stored something there.
+    Stored,
+    Goodbye,
+}
+
+/// Keeps saying that this process has one namespace open. In `main` it does nothing.
+pub(super) struct EnvironmentHeartbeat {
+    id: u64,
+    context: Context,
+    locks: Weak<LockTable>,
+    /// Held across each write, so that no heartbeat can land after the goodbye.
+    has_left: tokio::sync::Mutex<bool>,
+}
+
+impl EnvironmentHeartbeat {
+    pub(super) fn start(context: &Context, locks: &Arc<LockTable>) -> Arc<Self> {
+        let is_main = context.namespace.environment == Environment::default();
+        let heartbeat = Arc::new(Self {
+            id: random_id(),
+            context: context.for_leases(),
+            locks: Arc::downgrade(locks),
+            has_left: is_main.into(),
+        });
+        if !is_main {
+            context.tasks().spawn("environment heartbeat", Arc::clone(&heartbeat).beat());
+        }
+        heartbeat
+    }
+
+    /// A write that is under way is finished, or it could land after the goodbye.
+    async fn beat(self: Arc<Self>) {
+        loop {
+            self.send(Message::Open).await;
+            let pause = self.context.timer.sleep(HEARTBEAT);
+            if self.context.closed.run_until_cancelled(pause).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    /// Lists the environment, now that something is stored in it.
+    pub(super) async fn register(&self) {
+        self.send(Message::Stored).await;
+    }
+
+    pub(super) async fn leave(&self) {
+        self.send(Message::Goodbye).await;
+    }
+
+    async fn send(&self, message: Message) {
+        let mut has_left = self.has_left.lock().await;
+        if !*has_left {
+            *has_left = message == Message::Goodbye;
+            if let Err(error) = self.record(message).await {
+                tracing::debug!(%error, "an environment's use was not recorded");
+            }
+        }
+    }
+
+    /// A process that has only read creates no record, but keeps up one that exists.
+    async fn record(&self, message: Message) -> Result<()> {
+        let records = self.context.records();
+        if message != Message::Stored {
+            let mut exists = false;
+            let keep_up = |record: Option<Use>| {
+                exists = record.is_some();
+                Ok(record.map_or(Edit::Keep, |record| self.edit(record, message)))
+            };
+            records.update(USE_KEY, Freshness::Latest, keep_up).await?;
+            if exists || !self.locks.upgrade().is_some_and(|locks| locks.has_been_used()) {
+                return Ok(());
+            }
+        }
+        let Namespace { service, environment } = &self.context.namespace;
+        let main = Namespace::main_of(service);
+        match self
+            .context
+            .backend
+            .records(&main)
+            .create(&list_key(environment), &Use::default())
+            .await
+        {
+            // An administrator's `apply` lists it then.
+            Err(error) if error.kind() == ErrorKind::Denied => {}
+            listed => drop(listed?),
+        }
+        let create = |record: Option<Use>| Ok(self.edit(record.unwrap_or_default(), message));
+        records.update(USE_KEY, Freshness::Latest, create).await
+    }
+
+    fn edit(&self, mut record: Use, message: Message) -> Edit<Use> {
+        let wall = millis(self.context.timer.wall());
+        record.last = wall.max(record.last);
+        record
+            .processes
+            .retain(|id, seen| *id != self.id && seen.abs_diff(wall) < millis(PRESENT_FOR));
+        if message != Message::Goodbye {
+            record.processes.insert(self.id, wall);
+        }
+        Edit::Put(record)
+    }
+}
+
+impl Storage {
+    /// This service's environments other than `main`.
+    pub(crate) async fn environments(&self) -> Result<Vec<EnvironmentStatus>> {
+        let main = Namespace::main_of(&self.namespace().service);
+        let mut listed = self.backend().records(&main).between(LIST_KEYS, 512);
+        let mut all = Vec::new();
+        while let Some(record) = listed.try_next().await? {
+            let name = record.key.strip_prefix(LIST_KEYS[0]).unwrap_or_default();
+            all.extend(self.environment(name.parse()?).await?);
+        }
+        Ok(all)
+    }
+
+    async fn environment(&self, name: Environment) -> Result<Option<EnvironmentStatus>> {
+        let namespace = Namespace { environment: name.clone(), ..self.namespace().clone() };
+        let record = self.backend().records(&namespace).get(USE_KEY, Freshness::Latest).await?;
+        let wall = millis(self.context.timer.wall());
+        let is_recent = |seen: &u64| wall.saturating_sub(*seen) < millis(PRESENT_FOR);
+        Ok(record.map(|record: Use| EnvironmentStatus {
+            name,
+            idle: Duration::from_millis(wall.saturating_sub(record.last)),
+            is_in_use: record.processes.values().any(is_recent),
+        }))
+    }
+
+    pub(crate) async fn drop_environment(
+        &self,
+        name: &Environment,
+        on_in_use: OnInUse,
+    ) -> Result<()> {
+        let service = &self.name;
+        if *name == Environment::default() {
+            return Err(Error::invalid("`main` is never dropped"));
+        }
+        let check = async || match self.environment(name.clone()).await? {
+            None => Err(Error::new(
+                ErrorKind::NotFound,
+                format!("`{service}` has no environment {:?}", name.as_str()),
+            )),
+            Some(status) if status.is_in_use && on_in_use == OnInUse::Refuse => {
+                let fault = format!(
+                    "a process has environment {:?} of `{service}` open; stop it first",
+                    name.as_str()
+                );
+                Err(Error::new(ErrorKind::Conflict, fault).with_remedy(Remedy::DropInUse))
+            }
+            Some(_) => Ok(()),
+        };
+        check().await?;
+        let namespace = Namespace { environment: name.clone(), ..self.namespace().clone() };
+        self.reconciler.drop_namespace(&namespace, check()).await?;
+        self.placement.forget(name).await?;
+        let main = Namespace::main_of(&namespace.service);
+        self.cluster.backend.records(&main).delete(&list_key(name)).await
+    }
+}

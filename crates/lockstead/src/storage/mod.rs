@@ -1,0 +1,126 @@
+//! One service's storage: what is declared, what exists, and the reconciler that makes the two agree.
+
+mod budget;
+mod cluster;
+mod collections;
+mod draft;
+mod environment;
+mod inventory;
+mod ledger;
+mod manifest;
+mod placement;
+mod plan;
+mod reconciler;
+mod report;
+mod shared;
+mod spec;
+
+use std::sync::Arc;
+
+use lockstead_core::{Environment, Namespace, Result, ServiceName};
+
+pub use self::{
+    budget::{Budget, BudgetScope},
+    environment::{EnvironmentStatus, OnInUse},
+    ledger::Readiness,
+    manifest::Manifest,
+    plan::{Item, Resource, State},
+    reconciler::ApplyEvent,
+    report::{ResourceStatus, StorageReport},
+    spec::{CollectionSpec, TypeTag},
+};
+pub(crate) use self::{
+    cluster::Cluster,
+    collections::KnownCollection,
+    draft::unnameable_database_comment,
+    inventory::StoredCollection,
+    plan::{PublishedView, lockable_key, view_key},
+    spec::{Declarers, Wanted},
+};
+use self::{
+    collections::Collections, environment::EnvironmentHeartbeat, placement::Placement,
+    reconciler::Reconciler,
+};
+use crate::{
+    context::{Connection, Context, Dependent, Records},
+    lock::LockTable,
+};
+
+/// One service's part of a store. Every handle of the service but a lock's holds this, and its
+/// background work ends when it is dropped.
+pub(crate) struct Storage {
+    pub name: ServiceName,
+    /// Its writes check the placement first.
+    pub context: Context,
+    pub locks: Arc<LockTable>,
+    pub cluster: Arc<Cluster>,
+    pub collections: Collections,
+    pub placement: Arc<Placement>,
+    pub reconciler: Arc<Reconciler>,
+    heartbeat: Arc<EnvironmentHeartbeat>,
+}
+
+impl Storage {
+    /// `home` is the store that was opened, and `cluster` is where the manifest puts the service.
+    pub(crate) fn new(
+        name: ServiceName,
+        environment: &Environment,
+        manifest: Option<&Manifest>,
+        home: &Cluster,
+        cluster: &Arc<Cluster>,
+    ) -> Arc<Self> {
+        let spec = manifest.and_then(|manifest| manifest.services.get(&name));
+        let placement = Placement::new(&name, spec, environment, home);
+        let backend = cluster.backend.behind(placement.clone());
+        let context = Context::new(backend, placement.namespace.clone(), cluster.timer.clone());
+        let locks = LockTable::new(&context, &cluster.locks);
+        let heartbeat = EnvironmentHeartbeat::start(&context, &locks);
+        let provision = spec.map(|spec| spec.provision.clone()).unwrap_or_default();
+        Arc::new(Self {
+            collections: Collections::new(&name, manifest),
+            reconciler: Reconciler::new(&name, &context, cluster, provision, &heartbeat),
+            cluster: Arc::clone(cluster),
+            name,
+            context,
+            locks,
+            placement,
+            heartbeat,
+        })
+    }
+
+    pub(crate) fn namespace(&self) -> &Namespace {
+        &self.context.namespace
+    }
+
+    pub(crate) fn backend(&self) -> &Connection {
+        &self.context.backend
+    }
+
+    pub(crate) fn records(&self) -> Records<'_> {
+        self.context.records()
+    }
+
+    pub(crate) fn dependent(&self) -> Dependent {
+        self.context.dependent()
+    }
+
+    /// Whether nothing would be lost by dropping it: it has no other handle, lock or declaration.
+    pub(crate) fn is_idle(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) == 1
+            && Arc::strong_count(&self.locks) == 1
+            && !self.collections.has_declaration()
+    }
+
+    /// Stops the service's background work, and releases its locks.
+    pub(crate) async fn close(&self) -> Result<()> {
+        self.context.closed.cancel();
+        let (released, ()) = tokio::join!(self.locks.shutdown(), self.heartbeat.leave());
+        released
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        self.context.closed.cancel();
+    }
+}
