@@ -40,7 +40,7 @@ where
             let mut steps = 0_u32;
             while began.elapsed() < length {
                 state = step(state).await?;
-                steps = steps + 1;
+                steps += 1;
             }
             anyhow::Ok(steps)
         });

@@ -43,7 +43,7 @@ impl Ignored {
         Self { options, reason, allows_variables: false }
     }
 
-    /// For a command that changes no store, so that a variable that was set for others may stay.
+    /// For a command that cannot hit the wrong thing, so that a variable that was set for others may stay.
     pub const fn flags(options: &'static [Global], reason: &'static str) -> Self {
         Self { options, reason, allows_variables: true }
     }

@@ -1,5 +1,6 @@
 //! The `lockstead` command.
 
+mod allocator;
 mod arguments;
 mod commands;
 mod context;
@@ -50,6 +51,9 @@ fn main() -> ExitCode {
     let Cli { options, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|e| e.exit());
     if let Err(failure) = global_options::refuse_ignored(&command, &options, &matches) {
         return failure.with_code(2).report(options.json);
+    }
+    if let Command::Serve(_) = command {
+        allocator::restart_with_fixed_threshold();
     }
     start_logging(&command);
 

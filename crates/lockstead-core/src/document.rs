@@ -36,11 +36,13 @@ impl Key {
     }
 
     /// The key for a value that is already in [normal form](value::normalize).
+    #[doc(hidden)]
     pub fn stored(value: Value) -> Self {
         Self { bytes: value::key_bytes(&value), value }
     }
 
     /// Refuses a key that some back end could not store.
+    #[doc(hidden)]
     pub fn check_writable(&self) -> Result<()> {
         fn has_dollar_name(value: &Value) -> bool {
             let fields =
@@ -66,6 +68,7 @@ impl Key {
     }
 
     /// Refuses to store a document under this key if its own `_id` is another.
+    #[doc(hidden)]
     pub fn check_same(&self, own: Option<&Self>) -> Result<()> {
         own.filter(|own| *own != self).map_or(Ok(()), |own| {
             Err(Error::invalid(format!(
@@ -175,6 +178,7 @@ impl Body {
     pub const MAX_BYTES: usize = 16 << 20;
 
     /// Checks and normalises a JSON object, and takes its `_id` out as the key if it has one.
+    #[doc(hidden)]
     pub fn split(json: Value) -> Result<(Option<Key>, Self)> {
         let Split { key, body } =
             Split::deserialize(json).map_err(|e| Error::invalid(e.to_string()))?;
@@ -182,22 +186,26 @@ impl Body {
     }
 
     /// The body of the document `key`. An `_id` in `json` must be that key.
+    #[doc(hidden)]
     pub fn for_key(key: &Key, json: Value) -> Result<Self> {
         let (own, body) = Self::split(json)?;
         key.check_same(own.as_ref()).map(|()| body)
     }
 
     /// The error for a document past [`Self::MAX_BYTES`].
+    #[doc(hidden)]
     pub fn too_large() -> Error {
         Error::invalid(format!("the document is over the limit of {} MiB", Self::MAX_BYTES >> 20))
     }
 
     /// A body from the compact text of an object that is already in normal form.
+    #[doc(hidden)]
     pub fn stored(text: String) -> Self {
         Self(Arc::new(Forms { text, parsed: OnceLock::new() }))
     }
 
     /// A copy that shares no parsed form, which takes several times the memory of the text.
+    #[doc(hidden)]
     pub fn unparsed(&self) -> Self {
         Self::stored(self.0.text.clone())
     }

@@ -37,6 +37,7 @@ impl IndexField {
         }
         let fault = match without_direction(text) {
             _ if text.contains(',') => "list each field by itself".to_owned(),
+            _ if is_call(text) => "an index is on fields, not on functions".to_owned(),
             Some(field) => format!("an index serves both directions, so write {field:?}"),
             None => return text.parse(),
         };
@@ -64,6 +65,12 @@ impl IndexField {
     pub fn is_array(&self) -> bool {
         matches!(self, Self::Elements(..))
     }
+}
+
+/// Whether it looks like `LOWER(name)`.
+fn is_call(text: &str) -> bool {
+    let function = text.strip_suffix(')').and_then(|text| text.split_once('('));
+    function.is_some_and(|(name, _)| name.chars().all(|c| c.is_ascii_alphabetic() || c == '_'))
 }
 
 /// The field in `total DESC`, `total: -1`, `-total` and their like.
@@ -199,6 +206,12 @@ impl fmt::Display for IndexSpec {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_function_is_refused_unless_it_is_quoted_as_part_of_the_name() {
+        assert!(IndexField::from_declaration("LOWER(name)").is_err());
+        assert_eq!(IndexField::from_declaration("`size (m)`"), "size (m)".parse());
+    }
 
     #[test]
     fn a_direction_is_refused_unless_it_is_quoted_as_part_of_the_name() {

@@ -48,7 +48,7 @@ impl CouchbaseBackend {
                 },
                 Ok(loaded) => loaded,
             };
-            stored = stored + loaded.stored;
+            stored += loaded.stored;
             attempts = Attempts::new();
             if loaded.refusal.is_some() {
                 return Ok(Loaded { stored, refusal: loaded.refusal });

@@ -178,8 +178,8 @@ impl Rest {
                     if waited < LAG && (failure.lacks_keyspace() || failure.lacks_index()) =>
                 {
                     tokio::time::sleep(pause).await;
-                    waited = waited + pause;
-                    pause = pause * 2;
+                    waited += pause;
+                    pause *= 2;
                 }
                 answer => return Ok(answer?.1.results),
             }

@@ -105,6 +105,15 @@ pub(crate) enum Readable {
     Public(lockstead::query::PublicView),
 }
 
+impl Readable {
+    pub(crate) fn service(&self) -> &lockstead::ServiceName {
+        match self {
+            Self::Own(service) => service.name(),
+            Self::Public(view) => view.service(),
+        }
+    }
+}
+
 impl FromRequestParts<App> for Readable {
     type Rejection = Problem;
 

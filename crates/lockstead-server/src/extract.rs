@@ -7,7 +7,7 @@ use axum::{
 };
 use futures_util::TryStreamExt;
 use lockstead_core::value;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
     app::App,
@@ -44,12 +44,16 @@ impl<T: DeserializeOwned> FromRequest<App> for Body<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, app: &App) -> ApiResult<Self> {
-        let Document(bytes) = Document::from_request(request, app).await?;
+        let (mut head, body) = request.into_parts();
+        let memory = Memory::from_request_parts(&mut head, app).await?;
+        let Document(bytes) = Document::from_request(Request::from_parts(head, body), app).await?;
+        // Its values are copied once more on their way to the store.
+        memory.hold(value::parsed_size(&bytes)).await?;
         parse(if bytes.is_empty() { b"{}" } else { &bytes }).map(Self)
     }
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
+pub(crate) fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> ApiResult<T> {
     // Editors on Windows put a byte-order mark in front of a file.
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     serde_json::from_slice(json)
@@ -97,8 +101,8 @@ impl FromRequest<App> for Document {
             Problem::new(StatusCode::REQUEST_TIMEOUT, "too-slow", "the body did not arrive in time")
         };
         let bytes = tokio::time::timeout(app.limits.client_timeout, read).await.map_err(late)??;
-        // It is parsed and copied once, and the store makes a few copies of its text.
-        memory.hold(2 * value::parsed_size(&bytes) + 4 * bytes.len()).await?;
+        // It is parsed once, and the store makes a few copies of its text.
+        memory.hold(value::parsed_size(&bytes) + 4 * bytes.len()).await?;
         Ok(Self(bytes))
     }
 }

@@ -200,8 +200,8 @@ impl Transaction<'_> {
         let mut count = 0;
         let mut bytes = 0;
         let is_enough = |document: &Document| {
-            count = count + 1;
-            bytes = bytes + document.body.as_str().len();
+            count += 1;
+            bytes += document.body.as_str().len();
             count >= BUILD_ROWS || bytes >= BUILD_BYTES
         };
         self.build(collection, name, is_enough)

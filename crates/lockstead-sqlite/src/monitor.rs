@@ -24,8 +24,9 @@ const INTERVAL: Duration = Duration::from_millis(50);
 const PAUSE: Duration = Duration::from_secs(2);
 const MAX_PAUSE: Duration = Duration::from_secs(10);
 
-/// How long the holders of a displaced store's locks get to stop, before a newcomer may grant anew.
-const HOLDERS_GRACE: Duration = Duration::from_secs(1);
+/// How long newcomers are kept from the path of a displaced store that this process has written to,
+/// unless it closes the store first. Its holders, some of them over HTTP, need up to a lease to stop.
+const HOLDERS_GRACE: Duration = Duration::from_secs(45);
 
 /// What the log's size asks of scans.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,8 +97,11 @@ impl Monitor {
             if pool.check().is_err() {
                 if pool.status.borrow().is_displaced {
                     pool.disconnect();
+                    let has_written = pool.has_written();
                     drop(pool);
-                    std::thread::sleep(HOLDERS_GRACE);
+                    if has_written {
+                        std::thread::sleep(HOLDERS_GRACE);
+                    }
                     weak.upgrade().inspect(|pool| pool.close());
                 }
                 return;

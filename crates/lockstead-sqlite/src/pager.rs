@@ -17,7 +17,7 @@ pub(crate) const BATCH_ROWS: usize = 256;
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
 
 /// One batch.
-pub(crate) struct Page {
+pub(crate) struct ScanBatch {
     pub documents: Vec<Document>,
     pub exact: bool,
     pub sorted: Sorted,
@@ -25,7 +25,7 @@ pub(crate) struct Page {
 }
 
 /// Where a reader waits for a batch. It gets `None` if the scan should begin again later.
-pub(crate) type PageRequest = oneshot::Sender<Result<Option<Page>>>;
+pub(crate) type PageRequest = oneshot::Sender<Result<Option<ScanBatch>>>;
 
 pub(crate) struct Pager {
     pool: Arc<Pool>,
@@ -154,10 +154,15 @@ impl Pager {
     }
 
     fn send(&mut self, documents: Vec<Document>, is_last: bool) {
-        self.answer(Ok(Some(Page { documents, exact: self.exact, sorted: self.sorted, is_last })));
+        self.answer(Ok(Some(ScanBatch {
+            documents,
+            exact: self.exact,
+            sorted: self.sorted,
+            is_last,
+        })));
     }
 
-    fn answer(&mut self, answer: Result<Option<Page>>) {
+    fn answer(&mut self, answer: Result<Option<ScanBatch>>) {
         if let Some(request) = self.request.take() {
             let _ = request.send(answer);
         }

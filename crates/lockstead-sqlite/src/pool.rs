@@ -4,7 +4,10 @@
 use std::{
     fs::File,
     ops::{Deref, DerefMut},
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -89,8 +92,9 @@ pub(crate) struct Pool {
     /// There is none until the store exists, nor once it is closed.
     anchor: Mutex<Option<Anchor>>,
     identity: OnceLock<Identity>,
-    /// Keeps newcomers from the path of a displaced store for a moment.
+    /// Keeps newcomers from the path of a displaced store for a while.
     registration: Mutex<Option<File>>,
+    has_written: AtomicBool,
     pub status: watch::Sender<Status>,
     pub file: StoreFile,
 }
@@ -103,6 +107,7 @@ impl Pool {
             anchor: Mutex::default(),
             identity: OnceLock::new(),
             registration: Mutex::default(),
+            has_written: AtomicBool::new(false),
             status: watch::Sender::default(),
             file,
         })
@@ -122,6 +127,7 @@ impl Pool {
         self: &Arc<Self>,
         write: impl FnOnce(&mut Pooled) -> SqlResult<T>,
     ) -> Result<T> {
+        self.has_written.store(true, Relaxed);
         self.attach(true)?;
         let value = self.lend(Purpose::Write, write)?;
         // What went into a file that has been deleted meanwhile must not be acknowledged.
@@ -269,6 +275,10 @@ impl Pool {
         } else {
             last.close();
         }
+    }
+
+    pub(crate) fn has_written(&self) -> bool {
+        self.has_written.load(Relaxed)
     }
 
     /// Closes the store for good. It blocks.

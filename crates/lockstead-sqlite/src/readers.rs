@@ -18,10 +18,10 @@ const QUEUE: usize = 256;
 /// How many scans may be open. Each keeps a thread until its reader is done.
 const SCANS: usize = 128;
 
-type Job = Box<dyn FnOnce(&Arc<Pool>) + Send>;
+type ReadJob = Box<dyn FnOnce(&Arc<Pool>) + Send>;
 
 pub(crate) struct Readers {
-    queue: async_channel::Sender<Job>,
+    queue: async_channel::Sender<ReadJob>,
     scans: Arc<Semaphore>,
     pub pool: Arc<Pool>,
 }
@@ -29,7 +29,7 @@ pub(crate) struct Readers {
 impl Readers {
     /// Blocks, briefly.
     pub(crate) fn start(pool: Arc<Pool>) -> Result<Self> {
-        let (queue, jobs) = async_channel::bounded::<Job>(QUEUE);
+        let (queue, jobs) = async_channel::bounded::<ReadJob>(QUEUE);
         for _ in 0..std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8))
         {
             let jobs = jobs.clone();
@@ -53,7 +53,7 @@ impl Readers {
         read: impl FnOnce(&Connection) -> SqlResult<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, result) = oneshot::channel();
-        let job: Job = Box::new(move |pool| drop(reply.send(pool.read(Purpose::Read, read))));
+        let job: ReadJob = Box::new(move |pool| drop(reply.send(pool.read(Purpose::Read, read))));
         self.queue.send(job).await.map_err(|_| Error::shut_down())?;
         result.await.map_err(|_| Error::shut_down())?
     }

@@ -17,7 +17,7 @@ use crate::{
     documents::document,
     error::SqlResult,
     monitor::LogLength,
-    pager::{BATCH_BYTES, BATCH_ROWS, Page, PageRequest, Pager},
+    pager::{BATCH_BYTES, BATCH_ROWS, PageRequest, Pager, ScanBatch},
     pool::Purpose,
     readers::Readers,
 };
@@ -87,7 +87,7 @@ fn at_snapshot<T: Default>(
 
 async fn stream_all(readers: &Readers, target: Arc<Target>) -> Result<ScanResult> {
     let mut may_wait = true;
-    let (Page { documents, exact, sorted, is_last }, requests) = loop {
+    let (ScanBatch { documents, exact, sorted, is_last }, requests) = loop {
         if let (Some(first), requests) = spawn(readers, Arc::clone(&target), may_wait).await? {
             break (first, requests);
         }
@@ -111,7 +111,7 @@ async fn spawn(
     readers: &Readers,
     target: Arc<Target>,
     may_wait: bool,
-) -> Result<(Option<Page>, mpsc::Sender<PageRequest>)> {
+) -> Result<(Option<ScanBatch>, mpsc::Sender<PageRequest>)> {
     let (request, first) = oneshot::channel();
     let (requests, inbox) = mpsc::channel(1);
     let pool = Arc::clone(&readers.pool);

@@ -24,7 +24,7 @@
 
 #![warn(missing_debug_implementations, unnameable_types)]
 
-// The modules are layers, whose order is in `tests/layers.rs`.
+// The modules are layers, whose order is in `tests/library/layers.rs`.
 mod context;
 mod documents;
 pub mod election;

@@ -84,9 +84,11 @@ impl<'a> Row<'a> {
         self.within_limit(|scope| order.iter().map(|term| scope.copy(&term.expr)).collect())
     }
 
-    fn within_limit<T>(self, clause: impl FnOnce(Scope<'_>) -> T) -> Result<T> {
+    fn within_limit<T>(self, clause: impl FnOnce(Bindings<'_>) -> T) -> Result<T> {
         let evaluate = |meter: &Meter| {
-            meter.clause(|| clause(Scope { key: self.key, body: self.body, variable: None, meter }))
+            meter.clause(|| {
+                clause(Bindings { key: self.key, body: self.body, variable: None, meter })
+            })
         };
         match self.meter {
             Some(meter) => evaluate(meter),
@@ -97,7 +99,7 @@ impl<'a> Row<'a> {
 
 /// What an expression can read.
 #[derive(Clone, Copy)]
-struct Scope<'a> {
+struct Bindings<'a> {
     key: &'a Value,
     body: &'a Value,
     variable: Option<&'a Variable<'a>>,
@@ -111,7 +113,7 @@ struct Variable<'a> {
     outer: Option<&'a Variable<'a>>,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> Bindings<'a> {
     fn spend_on(self, text: &str) -> Option<()> {
         self.meter.spend(1 + text.len() / BYTES_PER_STEP)
     }
@@ -184,7 +186,7 @@ impl<'a> Scope<'a> {
                 known(array.as_array().map(|items| {
                     let holds = |value| {
                         let bound = Variable { name: variable, value, outer: self.variable };
-                        Scope { variable: Some(&bound), ..self }.satisfies(condition)
+                        Bindings { variable: Some(&bound), ..self }.satisfies(condition)
                     };
                     match quantifier {
                         Quantifier::Any => items.iter().any(holds),

@@ -73,7 +73,7 @@ impl Throttle {
             return Err(oldest + WINDOW);
         }
         state.calls.push((now, false));
-        state.total = state.total + 1;
+        state.total += 1;
         state.latest = Some(now);
         if state.unreported.len() == MAX_UNREPORTED {
             state.unreported.pop_front();

@@ -257,7 +257,10 @@ mod tests {
             compiled("n = 9007199254740993").1,
             r#"{"$p1":9007199254740991.0,"$p2":9007199254740994.0}"#
         );
-        assert_eq!(compiled(r#"at > {"$date": "2020-01-01T00:00:00Z"}"#).0, "d.`at` >= {}");
+        assert_eq!(
+            compiled(r#"at > {"$date": "2020-01-01T00:00:00Z"}"#).0,
+            "((d.`at` >= $p1 AND d.`at` <= $p2) OR d.`at` >= {})"
+        );
         assert_eq!(compiled("a = 1 OR META().id > 5").0, "");
     }
 }

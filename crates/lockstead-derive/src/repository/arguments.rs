@@ -85,10 +85,9 @@ fn collect(expr: &mut Expr, scope: &mut Scope, uses: &mut Vec<Use>) -> lockstead
     let mut note = |subject: &Expr, operand: &Expr, role: TokenStream| {
         if let (Some(path), Expr::Parameter(name)) =
             (scope.path(unfolded(subject)), unfolded(operand))
+            && !path.is_empty()
         {
-            if !path.is_empty() {
-                uses.push(Use { parameter: name.clone(), path, role });
-            }
+            uses.push(Use { parameter: name.clone(), path, role });
         }
     };
     let is_element = |subject: &Expr| {

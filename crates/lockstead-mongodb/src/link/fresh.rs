@@ -19,14 +19,14 @@ use crate::{Target, convert, database_of, error, register};
 
 /// One call's evidence that its answer is not stale. A write that changes nothing needs it as much
 /// as a read does, since no majority confirms such a write.
-pub(crate) struct Freshness<'a> {
+pub(crate) struct FreshnessCheck<'a> {
     link: &'a Link,
     target: &'a Target,
     began: Duration,
     proof: Option<Proof>,
 }
 
-impl Freshness<'_> {
+impl FreshnessCheck<'_> {
     /// Makes sure that there is a proof for the next request.
     pub(crate) async fn prove(&mut self) -> Result<()> {
         if self.proof.is_none() {
@@ -74,9 +74,9 @@ impl Freshness<'_> {
 
 impl Link {
     /// Begins a call on `target`, with the proof that is at hand, if any.
-    pub(crate) fn freshness<'a>(&'a self, target: &'a Target) -> Freshness<'a> {
+    pub(crate) fn freshness<'a>(&'a self, target: &'a Target) -> FreshnessCheck<'a> {
         let began = now();
-        Freshness { link: self, target, began, proof: self.proof(began) }
+        FreshnessCheck { link: self, target, began, proof: self.proof(began) }
     }
 
     fn is_routed(&self) -> bool {

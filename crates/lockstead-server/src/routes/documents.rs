@@ -5,8 +5,9 @@ use axum::{
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use lockstead::{Collection, Error, ErrorKind, Key, Revision, Service, Value};
+use lockstead::{Collection, CollectionName, Error, ErrorKind, Key, Revision, Service};
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use utoipa::IntoParams;
 
 use super::{
@@ -107,12 +108,22 @@ pub(super) async fn get_document(
 ) -> ApiResult<Response> {
     let key = place.key(spelling)?;
     let Conditions { if_match, if_none_match } = Conditions::of(&headers)?;
-    let (found, is_own) = match reader {
-        Readable::Own(service) => {
-            (app.collection(&service, &place.collection).await?.get(key).await?, true)
+    let is_own = matches!(reader, Readable::Own(_));
+    let account = memory.account();
+    let name = (reader.service().clone(), place.collection.parse::<CollectionName>()?);
+    let read = async {
+        match reader {
+            Readable::Own(service) => app
+                .collection(&service, &place.collection)
+                .await?
+                .get(key)
+                .await
+                .map_err(Problem::from),
+            Readable::Public(view) => Ok(view.get(&place.collection, key).await?),
         }
-        Readable::Public(view) => (view.get(&place.collection, key).await?, false),
     };
+    let found = account.read_in_turn(&name, read).await?;
+    account.note_size(&name, found.as_ref().map_or(0, |found| found.body.as_str().len()));
     let document = found.ok_or_else(|| place.missing())?;
     let revision = is_own.then_some(document.revision);
     if if_match.is_some_and(|tags| !tags.include(revision)) {
@@ -139,12 +150,15 @@ pub(super) async fn put_document(
     Path(place): Path<Place>,
     Query(spelling): Query<Spelling>,
     headers: HeaderMap,
-    Document(body): Document,
+    memory: Memory,
+    Document(text): Document,
 ) -> ApiResult<Response> {
     let key = place.key(spelling)?;
     let Conditions { if_match, if_none_match } = Conditions::of(&headers)?;
-    let body = extract::parse::<Value>(&body)?;
+    // Only checked here, so that the store's parsed form is the only one.
+    let body = extract::parse::<&RawValue>(&text)?;
     let collection = place.fenced(&app, &service, &headers).await?;
+    memory.account().note_size((service.name(), collection.name()), text.len());
     let revision = match (if_none_match, if_match) {
         (None, None) => collection.upsert(key, body).await?,
         (None, Some(Tags::Any)) => {

@@ -137,7 +137,7 @@ pub(crate) fn entries(connection: &Connection, after: u64, through: u64) -> SqlR
             return Err(damaged(format_args!("the one at {position} breaks the chain")).into());
         }
         previous = entry.hash;
-        bytes = bytes + entry.footprint();
+        bytes += entry.footprint();
         entries.push(entry);
     }
     Ok(entries)

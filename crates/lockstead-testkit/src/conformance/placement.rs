@@ -13,6 +13,7 @@ use crate::{named_async, world::World};
 
 pub(super) const CASES: Cases = named_async![
     a_process_without_the_manifests_bucket_takes_no_lock_and_writes_nothing,
+    a_process_that_was_there_before_the_manifests_bucket_never_shares_a_lock,
     applying_and_pruning_leave_what_was_declared_for_all,
     a_manifest_withdraws_only_the_views_that_it_published,
 ];
@@ -34,6 +35,27 @@ async fn a_process_without_the_manifests_bucket_takes_no_lock_and_writes_nothing
         world.declaring("services.shop = { bucket = 'shop', collections.items = {} }").await;
     meant.service.apply(MINUTE, |_| {}).await.unwrap();
     world.until(stray.service.lock("l").try_acquire()).await.0.unwrap().release().await.unwrap();
+}
+
+async fn a_process_that_was_there_before_the_manifests_bucket_never_shares_a_lock(world: &World) {
+    let stray = world.client().await;
+    // Where a namespace is a bucket, a process looks only before its first use.
+    if stray.store.capabilities().needs_namespaces {
+        return a_process_without_the_manifests_bucket_takes_no_lock_and_writes_nothing(world)
+            .await;
+    }
+    let held = stray.service.lock("l").acquire().await.unwrap();
+    let mapped = world.declaring("services.shop.bucket = 'shop-prod'").await;
+    assert_fails(mapped.service.lock("l").try_acquire().await, Invalid, "holds a lock of `shop`");
+
+    held.release().await.unwrap();
+    let _guard = world.until(mapped.service.lock("l").try_acquire()).await.0.unwrap();
+    assert_fails(
+        stray.service.lock("l").try_acquire().await,
+        Invalid,
+        "other processes use `shop`",
+    );
+    assert_fails(stray.service.locks().await, Invalid, "other processes use `shop`");
 }
 
 fn public(name: &str) -> CollectionSpec {

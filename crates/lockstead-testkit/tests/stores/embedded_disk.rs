@@ -4,6 +4,7 @@ use std::{
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::Duration,
 };
 
@@ -84,16 +85,27 @@ async fn a_deleted_file_ends_every_guard_before_a_new_store_grants(path: &Path) 
     });
     let worker = tokio::spawn(worker.run());
     let attempt = attempts.recv().await.unwrap();
+    let events = service.workflows().events().await.unwrap();
 
     for suffix in ["", "-wal", "-shm"] {
         fs::remove_file(beside(path, suffix)).unwrap();
     }
-    let (second, _) = open(path).await;
-    let _granted = second.service("s").unwrap().lock("l").acquire().await.unwrap();
-    assert!(!guard.is_held() && attempt.remaining().is_zero());
-    assert_fails(worker.await.unwrap(), Closed, "store.db was deleted");
-    assert_fails(items.upsert("k", json!({})).await, Closed, "store.db was deleted");
-    assert_fails(items.get("k").await, Closed, "restart it");
+    let has_stopped = AtomicBool::new(false);
+    let newcomer = async {
+        let (second, _) = open(path).await;
+        let _granted = second.service("s").unwrap().lock("l").acquire().await.unwrap();
+        assert!(has_stopped.load(SeqCst), "the old process is still at work");
+    };
+    let old_process = async {
+        tokio::join!(guard.lost(), attempt.lost());
+        assert_fails(worker.await.unwrap(), Closed, "store.db was deleted");
+        assert_fails(items.upsert("k", json!({})).await, Closed, "store.db was deleted");
+        assert_fails(items.get("k").await, Closed, "restart it");
+        assert_fails(events.try_for_each(async |_| Ok(())).await, Closed, "store.db was deleted");
+        has_stopped.store(true, SeqCst);
+        let _ = store.shutdown().await;
+    };
+    tokio::join!(newcomer, old_process);
 }
 
 async fn a_deleted_log_loses_no_acknowledged_commit(path: &Path) {
@@ -103,9 +115,9 @@ async fn a_deleted_log_loses_no_acknowledged_commit(path: &Path) {
         fs::remove_file(beside(path, suffix)).unwrap();
         assert_fails(items.insert("refused", json!({})).await, Closed, suffix);
 
-        let (second, items) = open(path).await;
+        let ((second, items), closed) = tokio::join!(open(path), first.shutdown());
+        closed.unwrap();
         items.insert(format!("after {round}"), json!({})).await.unwrap();
-        first.shutdown().await.unwrap();
         assert_eq!(export(&items).await.len(), 2 * (round + 1));
         second.shutdown().await.unwrap();
     }
@@ -124,13 +136,20 @@ async fn a_file_that_is_moved_over_the_store_is_not_damaged(path: &Path) {
         items.upsert("old", json!({})).await.unwrap();
         fs::write(&restored, &whole).unwrap();
         fs::rename(&restored, path).unwrap();
-        if is_opened_meanwhile {
-            let (newcomer, items) = open(path).await;
-            assert_eq!(export(&items).await.len(), 50);
-            newcomer.shutdown().await.unwrap();
-            assert_fails(store.journal().unwrap().check_open().await, Closed, "was replaced");
-        }
-        store.shutdown().await.unwrap();
+        let newcomer = async {
+            if is_opened_meanwhile {
+                let (newcomer, items) = open(path).await;
+                assert_eq!(export(&items).await.len(), 50);
+                newcomer.shutdown().await.unwrap();
+            }
+        };
+        let old_process = async {
+            if is_opened_meanwhile {
+                assert_fails(store.journal().unwrap().check_open().await, Closed, "was replaced");
+            }
+            store.shutdown().await.unwrap();
+        };
+        tokio::join!(newcomer, old_process);
         assert!(fs::read(path).unwrap() == whole && !beside(path, "-wal").exists());
     }
 }

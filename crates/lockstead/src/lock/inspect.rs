@@ -7,7 +7,7 @@ use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{
     Lock, LockTable, Mode,
-    record::{Entry, LockRecord, topic},
+    record::{LockEntry, LockRecord, topic},
     sweep::PAGE,
 };
 use crate::{
@@ -51,7 +51,7 @@ pub struct Participant {
     pub looks_dead: bool,
 }
 
-fn describe(entry: &Entry, wall: Duration) -> Participant {
+fn describe(entry: &LockEntry, wall: Duration) -> Participant {
     Participant {
         identity: entry.label.clone().unwrap_or_else(|| format!("{:014x}", entry.ticket)),
         host: entry.host.clone(),
@@ -102,7 +102,7 @@ impl Lock {
     pub async fn revoke(&self, token: Option<u64>) -> Result<Vec<Participant>> {
         self.id.check()?;
         let context = &self.table.context;
-        let mut targets: Vec<Entry> = Vec::new();
+        let mut targets: Vec<LockEntry> = Vec::new();
         let mut fences = Vec::new();
         let revoke = |record: Option<LockRecord>| {
             let mut record = record.unwrap_or_default();
@@ -145,8 +145,8 @@ impl Lock {
 }
 
 /// The holder with a token, or every holder.
-fn holders_with(record: &LockRecord, token: Option<u64>) -> Vec<Entry> {
-    let is_meant = |entry: &&Entry| match token {
+fn holders_with(record: &LockRecord, token: Option<u64>) -> Vec<LockEntry> {
+    let is_meant = |entry: &&LockEntry| match token {
         Some(_) => entry.token_or_reserved() == token,
         // A waiter with a fence has been relayed the lock, and the record has yet to say so.
         None => entry.token.is_some() || entry.fence.is_some(),

@@ -25,7 +25,7 @@ pub enum Mode {
 
 impl Mode {
     /// Whether a newcomer in this mode can hold the lock beside `others`.
-    pub(super) fn fits_beside<'a>(self, others: impl IntoIterator<Item = &'a Entry>) -> bool {
+    pub(super) fn fits_beside<'a>(self, others: impl IntoIterator<Item = &'a LockEntry>) -> bool {
         let room = match self {
             Self::Exclusive => 0,
             Self::Shared => usize::MAX,
@@ -54,12 +54,12 @@ pub(crate) struct LockRecord {
     /// a new record; nothing is granted before that.
     pub last_token: Option<u64>,
     /// In order of arrival, and so holders first.
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<LockEntry>,
 }
 
 /// One holder or waiter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct LockEntry {
     pub ticket: u64,
     /// The process's connection to the store, and the topic that it watches.
     pub client: u64,
@@ -101,7 +101,7 @@ pub(super) fn topic(client: u64) -> String {
     format!("client/{client:x}")
 }
 
-impl Entry {
+impl LockEntry {
     pub(super) fn lease(&self) -> Duration {
         Duration::from_millis(self.lease_ms)
     }
@@ -122,7 +122,7 @@ impl LockRecord {
         record.map_or_else(|| Ok(Self::default()), decode)
     }
 
-    pub(super) fn holders(&self) -> impl Iterator<Item = &Entry> {
+    pub(super) fn holders(&self) -> impl Iterator<Item = &LockEntry> {
         self.entries.iter().take_while(|entry| entry.token.is_some())
     }
 
@@ -146,8 +146,8 @@ impl LockRecord {
     /// Sets tokens aside for the waiters that directly follow the holder, while all are exclusive
     /// and `is_own`. Nobody else can be granted before they have gone, so their process can pass
     /// the lock down the line without a write for each.
-    pub(super) fn reserve(&mut self, is_own: impl Fn(&Entry) -> bool, wall: Duration) {
-        let is_in_line = |entry: &&mut Entry| entry.mode == Mode::Exclusive && is_own(entry);
+    pub(super) fn reserve(&mut self, is_own: impl Fn(&LockEntry) -> bool, wall: Duration) {
+        let is_in_line = |entry: &&mut LockEntry| entry.mode == Mode::Exclusive && is_own(entry);
         for entry in self.entries.iter_mut().take_while(is_in_line) {
             if entry.token_or_reserved().is_none() {
                 entry.reserved = self.last_token.map(|last| token_after(last, wall));
@@ -159,7 +159,8 @@ impl LockRecord {
 
 impl GrantRecord for LockRecord {
     fn fence_of(&mut self, token: u64) -> Option<&mut Option<u64>> {
-        let is_it = |entry: &&mut Entry| entry.token_or_reserved() == Some(token) && !entry.revoked;
+        let is_it =
+            |entry: &&mut LockEntry| entry.token_or_reserved() == Some(token) && !entry.revoked;
         self.entries.iter_mut().find(is_it).map(|holder| &mut holder.fence)
     }
 
@@ -187,7 +188,7 @@ mod tests {
     fn queue(modes: &[Mode], last_token: Option<u64>) -> LockRecord {
         let entry = |mode| {
             let json = r#"{"ticket":1,"client":1,"host":"h","pid":1,"lease_ms":1,"beat":0,"renewed":0,"since":0}"#;
-            Entry { mode, ..serde_json::from_str(json).unwrap() }
+            LockEntry { mode, ..serde_json::from_str(json).unwrap() }
         };
         LockRecord {
             last_token,

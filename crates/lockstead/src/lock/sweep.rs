@@ -46,26 +46,27 @@ struct Floor {
 
 /// The two halves of a sweep.
 #[derive(Clone, Copy, PartialEq)]
-enum Job {
+enum SweepPhase {
     DeleteIdle,
     Reap,
 }
 
 impl Floor {
-    fn last_done(&mut self, job: Job) -> &mut u64 {
-        match job {
-            Job::DeleteIdle => &mut self.swept,
-            Job::Reap => &mut self.reaped,
+    fn last_done(&mut self, phase: SweepPhase) -> &mut u64 {
+        match phase {
+            SweepPhase::DeleteIdle => &mut self.swept,
+            SweepPhase::Reap => &mut self.reaped,
         }
     }
 }
 
 /// Reaping takes a whole lease, so it is left to processes that have already lived for a while.
 pub(super) async fn keep_swept(table: Weak<LockTable>) {
-    for (job, pause) in [(Job::DeleteIdle, IDLE), (Job::Reap, INTERVAL - IDLE)].into_iter().cycle()
+    for (phase, pause) in
+        [(SweepPhase::DeleteIdle, IDLE), (SweepPhase::Reap, INTERVAL - IDLE)].into_iter().cycle()
     {
         let Some(table) = table.upgrade() else { return };
-        if let Err(error) = table.sweep_if_due(job).await {
+        if let Err(error) = table.sweep_if_due(phase).await {
             tracing::debug!(%error, "a sweep of idle locks failed");
         }
         let timer = table.context.timer.clone();
@@ -81,18 +82,19 @@ impl LockTable {
         self.delete_idle(Duration::ZERO).await
     }
 
-    async fn sweep_if_due(self: &Arc<Self>, job: Job) -> Result<()> {
-        let _sweeping = if job == Job::Reap { None } else { Some(self.sweeping.lock().await) };
+    async fn sweep_if_due(self: &Arc<Self>, phase: SweepPhase) -> Result<()> {
+        let _sweeping =
+            if phase == SweepPhase::Reap { None } else { Some(self.sweeping.lock().await) };
         let floor: Option<Floor> = self.context.records().get(FLOOR_KEY, Freshness::Peek).await?;
         let wall = millis(self.context.timer.wall());
-        if floor.unwrap_or_default().last_done(job).abs_diff(wall) < millis(INTERVAL) {
+        if floor.unwrap_or_default().last_done(phase).abs_diff(wall) < millis(INTERVAL) {
             return Ok(());
         }
-        match job {
-            Job::DeleteIdle => _ = self.delete_idle(IDLE).await?,
-            Job::Reap => self.reap().await?,
+        match phase {
+            SweepPhase::DeleteIdle => _ = self.delete_idle(IDLE).await?,
+            SweepPhase::Reap => self.reap().await?,
         }
-        self.update_floor(|floor| *floor.last_done(job) = wall).await
+        self.update_floor(|floor| *floor.last_done(phase) = wall).await
     }
 
     /// Whether any lock has been used in this namespace.

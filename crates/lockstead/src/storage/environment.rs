@@ -66,7 +66,7 @@ fn list_key(environment: &Environment) -> String {
 
 /// What a process says about its use of an environment.
 #[derive(Clone, Copy, PartialEq)]
-enum Message {
+enum Presence {
     /// It has the environment open.
     Open,
     /// It has the environment open, and has stored something there.
@@ -101,7 +101,7 @@ impl EnvironmentHeartbeat {
     /// A write that is under way is finished, or it could land after the goodbye.
     async fn beat(self: Arc<Self>) {
         loop {
-            self.send(Message::Open).await;
+            self.send(Presence::Open).await;
             let pause = self.context.timer.sleep(HEARTBEAT);
             if self.context.closed.run_until_cancelled(pause).await.is_none() {
                 return;
@@ -111,31 +111,31 @@ impl EnvironmentHeartbeat {
 
     /// Lists the environment, now that something is stored in it.
     pub(super) async fn register(&self) {
-        self.send(Message::Stored).await;
+        self.send(Presence::Stored).await;
     }
 
     pub(super) async fn leave(&self) {
-        self.send(Message::Goodbye).await;
+        self.send(Presence::Goodbye).await;
     }
 
-    async fn send(&self, message: Message) {
+    async fn send(&self, presence: Presence) {
         let mut has_left = self.has_left.lock().await;
         if !*has_left {
-            *has_left = message == Message::Goodbye;
-            if let Err(error) = self.record(message).await {
+            *has_left = presence == Presence::Goodbye;
+            if let Err(error) = self.record(presence).await {
                 tracing::debug!(%error, "an environment's use was not recorded");
             }
         }
     }
 
     /// A process that has only read creates no record, but keeps up one that exists.
-    async fn record(&self, message: Message) -> Result<()> {
+    async fn record(&self, presence: Presence) -> Result<()> {
         let records = self.context.records();
-        if message != Message::Stored {
+        if presence != Presence::Stored {
             let mut exists = false;
             let keep_up = |record: Option<Use>| {
                 exists = record.is_some();
-                Ok(record.map_or(Edit::Keep, |record| self.edit(record, message)))
+                Ok(record.map_or(Edit::Keep, |record| self.edit(record, presence)))
             };
             records.update(USE_KEY, Freshness::Latest, keep_up).await?;
             if exists || !self.locks.upgrade().is_some_and(|locks| locks.has_been_used()) {
@@ -155,17 +155,17 @@ impl EnvironmentHeartbeat {
             Err(error) if error.kind() == ErrorKind::Denied => {}
             listed => drop(listed?),
         }
-        let create = |record: Option<Use>| Ok(self.edit(record.unwrap_or_default(), message));
+        let create = |record: Option<Use>| Ok(self.edit(record.unwrap_or_default(), presence));
         records.update(USE_KEY, Freshness::Latest, create).await
     }
 
-    fn edit(&self, mut record: Use, message: Message) -> Edit<Use> {
+    fn edit(&self, mut record: Use, presence: Presence) -> Edit<Use> {
         let wall = millis(self.context.timer.wall());
         record.last = wall.max(record.last);
         record
             .processes
             .retain(|id, seen| *id != self.id && seen.abs_diff(wall) < millis(PRESENT_FOR));
-        if message != Message::Goodbye {
+        if presence != Presence::Goodbye {
             record.processes.insert(self.id, wall);
         }
         Edit::Put(record)

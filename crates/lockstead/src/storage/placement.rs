@@ -3,9 +3,15 @@
 //! A manifest may put a service in another database or cluster. A process without that manifest would
 //! use the database of the service's own name, and hold the same locks as the others at the same time.
 //! So a process that places a service elsewhere leaves a note, and one that names no place looks for
-//! such a note before its first write.
+//! such a note before it writes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use lockstead_core::{Environment, Error, ErrorKind, Namespace, Result, ServiceName};
@@ -14,13 +20,16 @@ use tokio::sync::OnceCell;
 
 use super::{Cluster, ledger::LEDGER_KEY, manifest::ServiceSpec};
 use crate::{
-    context::{Connection, Edit, Format, Freshness, WriteGate},
-    lock::FLOOR_KEY,
+    context::{Connection, Context, Edit, Format, Freshness, Timer, WriteGate, millis},
+    lock::{FLOOR_KEY, LockSettings, LockTable},
 };
 
 /// How long a service on another cluster waits for the store that was opened, which it needs for
 /// nothing else.
 const HOME_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long a process that names no place relies on having found no note.
+const RECHECK: Duration = Duration::from_secs(1);
 
 /// Where a manifest puts a service.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,8 +47,13 @@ pub(crate) struct Placement {
     declared: Option<Note>,
     /// The store that was opened, which is all that a process without the manifest can see.
     home: Connection,
-    checked: OnceCell<()>,
-    confirmed: OnceCell<()>,
+    timer: Timer,
+    locks: LockSettings,
+    /// Until when the last check holds, in milliseconds on the timer.
+    checked_until: AtomicU64,
+    /// Held during a check, so that simultaneous writers share one.
+    checking: tokio::sync::Mutex<()>,
+    announced: OnceCell<()>,
 }
 
 impl Placement {
@@ -62,23 +76,32 @@ impl Placement {
             namespace: Namespace { service: database.clone(), environment: environment.clone() },
             declared,
             home: home.backend.at_most(timeout),
-            checked: OnceCell::new(),
-            confirmed: OnceCell::new(),
+            timer: home.timer.clone(),
+            locks: home.locks.clone(),
+            checked_until: AtomicU64::new(0),
+            checking: tokio::sync::Mutex::default(),
+            announced: OnceCell::new(),
         })
     }
 
     /// Fails if this process names no place for the service, and others put it elsewhere.
     pub(crate) async fn check(&self) -> Result<()> {
-        let check = async || {
-            if self.explicit().is_some() {
-                return Ok(());
-            }
-            match unless_denied(self.find_note().await)?.flatten() {
-                Some(note) => Err(self.refusal(&note)),
-                None => Ok(()),
-            }
-        };
-        self.checked.get_or_try_init(check).await.copied()
+        let _checking = self.checking.lock().await;
+        if self.explicit().is_some() || self.is_checked() {
+            return Ok(());
+        }
+        // Without a shared namespace a search is costly, and is made once.
+        let holds_for = if self.has_shared_namespace().await? { RECHECK } else { Duration::MAX };
+        let until = self.timer.after(holds_for);
+        if let Some(note) = unless_denied(self.find_note().await)?.flatten() {
+            return Err(self.refusal(&note));
+        }
+        self.checked_until.store(millis(until), Relaxed);
+        Ok(())
+    }
+
+    fn is_checked(&self) -> bool {
+        millis(self.timer.now()) < self.checked_until.load(Relaxed)
     }
 
     /// Makes the note say what the manifest does. Naming the service's own database removes it.
@@ -128,10 +151,42 @@ impl Placement {
             false => return Ok(()),
         };
         let key = self.key(&self.namespace.environment);
-        let edit = |earlier: Option<Note>| {
-            Ok(if earlier.as_ref() == Some(note) { Edit::Keep } else { Edit::Put(note.clone()) })
-        };
-        self.home.records(&namespace).update(&key, Freshness::Latest, edit).await
+        let records = self.home.records(&namespace);
+        if records.get(&key, Freshness::Latest).await?.as_ref() == Some(note) {
+            return Ok(());
+        }
+        // Before the note, which would stop those processes although this manifest may be the mistake.
+        let was_used = self.refuse_if_locked_at_home().await?;
+        records.update(&key, Freshness::Latest, |_| Ok(Edit::Put(note.clone()))).await?;
+        if was_used {
+            // A process that is running there goes by its last check until then.
+            self.timer.sleep(RECHECK).await;
+            self.refuse_if_locked_at_home().await?;
+        }
+        Ok(())
+    }
+
+    /// Fails if a lock is held in the database of the service's own name. Says whether one ever was.
+    async fn refuse_if_locked_at_home(&self) -> Result<bool> {
+        let name = &self.name;
+        let namespace = Namespace { service: name.clone(), ..self.namespace.clone() };
+        let context = Context::new(self.home.clone(), namespace, self.timer.clone());
+        let table = LockTable::new(&context, &self.locks);
+        if !self.has_shared_namespace().await?
+            || unless_denied(table.has_any_record().await)? != Some(true)
+        {
+            return Ok(false);
+        }
+        let locks = table.list().await?;
+        // Every process of the store may take the turn to manage storage there.
+        let mut holders =
+            locks.iter().filter(|lock| lock.kind != "turn").flat_map(|lock| &lock.holders);
+        let Some(holder) = holders.find(|holder| !holder.looks_dead) else { return Ok(true) };
+        Err(Error::invalid(format!(
+            "process {} on {} holds a lock of `{name}` in the database of that name, and this manifest puts the service elsewhere; \
+            stop the processes that lack its `bucket` or `cluster` first",
+            holder.pid, holder.host
+        )))
     }
 
     async fn find_note(&self) -> Result<Option<Note>> {
@@ -170,20 +225,25 @@ impl Placement {
 
 impl WriteGate for Placement {
     fn has_passed(&self) -> bool {
-        self.confirmed.initialized()
+        if self.explicit().is_some() { self.announced.initialized() } else { self.is_checked() }
     }
 
-    /// [Checks](Self::check), and leaves a note if the service is elsewhere.
+    /// [Checks](Self::check), or leaves a note if the service is elsewhere.
     fn pass(&self) -> BoxFuture<'_, Result<()>> {
-        let confirm = || async {
-            self.check().await?;
-            let Some(note) = self.explicit().filter(|_| self.is_elsewhere()) else { return Ok(()) };
+        let Some(note) = self.explicit() else { return self.check().boxed() };
+        let announce = move || async move {
+            if !self.is_elsewhere() {
+                return Ok(());
+            }
             match unless_denied(self.leave_note(note).await) {
-                Err(error) if note.cluster.is_none() => Err(error),
+                // A service on another cluster must not depend on this one.
+                Err(error) if note.cluster.is_none() || error.kind() == ErrorKind::Invalid => {
+                    Err(error)
+                }
                 _ => Ok(()),
             }
         };
-        self.confirmed.get_or_try_init(confirm).map(|confirmed| confirmed.copied()).boxed()
+        self.announced.get_or_try_init(announce).map(|announced| announced.copied()).boxed()
     }
 }
 

@@ -31,12 +31,12 @@ type Input = Box<dyn Read>;
 
 /// Where a document is in its file.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum FilePosition {
     Line(u64),
     Number(u64),
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for FilePosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(line) => write!(f, "line {line}"),
@@ -46,13 +46,13 @@ impl fmt::Display for Place {
 }
 
 /// The documents of a file.
-pub(super) enum Source {
+pub(super) enum ImportFile {
     Json(JsonReader<Input>),
     Bson { input: io::BufReader<Input>, count: u64 },
 }
 
 #[derive(Debug, PartialEq)]
-enum Format {
+enum FileFormat {
     Json,
     Bson,
     Gzip,
@@ -63,29 +63,33 @@ pub(super) fn unreadable(error: io::Error) -> Error {
     Error::invalid(format!("cannot read the input: {error}"))
 }
 
-impl Source {
+impl ImportFile {
     pub(super) fn open(input: impl Read + 'static) -> Result<Self> {
         let (mut format, mut input) = recognise(Box::new(input))?;
-        if format == Format::Gzip {
+        if format == FileFormat::Gzip {
             (format, input) = recognise(Box::new(MultiGzDecoder::new(input)))?;
         }
         let name = match format {
-            Format::Json => return Ok(Self::Json(JsonReader::new(Box::new(decoded(input))))),
-            Format::Bson => return Ok(Self::Bson { input: io::BufReader::new(input), count: 0 }),
-            Format::Gzip => "gzip inside gzip".to_owned(),
-            Format::Other(name) => name,
+            FileFormat::Json => return Ok(Self::Json(JsonReader::new(Box::new(decoded(input))))),
+            FileFormat::Bson => {
+                return Ok(Self::Bson { input: io::BufReader::new(input), count: 0 });
+            }
+            FileFormat::Gzip => "gzip inside gzip".to_owned(),
+            FileFormat::Other(name) => name,
         };
         Err(Error::invalid(format!(
             "an import takes JSON or BSON, plain or in gzip, and this is {name}"
         )))
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<(Place, Split)>> {
+    pub(super) fn next(&mut self) -> Result<Option<(FilePosition, Split)>> {
         match self {
-            Self::Json(reader) => Ok(reader.next()?.map(|(line, next)| (Place::Line(line), next))),
+            Self::Json(reader) => {
+                Ok(reader.next()?.map(|(line, next)| (FilePosition::Line(line), next)))
+            }
             Self::Bson { input, count } => {
                 *count += 1;
-                let place = Place::Number(*count);
+                let place = FilePosition::Number(*count);
                 let next = dump::next(input).map_err(|error| error.context(place))?;
                 Ok(next.map(|next| (place, next)))
             }
@@ -94,7 +98,7 @@ impl Source {
 }
 
 /// The format of an input, and the whole input again.
-fn recognise(mut input: Input) -> Result<(Format, Input)> {
+fn recognise(mut input: Input) -> Result<(FileFormat, Input)> {
     let mut start = Vec::new();
     let mut read_to = |start: &mut Vec<u8>, length: usize| {
         let lacking = length.saturating_sub(start.len()) as u64;
@@ -108,19 +112,19 @@ fn recognise(mut input: Input) -> Result<(Format, Input)> {
     Ok((format_of(&start), Box::new(Cursor::new(start).chain(input))))
 }
 
-fn format_of(start: &[u8]) -> Format {
+fn format_of(start: &[u8]) -> FileFormat {
     if dump::starts_with_document(start) {
-        return Format::Bson;
+        return FileFormat::Bson;
     }
     if start.starts_with(GZIP) {
-        return Format::Gzip;
+        return FileFormat::Gzip;
     }
     let sample = &start[..start.len().min(SAMPLE_BYTES)];
     let mut text = Vec::new();
     let _ = decoded(sample).read_to_end(&mut text);
     let is_text = !text.contains(&0);
     if is_text && matches!(text.trim_ascii_start().first(), None | Some(b'{' | b'[')) {
-        return Format::Json;
+        return FileFormat::Json;
     }
     let listed = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic));
     let name = match (listed, infer::get(sample)) {
@@ -135,25 +139,25 @@ fn format_of(start: &[u8]) -> Format {
             "UTF-16 without a byte-order mark; save it as UTF-8".to_owned()
         }
         // Its reader says where it is broken.
-        _ if dump::declared_length(start).is_some() => return Format::Bson,
+        _ if dump::declared_length(start).is_some() => return FileFormat::Bson,
         _ => "binary data of an unknown kind".to_owned(),
     };
-    Format::Other(name)
+    FileFormat::Other(name)
 }
 
 /// Text that looks like nothing else goes to the JSON reader, which says where it is wrong.
-fn text_format(text: &str) -> Format {
+fn text_format(text: &str) -> FileFormat {
     let line = text.trim_start().lines().next().unwrap_or_default();
     let name = match line {
-        _ if line.contains('{') => return Format::Json,
+        _ if line.contains('{') => return FileFormat::Json,
         _ if line.starts_with('<') => "XML",
         _ if line.starts_with("---") || line.starts_with("- ") => "YAML",
         _ if line.contains('\t') => "TSV",
         _ if line.contains([',', ';']) => "CSV",
         _ if line.contains(": ") => "YAML",
-        _ => return Format::Json,
+        _ => return FileFormat::Json,
     };
-    Format::Other(name.to_owned())
+    FileFormat::Other(name.to_owned())
 }
 
 #[cfg(test)]
@@ -166,7 +170,7 @@ mod tests {
     use super::*;
 
     fn read(file: Vec<u8>) -> Result<Vec<String>> {
-        let mut source = Source::open(Cursor::new(file))?;
+        let mut source = ImportFile::open(Cursor::new(file))?;
         let bodies = std::iter::from_fn(|| source.next().transpose());
         bodies.map(|next| Ok(next?.1.body.as_str().to_owned())).collect()
     }
@@ -192,7 +196,7 @@ mod tests {
     fn bson_is_recognised_whatever_its_length_looks_like() {
         for length in [usize::from(b'{'), 0xfeff, 0x08_8b1f] {
             let file = doc! { "a": "x".repeat(length - 13) }.to_vec().unwrap();
-            assert_eq!((file.len(), format_of(&file)), (length, Format::Bson));
+            assert_eq!((file.len(), format_of(&file)), (length, FileFormat::Bson));
         }
     }
 

@@ -9,7 +9,7 @@ use lockstead_core::{
 };
 use tokio::sync::mpsc;
 
-use super::format::{Place, Source};
+use super::format::{FilePosition, ImportFile};
 use crate::{documents::Collection, storage::CollectionSpec};
 
 const BATCH_DOCUMENTS: usize = 10_000;
@@ -98,13 +98,13 @@ impl From<ImportFailure> for Error {
 }
 
 struct Parsed {
-    place: Place,
+    place: FilePosition,
     key: Key,
     body: Body,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum Disposition {
     Store,
     Unchanged,
     Skip,
@@ -162,7 +162,7 @@ fn parse(
     key_field: Option<&FieldPath>,
     batches: &mpsc::Sender<Result<Option<Vec<Parsed>>>>,
 ) {
-    let mut reader = match Source::open(input) {
+    let mut reader = match ImportFile::open(input) {
         Ok(reader) => reader,
         Err(error) => return drop(batches.blocking_send(Err(error))),
     };
@@ -235,10 +235,10 @@ impl Importer<'_> {
         {
             return self.replace_one_by_one(batch).await;
         }
-        let mut fates = vec![Fate::Store; batch.len()];
+        let mut dispositions = vec![Disposition::Store; batch.len()];
         let mut stuck = 0;
         while let Some(first) = batch.first() {
-            let (done, refusal) = self.load(batch, &fates).await?;
+            let (done, refusal) = self.load(batch, &dispositions).await?;
             let place = batch.get(done).unwrap_or(first).place;
             batch = &batch[done..];
             // A key can be taken and freed again between a look and a write, but not for ever.
@@ -249,18 +249,24 @@ impl Importer<'_> {
                 }
                 _ if batch.is_empty() => {}
                 // The store only paused, so the remaining fates stand.
-                None if done < fates.len() => drop(fates.drain(..done)),
-                _ => fates = self.fates(batch).await?,
+                None if done < dispositions.len() => drop(dispositions.drain(..done)),
+                _ => dispositions = self.dispositions(batch).await?,
             }
         }
         Ok(())
     }
 
     /// Carries out the fates of a batch's first documents, and returns how many are dealt with.
-    async fn load(&mut self, batch: &[Parsed], fates: &[Fate]) -> Result<(usize, Option<Error>)> {
+    async fn load(
+        &mut self,
+        batch: &[Parsed],
+        dispositions: &[Disposition],
+    ) -> Result<(usize, Option<Error>)> {
         let storage = &self.collection.storage;
         let source = &self.collection.spec().source;
-        let new: Vec<_> = (0..fates.len()).filter(|place| fates[*place] == Fate::Store).collect();
+        let new: Vec<_> = (0..dispositions.len())
+            .filter(|place| dispositions[*place] == Disposition::Store)
+            .collect();
         let documents: Vec<_> = new
             .iter()
             .map(|place| (batch[*place].key.clone(), batch[*place].body.clone()))
@@ -275,30 +281,30 @@ impl Importer<'_> {
             .write(|b| b.load(storage.namespace(), source, documents, on_existing))
             .await;
         let Loaded { stored, refusal } =
-            loaded.inspect_err(|_| self.in_doubt = fates.len() as u64)?;
-        let done = new.get(stored).copied().unwrap_or(fates.len());
-        for fate in &fates[..done] {
-            *match fate {
-                Fate::Store => &mut self.imported.stored,
-                Fate::Unchanged => &mut self.imported.unchanged,
-                Fate::Skip => &mut self.imported.skipped,
+            loaded.inspect_err(|_| self.in_doubt = dispositions.len() as u64)?;
+        let done = new.get(stored).copied().unwrap_or(dispositions.len());
+        for disposition in &dispositions[..done] {
+            *match disposition {
+                Disposition::Store => &mut self.imported.stored,
+                Disposition::Unchanged => &mut self.imported.unchanged,
+                Disposition::Skip => &mut self.imported.skipped,
             } += 1;
         }
         Ok((done, refusal))
     }
 
     /// What to do with each document, up to the first that must stop the import.
-    async fn fates(&self, batch: &[Parsed]) -> Result<Vec<Fate>> {
+    async fn dispositions(&self, batch: &[Parsed]) -> Result<Vec<Disposition>> {
         let digest = |body: &Body| blake3::hash(body.as_str().as_bytes());
         let keys = batch.iter().map(|document| &document.key);
         let mut taken = self.collection.digests(keys, |found| digest(&found.body)).await?;
-        let mut fates = Vec::new();
+        let mut dispositions = Vec::new();
         for Parsed { place, key, body } in batch {
-            fates.push(match taken.get(key) {
-                None => Fate::Store,
-                Some(stored) if *stored == digest(body) => Fate::Unchanged,
-                Some(_) if self.on_conflict == OnConflict::Skip => Fate::Skip,
-                Some(_) if fates.is_empty() => {
+            dispositions.push(match taken.get(key) {
+                None => Disposition::Store,
+                Some(stored) if *stored == digest(body) => Disposition::Unchanged,
+                Some(_) if self.on_conflict == OnConflict::Skip => Disposition::Skip,
+                Some(_) if dispositions.is_empty() => {
                     let fault =
                         "is taken by a different document, in the store or earlier in the file";
                     let error =
@@ -309,7 +315,7 @@ impl Importer<'_> {
             });
             taken.entry(key.clone()).or_insert_with(|| digest(body));
         }
-        Ok(fates)
+        Ok(dispositions)
     }
 
     /// The way that waits for document locks and spares other types' documents.

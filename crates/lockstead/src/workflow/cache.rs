@@ -41,12 +41,12 @@ pub(super) enum RunReply {
     Claimed(UnstartedClaim),
 }
 
-pub(super) struct Pending {
+pub(super) struct QueuedRequest {
     pub request: RunRequest,
     pub reply: Option<oneshot::Sender<Result<RunReply>>>,
 }
 
-impl Pending {
+impl QueuedRequest {
     /// The type that it asks for, if it is a claim.
     pub(super) fn claimed_type(&self) -> Option<&TaskType> {
         if let RunRequest::Claim(wanted) = &self.request { Some(&wanted.kind) } else { None }
@@ -59,7 +59,7 @@ pub(super) struct CachedRun {
     pub view: Option<CachedState>,
     pub plan: Option<Arc<RunPlan>>,
     /// Each has a caller waiting, but for at most one `Tick` and the claims being given back.
-    pub queue: Vec<Pending>,
+    pub queue: Vec<QueuedRequest>,
     pub is_driven: bool,
     /// It cannot be worked on, and offers nothing until the next scan.
     pub is_dormant: bool,
@@ -208,7 +208,7 @@ impl RunCache {
             return false;
         };
         let mut claimed_type: Vec<_> =
-            cached.queue.iter().filter_map(Pending::claimed_type).collect();
+            cached.queue.iter().filter_map(QueuedRequest::claimed_type).collect();
         for (place, slot) in view.live.tasks.iter().enumerate() {
             if let Stage::Ready { kind, priority, due } = &slot.stage {
                 if let Some(claim) =

@@ -11,7 +11,7 @@ use lockstead_core::{
 
 use super::{
     RunState,
-    cache::{CachedState, Pending, RunReply},
+    cache::{CachedState, QueuedRequest, RunReply},
     claim::UnstartedClaim,
     engine::Engine,
     records::{RunPlan, RunRecord, Stage, SubRun, TOPIC, run_key},
@@ -62,7 +62,7 @@ struct Driver {
 }
 
 impl Driver {
-    fn next_batch(&self) -> Option<Vec<Pending>> {
+    fn next_batch(&self) -> Option<Vec<QueuedRequest>> {
         let mut cache = self.engine.cache();
         let cached = cache.run(self.live);
         let mut batch = std::mem::take(&mut cached.queue);
@@ -80,7 +80,7 @@ impl Driver {
         (!batch.is_empty()).then_some(batch)
     }
 
-    async fn serve(&self, batch: Vec<Pending>) {
+    async fn serve(&self, batch: Vec<QueuedRequest>) {
         let engine = &self.engine;
         let requests = batch.iter().map(|pending| &pending.request);
         let requests: Vec<_> = requests.cloned().collect();

@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, OnceCell, broadcast, oneshot, watch};
 
 use super::{
-    cache::{CachedState, Pending, RunCache, RunReply},
+    cache::{CachedState, QueuedRequest, RunCache, RunReply},
     driver,
     records::{RUN_KEYS, RunPlan, RunRecord, TOPIC, parse_state_key},
     transition::RunRequest,
@@ -92,7 +92,7 @@ impl Engine {
         let mut cache = self.cache();
         let replies = requests.map(|request| {
             let (reply, answer) = oneshot::channel();
-            cache.run(live).queue.push(Pending { request, reply: Some(reply) });
+            cache.run(live).queue.push(QueuedRequest { request, reply: Some(reply) });
             let tasks = self.context.tasks().clone();
             async move { tasks.wait_for(answer).await?.unwrap_or_else(|_| Err(Error::shut_down())) }
         });
@@ -106,7 +106,7 @@ impl Engine {
         let queue = &mut cache.run(live).queue;
         // Whatever is queued tends the run as well.
         if queue.is_empty() || !matches!(request, RunRequest::Tick) {
-            queue.push(Pending { request, reply: None });
+            queue.push(QueuedRequest { request, reply: None });
         }
         self.drive(&mut cache, live);
     }

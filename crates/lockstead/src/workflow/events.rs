@@ -134,7 +134,12 @@ impl Observer {
     async fn next(&mut self) -> Result<Vec<Event>> {
         let engine = self.workflows.engine();
         let Some(id) = self.unchecked.pop() else {
-            match self.changes.recv().await {
+            let change = tokio::select! {
+                biased;
+                change = self.changes.recv() => change,
+                error = engine.context.backend.failure() => return Err(error),
+            };
+            match change {
                 Ok(id) => self.unchecked.push(id),
                 Err(RecvError::Lagged(_) | RecvError::Closed) => {
                     self.unchecked = engine.cache().ids();

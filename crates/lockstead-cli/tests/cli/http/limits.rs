@@ -8,6 +8,7 @@ use crate::{Cases, shell::Shell};
 
 pub const CASES: Cases = named![
     fifty_large_requests_at_once_stay_within_the_memory_limit,
+    fifty_reads_of_large_documents_at_once_stay_within_the_memory_limit,
     costly_queries_hold_up_nobody_and_stop_when_their_callers_go,
     a_server_whose_file_has_gone_acknowledges_nothing_and_is_not_ready,
 ];
@@ -24,6 +25,11 @@ fn reserved(api: &Api) -> u64 {
     let line =
         metrics.lines().find_map(|line| line.strip_prefix("lockstead_reserved_memory_bytes "));
     line.unwrap().parse().unwrap()
+}
+
+fn assert_peak_is_below(shell: &Shell, api: &Api, limit_kib: u64) {
+    let peak = shell.rows(&format!("awk '/^VmHWM/ {{ print $2 }}' /proc/{}/status", api.job.id()));
+    assert!(peak[0].as_u64().unwrap() < limit_kib, "{} KiB", peak[0]);
 }
 
 fn fifty_large_requests_at_once_stay_within_the_memory_limit(shell: &Shell) {
@@ -61,11 +67,31 @@ fn fifty_large_requests_at_once_stay_within_the_memory_limit(shell: &Shell) {
         api.own("POST locks/l/renew", json!({ "token": token })).is(200);
     });
 
-    let peak = shell.rows(&format!("awk '/^VmHWM/ {{ print $2 }}' /proc/{}/status", api.job.id()));
-    assert!(peak[0].as_u64().unwrap() < LIMIT_KIB, "{} KiB", peak[0]);
+    assert_peak_is_below(shell, &api, LIMIT_KIB);
     eventually("all is given back", || (reserved(&api) == 0).then_some(()));
     let modest = json!({ "statement": "SELECT n FROM items ORDER BY [n] LIMIT 1 OFFSET 5000" });
     assert_eq!(api.own("POST query", modest).is(200)["rows"], json!([{ "n": 5000 }]));
+}
+
+fn fifty_reads_of_large_documents_at_once_stay_within_the_memory_limit(shell: &Shell) {
+    const LIMIT_KIB: u64 = 384 << 10;
+    shell.write("items", json!({ "_id": "k", "text": "x".repeat(8_000_000) }).to_string());
+    shell.run("lockstead import catalog/items items");
+    let api = Api::start(shell, &format!("--max-memory {LIMIT_KIB}KiB"));
+    let count = json!({ "statement": "SELECT COUNT(*) AS n FROM items WHERE LOWER(text) = 'y'" });
+    let requests = [
+        ("POST catalog/query", count.to_string()),
+        ("GET catalog/collections/items/documents/k", String::new()),
+    ];
+    std::thread::scope(|scope| {
+        for (request, body) in requests.iter().cycle().take(50) {
+            scope.spawn(|| {
+                let status = api.send("catalog", request, &[], body.clone()).status;
+                assert!([200, 429].contains(&status), "{status}");
+            });
+        }
+    });
+    assert_peak_is_below(shell, &api, LIMIT_KIB);
 }
 
 fn costly_queries_hold_up_nobody_and_stop_when_their_callers_go(shell: &Shell) {

@@ -11,7 +11,7 @@ use lockstead_core::{
 use super::{
     evaluator::{Evaluation, Evaluator},
     execute::Window,
-    sort::Place,
+    sort::SortKey,
 };
 
 pub(super) type Batches = BoxStream<'static, Result<Vec<Document>>>;
@@ -31,7 +31,7 @@ impl RowFilter {
 
     pub(super) fn passes(&self, document: &Document, meter: &Meter) -> Result<bool> {
         if let Some((start, query)) = &self.start
-            && Place::of_document(query, document, meter)?.bytes <= *start
+            && SortKey::of_document(query, document, meter)?.bytes <= *start
         {
             return Ok(false);
         }
@@ -40,7 +40,7 @@ impl RowFilter {
     }
 }
 
-/// The documents of some batches that pass a row_filter and lie in a window.
+/// The documents of some batches that pass a filter and lie in a window.
 pub(super) struct Cursor {
     batches: Batches,
     batch: std::vec::IntoIter<Document>,

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use lockstead_core::{
-    Result,
+    Document, Result,
     query::{Expr, Pushdown},
     seam::{Filter, Position, Scan, ScanResult, SortField, Sorted, SortedRun},
 };
@@ -12,7 +12,7 @@ use lockstead_core::{
 use super::{
     Selection,
     cursor::{Cursor, RowFilter},
-    sort::{Place, Sort},
+    sort::{Sort, SortKey},
 };
 
 /// How many rows to skip, and the most to return.
@@ -52,9 +52,20 @@ impl Selection {
     ) -> Result<(Vec<SortedRun>, Option<Expr>)> {
         let storage = &self.collection.storage;
         let source = &self.collection.spec().source;
-        let rows =
-            storage.backend().read(|b| b.scan(storage.namespace(), source, scan.clone())).await?;
-        let ScanResult { runs, exact } = storage.backend().each_batch(rows);
+        let scan = storage.backend().read(|b| b.scan(storage.namespace(), source, scan.clone()));
+        let place = (storage.name.clone(), self.collection.name().clone());
+        let rows = self.memory.read_in_turn(&place, scan).await?;
+        let ScanResult { mut runs, exact } = storage.backend().each_batch(rows);
+        for run in &mut runs {
+            let memory = self.memory.clone();
+            let place = place.clone();
+            let note = move |batch: &Vec<Document>| {
+                let largest = batch.iter().map(|document| document.body.as_str().len()).max();
+                memory.note_size(&place, largest.unwrap_or(0));
+            };
+            let batches = std::mem::replace(&mut run.batches, stream::empty().boxed());
+            run.batches = batches.inspect_ok(note).boxed();
+        }
         Ok((runs, if exact { residual } else { self.query.filter.clone() }))
     }
 
@@ -103,7 +114,7 @@ impl Selection {
         }
         let start = after
             .as_ref()
-            .map(|after| (Place::of(&self.query, after).bytes, Arc::clone(&self.query)));
+            .map(|after| (SortKey::of(&self.query, after).bytes, Arc::clone(&self.query)));
         let (scan, residual) = self.scan(window, after);
         let (mut runs, condition) = self.start(&scan, residual).await?;
         let row_filter = Arc::new(RowFilter { condition, start });

@@ -7,6 +7,7 @@ use std::{fmt, sync::Arc};
 
 use lockstead_core::{
     Body, CollectionName, Document, Error, ErrorKind, FieldPath, Key, Result, Revision,
+    ServiceName,
     query::{Expr, Parameters, Projection, Query},
 };
 use serde_json::{Map, Value};
@@ -31,6 +32,11 @@ impl fmt::Debug for PublicView {
 impl PublicView {
     pub(crate) fn new(storage: Arc<Storage>) -> Self {
         Self(storage)
+    }
+
+    /// The service that it shows.
+    pub fn service(&self) -> &ServiceName {
+        &self.0.name
     }
 
     /// Parses a `SELECT` statement, and refuses it if it names a field that is not public.

@@ -44,7 +44,7 @@ impl Sort {
         let mut cursor = Cursor::new(run.batches, Arc::default(), (0, None), &self.memory);
         let mut taken = 0;
         while let Some(document) = cursor.next().await? {
-            let place = cursor.evaluate(query, &document, Place::of_document).await?;
+            let place = cursor.evaluate(query, &document, SortKey::of_document).await?;
             let last = self.best.last_key_value().filter(|_| self.best.len() == self.wanted);
             if last.is_some_and(|(last, _)| place.leading(run.sorted) > last.as_slice()) {
                 break;
@@ -114,12 +114,12 @@ pub(super) fn position(query: &Query, document: &Document, meter: &Meter) -> Res
 }
 
 /// A position as bytes that sort in the query's order.
-pub(super) struct Place {
+pub(super) struct SortKey {
     pub bytes: Vec<u8>,
     term_ends: Vec<usize>,
 }
 
-impl Place {
+impl SortKey {
     pub(super) fn of_document(query: &Query, document: &Document, meter: &Meter) -> Result<Self> {
         let position = position(query, document, meter)?;
         // The bytes grow by doubling.

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{Document, Matches, Repository, Row};
 pub use super::{
-    shape::{Field, Message, Opaque, Probe, Shape},
+    shape::{ConstText, Field, Opaque, Probe, Shape},
     types::{Class, Classified, Different, FieldProbe, Holds, Role, Type},
 };
 use crate::documents::json::exact;

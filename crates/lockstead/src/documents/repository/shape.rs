@@ -75,14 +75,15 @@ impl<T: ?Sized> Opaque for Probe<T> {}
 
 impl Shape {
     /// Why `path` leads nowhere, unless it leads to a field or into a type of unknown shape.
-    pub const fn fault(&self, path: &[&str]) -> Option<Message> {
+    pub const fn fault(&self, path: &[&str]) -> Option<ConstText> {
         let [name, rest @ ..] = path else { return None };
         match self.field(name) {
             Some(Field { shape: Some(shape), .. }) => shape.fault(rest),
             Some(_) => None,
             None if self.is_open() => None,
             None => {
-                let message = Message::EMPTY.then("`").then(self.name).then("` stores no field `");
+                let message =
+                    ConstText::EMPTY.then("`").then(self.name).then("` stores no field `");
                 let message = message.then(name).then("`");
                 Some(match self.nearest(name) {
                     (usize::MAX, _) => message,
@@ -197,12 +198,12 @@ const fn distance(a: &[u8], b: &[u8]) -> usize {
 
 /// Text that is put together in a constant.
 #[derive(Debug)]
-pub struct Message {
+pub struct ConstText {
     bytes: [u8; 512],
     length: usize,
 }
 
-impl Message {
+impl ConstText {
     const EMPTY: Self = Self { bytes: [0; 512], length: 0 };
 
     /// Appends `text` if it fits.

@@ -10,7 +10,7 @@ use super::{CachedRecord, Intent, LockState, LockStep, revise::Draft};
 use crate::{
     context::{micros, millis},
     lease::valid_for,
-    lock::{busy, lost, record::Entry, table::Client},
+    lock::{busy, lost, record::LockEntry, table::Client},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,7 +38,7 @@ impl DetachedOp {
     }
 }
 
-impl Entry {
+impl LockEntry {
     fn move_to(&mut self, client: &Client) {
         self.client = client.id;
         self.host = client.host.clone();
@@ -95,7 +95,8 @@ impl LockState {
         let entries = &mut draft.record.entries;
         for mut op in std::mem::take(&mut self.detached_ops) {
             op.drafted = None;
-            let is_it = |entry: &Entry| entry.request.is_some() && entry.token == Some(op.token);
+            let is_it =
+                |entry: &LockEntry| entry.request.is_some() && entry.token == Some(op.token);
             match (op.action, entries.iter().position(is_it)) {
                 (DetachedAction::Renew, Some(place)) if entries[place].may_go_on(draft.wall) => {
                     let entry = &mut entries[place];
@@ -149,7 +150,7 @@ impl LockState {
         let wall = draft.wall;
         ticket.request.id.as_ref()?;
         let is_same =
-            |entry: &&mut Entry| entry.request == ticket.request.id && entry.may_go_on(wall);
+            |entry: &&mut LockEntry| entry.request == ticket.request.id && entry.may_go_on(wall);
         let entry = draft.record.entries.iter_mut().find(is_same)?;
         if ticket.was_queued || later.iter().any(|later| later.id == entry.ticket) {
             return Some(Err(superseded()));

@@ -33,7 +33,7 @@ use self::{
 };
 use super::{
     MAX_QUEUE, busy,
-    record::{Entry, LockRecord},
+    record::{LockEntry, LockRecord},
     table::Client,
 };
 use crate::lease::{Heartbeats, LeaseId};
@@ -275,11 +275,11 @@ impl LockState {
 
     fn count_deposed(&self, before: &LockRecord, after: &LockRecord) {
         let now = self.client.clock.now();
-        let is_deposed = |holder: &&Entry| {
+        let is_deposed = |holder: &&LockEntry| {
             self.expiry(holder).is_some_and(|at| at <= now)
                 && after.holders().all(|kept| kept.token != holder.token)
         };
-        for Entry { token, host, pid, .. } in before.holders().filter(is_deposed) {
+        for LockEntry { token, host, pid, .. } in before.holders().filter(is_deposed) {
             tracing::info!(lock = %self.id, token, host, pid, "an expired holder was removed");
             self.client.deposed.fetch_add(1, Ordering::Relaxed);
         }
@@ -338,8 +338,8 @@ impl LockState {
 
     fn observe(&mut self, view: CachedRecord) {
         let entries = &view.record.entries;
-        let is_own = |entry: &Entry| entry.client == self.client.id;
-        let is_detached = |entry: &Entry| entry.request.is_some();
+        let is_own = |entry: &LockEntry| entry.client == self.client.id;
+        let is_detached = |entry: &LockEntry| entry.request.is_some();
         self.watches_detached = entries.iter().any(|entry| is_own(entry) && is_detached(entry));
         let watched = entries.iter().filter(|entry| !is_own(entry) || is_detached(entry));
         self.heartbeats.observe(watched.map(|entry| (entry.ticket, entry.beat)), view.seen);
@@ -390,7 +390,7 @@ impl LockState {
     }
 
     /// A guess that decides only how long a caller waits, never who holds the lock.
-    fn looks_alive(&self, entry: &Entry, wall: Duration) -> bool {
+    fn looks_alive(&self, entry: &LockEntry, wall: Duration) -> bool {
         !self.heartbeats.is_silent(entry.ticket) || entry.looks_fresh(wall)
     }
 
@@ -407,7 +407,7 @@ impl LockState {
     }
 
     /// When another process's entry may be removed, unless it renews first.
-    fn expiry(&self, entry: &Entry) -> Option<Duration> {
+    fn expiry(&self, entry: &LockEntry) -> Option<Duration> {
         self.heartbeats.expiry(entry.ticket, entry.beat, entry.lease())
     }
 

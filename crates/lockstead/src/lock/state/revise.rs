@@ -16,7 +16,7 @@ use crate::{
     lease::{LeaseId, Removal, next_removal},
     lock::{
         MAX_QUEUE, Mode, busy,
-        record::{Entry, LockRecord, topic},
+        record::{LockEntry, LockRecord, topic},
     },
 };
 
@@ -200,7 +200,7 @@ impl LockState {
                 Admission::Join
             }
             Intent::Try => match living().next().filter(|_| !mode.fits_beside(living())) {
-                Some(Entry { host, pid, .. }) => Admission::Refuse(busy(
+                Some(LockEntry { host, pid, .. }) => Admission::Refuse(busy(
                     &self.id,
                     format_args!("process {pid} on {host} has it"),
                 )),
@@ -209,8 +209,8 @@ impl LockState {
         }
     }
 
-    fn entry_for(&self, ticket: &Ticket, draft: &Draft) -> Entry {
-        Entry {
+    fn entry_for(&self, ticket: &Ticket, draft: &Draft) -> LockEntry {
+        LockEntry {
             ticket: ticket.id,
             client: self.client.id,
             host: self.client.host.clone(),
@@ -247,7 +247,7 @@ impl LockState {
         // Other kinds of lock always hand out their fence, and so are never relayed.
         if is_durable && matches!(self.id, LeaseId::Named(_)) {
             let is_local =
-                |entry: &Entry| entry.client == self.client.id && entry.request.is_none();
+                |entry: &LockEntry| entry.client == self.client.id && entry.request.is_none();
             draft.record.reserve(is_local, draft.wall);
         }
         let mut tickets: HashMap<u64, &mut Ticket> =

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{CachedRecord, LockState, Phase};
-use crate::lock::record::Entry;
+use crate::lock::record::LockEntry;
 
 /// A relay asks nobody, and so would miss that the store has been restored or replaced since.
 const RELAY_WINDOW: Duration = Duration::from_millis(100);
@@ -17,13 +17,13 @@ impl LockState {
     pub(super) fn settle(&mut self) -> bool {
         let Some(view) = &self.view else { return false };
         let own = view.record.entries.iter().filter(|entry| entry.client == self.client.id);
-        let own: HashMap<u64, &Entry> = own.map(|entry| (entry.ticket, entry)).collect();
+        let own: HashMap<u64, &LockEntry> = own.map(|entry| (entry.ticket, entry)).collect();
         let noticed = self.notice.as_ref().map(|(_, record)| record);
         let mut needs_proof = false;
 
         self.tickets.retain_mut(|ticket| {
             let entry = own.get(&ticket.id).copied();
-            let token = |entry: &Entry| match ticket.phase {
+            let token = |entry: &LockEntry| match ticket.phase {
                 Phase::Holding { token, .. } => {
                     entry.token_or_reserved().filter(|own| *own == token)
                 }

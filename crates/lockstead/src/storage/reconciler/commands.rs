@@ -8,7 +8,7 @@ use lockstead_core::{Error, Namespace, Result, seam::Step};
 use super::{
     Reconciler,
     decide::BuildHistory,
-    observe::Scope,
+    observe::Coverage,
     round::{RoundReport, Trigger},
 };
 use crate::{
@@ -154,7 +154,7 @@ impl Reconciler {
         let backend = &self.cluster.backend;
         let namespace = self.namespace();
         let prune = async |_: &mut Builds| {
-            let actual = self.observe(wanted, Scope::Everything, false).await?;
+            let actual = self.observe(wanted, Coverage::Everything, false).await?;
             let mut items = plan(&self.provision, wanted, &actual)?;
             items.retain(|item| {
                 item.state == State::Undeclared

@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Reconciler,
     decide::{StepGroup, StorageView},
-    observe::Scope,
+    observe::Coverage,
     round::{Round, Trigger},
 };
 use crate::storage::{
@@ -240,7 +240,7 @@ impl Reconciler {
         if !self.cluster.control(self.namespace()).await?.is_unprepared {
             return Ok(BTreeMap::new());
         }
-        let actual = self.observe(wanted, Scope::Wanted, trigger == Trigger::Apply).await?;
+        let actual = self.observe(wanted, Coverage::Wanted, trigger == Trigger::Apply).await?;
         let items = plan(&self.provision, wanted, &actual)?;
         let refused = self.check_supported(&items, trigger).await?;
         if refused.is_empty() {

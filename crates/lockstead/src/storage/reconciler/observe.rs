@@ -15,7 +15,7 @@ use crate::{
 
 /// How much of a namespace a look covers.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Scope {
+pub(super) enum Coverage {
     Wanted,
     Everything,
 }
@@ -25,7 +25,7 @@ impl Reconciler {
     pub(super) async fn observe(
         &self,
         wanted: &[Wanted],
-        scope: Scope,
+        coverage: Coverage,
         with_user: bool,
     ) -> Result<Actual> {
         let backend = &self.cluster.backend;
@@ -33,7 +33,7 @@ impl Reconciler {
         let mut sources: Vec<_> = wanted.iter().map(|one| one.spec.source.clone()).collect();
         sources.sort();
         sources.dedup();
-        let only = (scope == Scope::Wanted).then_some(&sources[..]);
+        let only = (coverage == Coverage::Wanted).then_some(&sources[..]);
         let mut actual = Actual {
             storage: backend.manage(|b| b.observe(namespace, only)).await?,
             capabilities: backend.capabilities().await?,
@@ -44,7 +44,7 @@ impl Reconciler {
         }
         let mut records = Vec::new();
         for Wanted { spec, .. } in wanted.iter().filter(|one| one.declarers.any()) {
-            if scope == Scope::Wanted {
+            if coverage == Coverage::Wanted {
                 records
                     .extend(self.records().fetch(&view_key(&spec.name), Freshness::Latest).await?);
             }
@@ -54,7 +54,7 @@ impl Reconciler {
                 );
             }
         }
-        if scope == Scope::Everything {
+        if coverage == Coverage::Everything {
             records.extend(self.records().between(VIEW_KEYS, 512).try_collect::<Vec<_>>().await?);
         }
         actual.records = records.into_iter().map(|record| (record.key.clone(), record)).collect();
@@ -63,7 +63,7 @@ impl Reconciler {
 
     /// A fresh look at everything, with what the ledger knows about it.
     pub(crate) async fn status(&self, wanted: &[Wanted]) -> Result<Vec<Item>> {
-        let actual = self.observe(wanted, Scope::Everything, true).await?;
+        let actual = self.observe(wanted, Coverage::Everything, true).await?;
         let mut items = plan(&self.provision, wanted, &actual)?;
         let needs = needs(wanted, actual.capabilities.narrows_indexes)?;
         let (_, ledger) = self.read_ledger().await?;

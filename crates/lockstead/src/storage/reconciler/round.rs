@@ -11,7 +11,7 @@ use super::{
     Reconciler,
     decide::{BuildHistory, StepGroup, StorageView},
     execute::Running,
-    observe::Scope,
+    observe::Coverage,
 };
 use crate::storage::{
     Item, Resource, State, Wanted,
@@ -146,7 +146,7 @@ impl Round<'_> {
         // Collected first, so that the look shows what they did.
         let finished: Vec<_> =
             self.in_progress.running.extract_if(.., |one| one.is_finished()).collect();
-        let actual = reconciler.observe(&self.wanted, Scope::Wanted, self.wants_user()).await?;
+        let actual = reconciler.observe(&self.wanted, Coverage::Wanted, self.wants_user()).await?;
         let mut items = plan(&reconciler.provision, &self.wanted, &actual)?;
         let needs = needs(&self.wanted, actual.capabilities.narrows_indexes)?;
         self.can_record |= actual.storage.namespace == NamespaceState::Ready;

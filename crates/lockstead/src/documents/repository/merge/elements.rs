@@ -175,7 +175,7 @@ impl<'a> Pairs<'a> {
         while new < self.new.len() {
             if let Some(partner) = self.partners[new] {
                 old = partner + 1;
-                new = new + 1;
+                new += 1;
                 continue;
             }
             let new_run = self.partners[new..].iter().take_while(|p| p.is_none()).count();

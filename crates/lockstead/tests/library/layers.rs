@@ -1,7 +1,5 @@
 //! Each of the crate's modules imports only from the layers below it.
 
-#![allow(clippy::unwrap_used)]
-
 use std::{fs, path::Path};
 
 /// From the bottom up. Modules in one layer do not import each other.

@@ -1,0 +1,138 @@
+//! Handles and their runtimes, their number, and their settings.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream::BoxStream};
+use lockstead::{
+    ErrorKind, Result, Store,
+    election::{Election, Leader, Seat, Tenure},
+    json,
+    lock::Owner,
+    schema::{CollectionSpec, Readiness},
+    workflow::{Graph, Task},
+};
+use tokio::runtime::Runtime;
+
+#[test]
+fn a_service_that_is_made_outside_the_runtime_keeps_its_environment_in_use() {
+    let runtime = Runtime::new().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("store.db").display().to_string();
+    let open = async |name: &str| {
+        Store::builder().environment(name.parse().unwrap()).open(&path).await.unwrap()
+    };
+    let store = runtime.block_on(async {
+        let earlier = open("branch").await;
+        earlier
+            .service("s")
+            .unwrap()
+            .collection("c")
+            .unwrap()
+            .insert("k", json!({}))
+            .await
+            .unwrap();
+        earlier.shutdown().await.unwrap();
+        open("branch").await
+    });
+
+    let _service = store.service("s").unwrap();
+    let is_in_use = async {
+        let observer = open("main").await.service("s").unwrap();
+        while !observer.environments().await.unwrap()[0].is_in_use {}
+    };
+    let limit = std::time::Duration::from_secs(30);
+    runtime.block_on(async { tokio::time::timeout(limit, is_in_use).await }).unwrap();
+}
+
+#[test]
+fn a_store_outlives_the_runtimes_of_its_callers_and_not_its_own() {
+    let own = Runtime::new().unwrap();
+    let store = own.block_on(Store::open("memory:")).unwrap();
+    let service = store.service("s").unwrap();
+    let guard = Runtime::new().unwrap().block_on(async {
+        service.collection("first").unwrap().insert("k", json!({})).await.unwrap();
+        service.lock("l").acquire().await.unwrap()
+    });
+    let caller = Runtime::new().unwrap();
+    caller.block_on(service.collection("second").unwrap().ready()).unwrap();
+
+    drop(own);
+    let third = service.collection("third").unwrap();
+    let graph = Graph::new([Task::new("a", "t")]);
+    let failures = caller.block_on(async {
+        [
+            third.ready().await.err(),
+            third.get("k").await.err(),
+            service.lock("other").acquire().await.err(),
+            service.workflows().submit(&graph).await.err(),
+            service.workflows().worker().run().await.err(),
+            guard.release().await.err(),
+        ]
+    });
+    for error in failures.map(Option::unwrap) {
+        assert_eq!(error.kind(), ErrorKind::Closed, "{error}");
+        assert!(error.to_string().contains("runtime"), "{error}");
+    }
+    assert!(matches!(third.readiness(), Readiness::Failed(_)));
+}
+
+#[tokio::test]
+async fn handles_that_are_in_use_or_declared_survive_any_number_of_others() {
+    let store = Store::open("memory:").await.unwrap();
+    let guard = store.service("locking").unwrap().lock("l").acquire().await.unwrap();
+    let kept = store.service("writing").unwrap().collection("c").unwrap();
+    let mut spec = CollectionSpec::new("alias".parse().unwrap());
+    spec.source = "c".parse().unwrap();
+    store
+        .service("declaring")
+        .unwrap()
+        .declare(spec)
+        .await
+        .unwrap()
+        .insert("k", json!({}))
+        .await
+        .unwrap();
+
+    for number in 0..3000 {
+        store.service(&format!("other{number}")).unwrap();
+        store.service("declaring").unwrap().collection(&format!("other{number}")).unwrap();
+    }
+    store.service("writing").unwrap().batch().insert(&kept, "k", json!({})).commit().await.unwrap();
+    let alias = store.service("declaring").unwrap().collection("alias").unwrap();
+    assert!(alias.get("k").await.unwrap().is_some());
+    store.shutdown().await.unwrap();
+    assert!(!guard.is_held());
+}
+
+struct NeverWon;
+
+#[async_trait::async_trait]
+impl Seat for NeverWon {
+    async fn campaign(&self) -> Result<Arc<dyn Tenure>> {
+        Err(lockstead::Error::new(ErrorKind::Denied, "it was asked"))
+    }
+
+    async fn leader(&self) -> Result<Option<Leader>> {
+        Ok(None)
+    }
+
+    fn changes(&self) -> BoxStream<'static, ()> {
+        futures_util::stream::empty().boxed()
+    }
+}
+
+#[tokio::test]
+async fn a_setting_that_would_have_no_effect_is_an_error() {
+    let second = std::time::Duration::from_secs(1);
+    for (election, words) in [
+        (Election::on(NeverWon).lease(second), "`Election::lease` has no effect"),
+        (Election::on(NeverWon).identity("me"), "`Election::identity` has no effect"),
+        (Election::on(NeverWon), "it was asked"),
+    ] {
+        let error = election.run(async |_| ()).await.unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+    let lock = Store::open("memory:").await.unwrap().service("s").unwrap().lock("l");
+    let detached = lock.owner(&Owner::new()).acquire_detached("r", second).await;
+    assert_eq!(detached.unwrap_err().kind(), ErrorKind::Invalid);
+}
