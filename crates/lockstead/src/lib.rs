@@ -48,7 +48,7 @@ pub use lockstead_core::{
     Body, CollectionName, Document as StoredDocument, Environment, Error, ErrorKind, Key,
     MemoryAccount, MemoryPool, Namespace, OnExistingData, Remedy, Reservation, Result, Revision,
     ServiceName,
-    seam::{Backend, Capabilities},
+    seam::{self, Backend, Capabilities},
     time::{Clock, SystemClock},
 };
 pub use lockstead_derive::{Document, Fields, repository};

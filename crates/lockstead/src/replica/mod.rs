@@ -30,7 +30,7 @@ use std::path::Path;
 use lockstead_core::{Error, ErrorKind, OnExistingData, Result};
 pub use lockstead_sqlite::journal::{
     Comparison, DEFAULT_RETENTION, Difference, Entry, Feed, Following, Hash, History,
-    IndexDefinition, Journal, Operation, Role, SchemaChange, Standing,
+    IndexDefinition, Journal, Operation, Replayed, Rewrite, Role, SchemaChange, Standing,
 };
 
 pub use self::{

@@ -13,10 +13,13 @@ mod sort;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-pub use lockstead_core::query::{Expr, OrderTerm, Parameters, Query, escape_like, field, key};
+pub use lockstead_core::query::{
+    Comparison, Expr, Function, OrderTerm, Parameters, Projection, Quantifier, Query, Test,
+    escape_like, field, key,
+};
 use lockstead_core::{
     Document, Error, ErrorKind, MemoryAccount, Result,
-    query::{Meter, Projection, Row},
+    query::{Meter, Row},
 };
 use serde_json::Value;
 
