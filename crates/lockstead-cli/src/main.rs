@@ -53,7 +53,7 @@ fn main() -> ExitCode {
         return failure.with_code(2).report(options.json);
     }
     if let Command::Serve(_) = command {
-        allocator::restart_with_fixed_threshold();
+        allocator::restart_with_settings();
     }
     start_logging(&command);
 
