@@ -41,6 +41,7 @@ mod text;
 pub mod transfer;
 pub mod workflow;
 
+pub use async_trait::async_trait;
 pub use bson::{self, DateTime, oid::ObjectId};
 #[doc(hidden)]
 pub use lockstead_core::suggestion;

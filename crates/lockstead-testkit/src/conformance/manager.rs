@@ -35,6 +35,7 @@ pub(super) const CASES: Cases = named_async![
     a_branch_that_is_opened_while_its_drop_waits_is_kept,
     shutdown_finishes_pending_storage_and_waits_for_dependents,
     branches_are_listed_as_typed_and_dropped_only_when_idle,
+    a_branch_stays_in_use_for_a_guard_that_outlives_its_store,
 ];
 
 const MANIFEST: &str = "[services.shop.collections]
@@ -319,4 +320,20 @@ async fn branches_are_listed_as_typed_and_dropped_only_when_idle(world: &World) 
         assert_eq!(found, is_kept.then(|| json!({"in": environment})));
     }
     assert_eq!(listed().await.len(), 1);
+}
+
+async fn a_branch_stays_in_use_for_a_guard_that_outlives_its_store(world: &World) {
+    let name = format!("branches-{:x}", rand::random::<u64>());
+    let open = async |environment: &str| {
+        world.client_with(|builder| builder.environment(environment.parse().unwrap())).await.store
+    };
+    let store = open("guard").await;
+    let service = store.service(&name).unwrap();
+    service.collection("c").unwrap().insert("k", json!({})).await.unwrap();
+    let _guard = service.lock("l").acquire().await.unwrap();
+    drop((service, store));
+
+    world.pass(Duration::from_secs(70)).await;
+    let listed = open("main").await.service(&name).unwrap().environments().await.unwrap();
+    assert_eq!(listed[0].idle.as_secs(), 10);
 }

@@ -12,7 +12,7 @@ mod timer;
 
 use std::{sync::LazyLock, time::Duration};
 
-use lockstead_core::{Namespace, Result};
+use lockstead_core::{Error, Namespace, Result};
 use tokio_util::sync::CancellationToken;
 
 pub use self::tasks::Dependent;
@@ -76,6 +76,12 @@ impl Context {
 
     pub(crate) fn is_closed(&self) -> bool {
         self.closed.is_cancelled()
+    }
+
+    /// Fails once the context is closed, or a background task has died.
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.tasks().check()?;
+        if self.is_closed() { Err(Error::shut_down()) } else { Ok(()) }
     }
 
     /// Runs a background task, and drops it when the context is closed.

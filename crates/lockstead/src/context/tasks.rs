@@ -16,10 +16,16 @@ use tokio_util::{
 ///
 /// Commits, transactions, imports, [`Lock::run`](crate::lock::Lock::run), elections and pending
 /// storage each hold one by themselves. Give one to any other task that should get to finish.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Dependent {
     stopping: Arc<CancellationToken>,
     _counted: TaskTrackerToken,
+}
+
+impl std::fmt::Debug for Dependent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Dependent").finish_non_exhaustive()
+    }
 }
 
 impl Dependent {

@@ -78,7 +78,7 @@ impl Collection {
         if !storage.reconciler.knows_as_read_only(source) {
             return Ok(());
         }
-        // It may have been replaced since the manager looked.
+        // It may have been replaced since the reconciler looked.
         let only = Some(std::slice::from_ref(source));
         let observed = storage.backend().manage(|b| b.observe(storage.namespace(), only)).await?;
         let kind = observed.collections.get(source).and_then(|collection| collection.read_only);

@@ -44,7 +44,7 @@ const RECOVERY: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 #[must_use = "a candidate does not stand until it campaigns"]
 pub struct Election {
-    venue: Venue,
+    held_on: HeldOn,
     health: Arc<Mutex<Result<()>>>,
     /// A setting that was made, and that only the seat can have.
     misplaced_setting: Option<&'static str>,
@@ -52,16 +52,16 @@ pub struct Election {
 
 /// What an election is held on.
 #[derive(Clone)]
-enum Venue {
+enum HeldOn {
     Store { storage: Arc<Storage>, id: LeaseId, identity: String, lease: Duration },
-    Outside { seat: Arc<dyn Seat>, fence: Option<Lock> },
+    Seat { seat: Arc<dyn Seat>, fence: Option<Lock> },
 }
 
 impl fmt::Debug for Election {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.venue {
-            Venue::Store { id, identity, .. } => write!(f, "Election({id}, as {identity:?})"),
-            Venue::Outside { .. } => f.write_str("Election(on a seat)"),
+        match &self.held_on {
+            HeldOn::Store { id, identity, .. } => write!(f, "Election({id}, as {identity:?})"),
+            HeldOn::Seat { .. } => f.write_str("Election(on a seat)"),
         }
     }
 }
@@ -73,11 +73,11 @@ impl Election {
     }
 
     pub(crate) fn on_seat(seat: impl Seat, fence: Option<Lock>) -> Self {
-        Self::at(Venue::Outside { seat: Arc::new(seat), fence })
+        Self::at(HeldOn::Seat { seat: Arc::new(seat), fence })
     }
 
     pub(crate) fn in_store(storage: &Arc<Storage>, name: String) -> Self {
-        Self::at(Venue::Store {
+        Self::at(HeldOn::Store {
             storage: Arc::clone(storage),
             id: LeaseId::Election(name),
             identity: process_name(),
@@ -85,16 +85,16 @@ impl Election {
         })
     }
 
-    fn at(venue: Venue) -> Self {
-        Self { venue, health: Arc::new(Mutex::new(Ok(()))), misplaced_setting: None }
+    fn at(held_on: HeldOn) -> Self {
+        Self { held_on, health: Arc::new(Mutex::new(Ok(()))), misplaced_setting: None }
     }
 
     /// How observers see this candidate; by default, its host and process id. A [`Seat`] has a
     /// setting of its own for this, and a campaign there fails if this one is made.
     pub fn identity(mut self, name: impl Into<String>) -> Self {
-        match &mut self.venue {
-            Venue::Store { identity, .. } => *identity = name.into(),
-            Venue::Outside { .. } => self.misplaced_setting = Some("identity"),
+        match &mut self.held_on {
+            HeldOn::Store { identity, .. } => *identity = name.into(),
+            HeldOn::Seat { .. } => self.misplaced_setting = Some("identity"),
         }
         self
     }
@@ -102,9 +102,9 @@ impl Election {
     /// How long a leader that has died goes unreplaced; see [`DEFAULT_LEASE`]. A [`Seat`] has a
     /// setting of its own for this, and a campaign there fails if this one is made.
     pub fn lease(mut self, duration: Duration) -> Self {
-        match &mut self.venue {
-            Venue::Store { lease, .. } => *lease = duration,
-            Venue::Outside { .. } => self.misplaced_setting = Some("lease"),
+        match &mut self.held_on {
+            HeldOn::Store { lease, .. } => *lease = duration,
+            HeldOn::Seat { .. } => self.misplaced_setting = Some("lease"),
         }
         self
     }
@@ -131,9 +131,9 @@ impl Election {
                         tracing::warn!("cannot stand for election, and will try again: {error}");
                     }
                     let pause = backoff.next_pause();
-                    match &self.venue {
-                        Venue::Store { storage, .. } => storage.context.timer.sleep(pause).await,
-                        Venue::Outside { .. } => tokio::time::sleep(pause).await,
+                    match &self.held_on {
+                        HeldOn::Store { storage, .. } => storage.context.timer.sleep(pause).await,
+                        HeldOn::Seat { .. } => tokio::time::sleep(pause).await,
                     }
                 }
                 Err(error) => return Err(error),
@@ -142,8 +142,8 @@ impl Election {
     }
 
     async fn stand(&self) -> Result<Leadership> {
-        match &self.venue {
-            Venue::Store { storage, id, identity, lease } => {
+        match &self.held_on {
+            HeldOn::Store { storage, id, identity, lease } => {
                 let lock = storage.locks.lock(id.clone()).label(identity);
                 let tenure = Arc::new(StoreTenure {
                     guard: lock.lease(*lease).acquire().await?,
@@ -152,10 +152,10 @@ impl Election {
                 Ok(Leadership(Term {
                     fence: Some(tenure.guard.fence().clone()),
                     tenure,
-                    seized: None,
+                    fence_guard: None,
                 }))
             }
-            Venue::Outside { seat, fence } => {
+            HeldOn::Seat { seat, fence } => {
                 let mut campaign = seat.campaign();
                 let tenure = match tokio::time::timeout(RECOVERY, &mut campaign).await {
                     Ok(tenure) => tenure?,
@@ -164,17 +164,17 @@ impl Election {
                         campaign.await?
                     }
                 };
-                let mut leadership = Leadership(Term { tenure, fence: None, seized: None });
+                let mut leadership = Leadership(Term { tenure, fence: None, fence_guard: None });
                 if let Some(lock) = fence {
                     // The seat ensures one leader, so its predecessor's fence can go at once.
                     let lock = lock.clone().label(leadership.leader().identity);
                     let guard = tokio::select! {
                         biased;
                         () = leadership.lost() => return Ok(leadership),
-                        guard = lock.acquire_as(Intent::Seize) => guard?,
+                        guard = lock.acquire_as(Intent::Preempt) => guard?,
                     };
                     leadership.0.fence = Some(guard.fence().clone());
-                    leadership.0.seized = Some(guard.into());
+                    leadership.0.fence_guard = Some(guard.into());
                 }
                 Ok(leadership)
             }
@@ -196,9 +196,9 @@ impl Election {
         stop: impl Future<Output = ()>,
         mut work: impl FnMut(Term) -> F,
     ) -> Result<Option<F::Output>> {
-        let dependent = match &self.venue {
-            Venue::Store { storage, .. } => Some(storage.dependent()),
-            Venue::Outside { fence, .. } => fence.as_ref().map(Lock::dependent),
+        let dependent = match &self.held_on {
+            HeldOn::Store { storage, .. } => Some(storage.dependent()),
+            HeldOn::Seat { fence, .. } => fence.as_ref().map(Lock::dependent),
         };
         let mut stop = std::pin::pin!(async {
             match &dependent {
@@ -239,9 +239,9 @@ impl Election {
 
     /// Who leads, according to the record. One that has died is named until it is replaced.
     pub async fn leader(&self) -> Result<Option<Leader>> {
-        match &self.venue {
-            Venue::Outside { seat, .. } => seat.leader().await,
-            Venue::Store { storage, id, .. } => {
+        match &self.held_on {
+            HeldOn::Seat { seat, .. } => seat.leader().await,
+            HeldOn::Store { storage, id, .. } => {
                 let status = storage.locks.lock(id.clone()).status().await?;
                 let holder = status.holders.into_iter().find(|holder| !holder.is_revoked);
                 Ok(holder.and_then(|holder| {
@@ -254,9 +254,9 @@ impl Election {
     /// Yields who leads now, and again whenever that changes. It may skip a very short term. It
     /// rides out outages, and ends after any other error.
     pub fn observe(&self) -> BoxStream<'static, Result<Option<Leader>>> {
-        let changes = match &self.venue {
-            Venue::Outside { seat, .. } => seat.changes(),
-            Venue::Store { storage, id, .. } => {
+        let changes = match &self.held_on {
+            HeldOn::Seat { seat, .. } => seat.changes(),
+            HeldOn::Store { storage, id, .. } => {
                 let Context { backend, namespace, timer, .. } = &storage.context;
                 let notices = backend.watch(namespace, &id.key()).map(drop);
                 let polls =

@@ -19,7 +19,7 @@ pub struct Term {
     pub(super) tenure: Arc<dyn Tenure>,
     pub(super) fence: Option<Fence>,
     /// The lock behind the fence, if the seat is outside the store.
-    pub(super) seized: Option<Arc<Guard>>,
+    pub(super) fence_guard: Option<Arc<Guard>>,
 }
 
 impl Term {
@@ -41,7 +41,7 @@ impl Term {
 
     /// How long the term is sure to last even if no renewal succeeds.
     pub fn remaining(&self) -> Duration {
-        self.seized
+        self.fence_guard
             .iter()
             .map(|guard| guard.remaining())
             .fold(self.tenure.deadline().remaining(), Duration::min)
@@ -54,7 +54,7 @@ impl Term {
 
     /// Resolves when the term ends, which is before a successor's begins.
     pub async fn lost(&self) {
-        match &self.seized {
+        match &self.fence_guard {
             None => self.tenure.deadline().passed().await,
             Some(guard) => tokio::select! {
                 () = self.tenure.deadline().passed() => {}
@@ -101,7 +101,7 @@ pub struct Leadership(pub(super) Term);
 impl Leadership {
     /// Ends the term and hands over at once.
     pub async fn resign(self) -> Result<()> {
-        let unfenced = match &self.seized {
+        let unfenced = match &self.fence_guard {
             Some(guard) => guard.withdraw().await,
             None => Ok(()),
         };
@@ -119,7 +119,7 @@ impl std::ops::Deref for Leadership {
 
 impl Drop for Leadership {
     fn drop(&mut self) {
-        self.seized.iter().for_each(|guard| guard.abandon());
+        self.fence_guard.iter().for_each(|guard| guard.abandon());
         self.tenure.abandon();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lockstead_core::Result;
+use lockstead_core::{Error, Result};
 
 use super::{
     state::LockStep,
@@ -10,7 +10,22 @@ use super::{
 };
 use crate::context::{Backoff, Freshness};
 
+/// Ends a lock's holds when its driver goes, as it does with its runtime, since nothing renews them then.
+struct EndHolds<'a>(&'a LockTable, &'a LockSlot);
+
+impl Drop for EndHolds<'_> {
+    fn drop(&mut self) {
+        let Self(table, slot) = self;
+        let mut state = slot.state.lock();
+        if !state.is_idle() {
+            let error = table.context.tasks().check().err().unwrap_or_else(Error::shut_down);
+            state.on_failure(&error, table.context.timeout);
+        }
+    }
+}
+
 pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<LockSlot>) {
+    let _end_holds = EndHolds(&table, &slot);
     let mut backoff = Backoff::after_failure();
     loop {
         let step = slot.state.lock().next_step();
@@ -25,7 +40,7 @@ pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<LockSlot>) {
                 }
                 table.context.timer.until(until, slot.changed.notified()).await;
                 // A hand-over wakes two tasks, and what both want next should go into one write.
-                if slot.state.lock().is_crowded() {
+                if slot.state.lock().has_several_tickets() {
                     tokio::task::yield_now().await;
                 }
                 backoff.reset();

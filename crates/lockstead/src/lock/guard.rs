@@ -27,7 +27,7 @@ pub(super) struct Hold {
 }
 
 impl Hold {
-    #[tracing::instrument(level = "debug", skip_all, fields(lock = %id))]
+    #[tracing::instrument(level = "debug", skip_all, fields(namespace = %table.context.namespace, lock = id.key()))]
     pub(super) async fn acquire(
         table: &Arc<LockTable>,
         id: &LeaseId,
@@ -61,7 +61,7 @@ impl Hold {
             };
             // This task may have been paused since the grant, and then it queues again.
             if !deadline.remaining().is_zero() {
-                tracing::debug!(lock = %id, token, "a lock was granted");
+                tracing::debug!(token, "a lock was granted");
                 let fence = Fence::new(table.context.namespace.clone(), id.clone(), token);
                 let LockRequest { lease, mode, .. } = *request;
                 let table = Arc::clone(table);
@@ -88,7 +88,7 @@ impl Guard {
 
     /// What makes the store refuse writes once the lock has passed on. It can go to another process.
     pub fn fence(&self) -> &Fence {
-        self.0.handle.show_fence();
+        self.0.handle.expose_fence();
         &self.0.fence
     }
 
@@ -125,7 +125,7 @@ impl Guard {
     /// Releases the lock, unless its [owner](super::Owner) has another guard for it. Fails with
     /// [`LockLost`](crate::ErrorKind::LockLost) if it was no longer held; a later holder is never
     /// affected.
-    #[tracing::instrument(level = "debug", skip_all, fields(lock = %self.0.fence.lease()))]
+    #[tracing::instrument(level = "debug", skip_all, fields(namespace = %self.0.fence.namespace(), lock = self.0.fence.lease().key()))]
     pub async fn release(self) -> Result<()> {
         let was_held = self.check();
         let released = match Arc::into_inner(self.0) {

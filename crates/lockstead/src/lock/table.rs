@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::join_all, stream::BoxStream};
-use lockstead_core::{Error, Result, seam::Notice, time::Clock};
+use lockstead_core::{Error, Namespace, Result, seam::Notice, time::Clock};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -38,6 +38,7 @@ pub(crate) struct LockSettings {
 pub(super) struct Client {
     pub id: u64,
     pub host: String,
+    pub namespace: Namespace,
     pub clock: Arc<dyn Clock>,
     pub poll: Duration,
     pub deposed: Arc<AtomicU64>,
@@ -68,17 +69,17 @@ impl LockSlot {
 pub(super) struct TicketHandle {
     slot: Arc<LockSlot>,
     ticket: u64,
-    has_shown_fence: AtomicBool,
+    has_exposed_fence: AtomicBool,
 }
 
 impl TicketHandle {
     /// Notes that the grant's fence is out of Lockstead's hands, and may guard a write at any time.
-    pub(super) fn show_fence(&self) {
-        self.has_shown_fence.store(true, Ordering::SeqCst);
+    pub(super) fn expose_fence(&self) {
+        self.has_exposed_fence.store(true, Ordering::SeqCst);
     }
 
-    fn has_shown_fence(&self) -> bool {
-        self.has_shown_fence.load(Ordering::SeqCst)
+    fn has_exposed_fence(&self) -> bool {
+        self.has_exposed_fence.load(Ordering::SeqCst)
     }
 
     pub(super) fn is_behind_only_expired(&self) -> Option<bool> {
@@ -86,14 +87,14 @@ impl TicketHandle {
     }
 
     pub(super) fn abandon(&self) {
-        self.slot.update(|state| state.leave(self.ticket, self.has_shown_fence(), None));
+        self.slot.update(|state| state.leave(self.ticket, self.has_exposed_fence(), None));
     }
 
     /// Withdraws the ticket and waits until the store has it so.
     pub(super) async fn withdraw(&self, table: &LockTable) -> Result<()> {
         table
             .await_withdrawal(
-                self.slot.withdraw(self.ticket, self.has_shown_fence()),
+                self.slot.withdraw(self.ticket, self.has_exposed_fence()),
                 table.context.timeout,
             )
             .await
@@ -115,8 +116,8 @@ pub(crate) struct LockTable {
     slots: Mutex<HashMap<String, Arc<LockSlot>>>,
     listener: Once,
     sweeper: Once,
-    /// Ends the listener and the sweeper. A guard may outlive its service, and so its context.
-    stop_tasks: CancellationToken,
+    /// Cancelled once no lock can be held here. A guard may outlive its service, and so its context.
+    ended: CancellationToken,
     is_closed: AtomicBool,
 }
 
@@ -126,6 +127,7 @@ impl LockTable {
         let client = Client {
             id: random_id(),
             host: HOST.clone(),
+            namespace: context.namespace.clone(),
             clock: Arc::clone(&context.timer.clock),
             poll: context.timer.poll,
             deposed: Arc::clone(&settings.deposed),
@@ -138,7 +140,7 @@ impl LockTable {
             slots: Mutex::default(),
             listener: Once::new(),
             sweeper: Once::new(),
-            stop_tasks: CancellationToken::new(),
+            ended: CancellationToken::new(),
             is_closed: AtomicBool::new(false),
         })
     }
@@ -155,7 +157,7 @@ impl LockTable {
             Ok::<_, Error>(TicketHandle {
                 slot: Arc::clone(slot),
                 ticket,
-                has_shown_fence: false.into(),
+                has_exposed_fence: false.into(),
             })
         })??;
         self.start_sweeping();
@@ -190,7 +192,7 @@ impl LockTable {
     }
 
     fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        self.context.tasks().spawn_until(self.stop_tasks.clone(), name, task);
+        self.context.tasks().spawn_until(self.ended.clone(), name, task);
     }
 
     /// Forgets a lock, unless somebody has just asked for it again.
@@ -240,8 +242,12 @@ impl LockTable {
         let released = join_all(withdrawals).await.into_iter().collect();
         // Where every process is short-lived, this is the only time that sweeps get.
         let _ = tokio::time::timeout(sweep::SHUTDOWN_SHARE, self.sweeping.lock()).await;
-        self.stop_tasks.cancel();
+        self.ended.cancel();
         released
+    }
+
+    pub(crate) fn ended(&self) -> &CancellationToken {
+        &self.ended
     }
 
     pub(crate) fn has_been_used(&self) -> bool {
@@ -255,7 +261,7 @@ impl LockTable {
 
 impl Drop for LockTable {
     fn drop(&mut self) {
-        self.stop_tasks.cancel();
+        self.ended.cancel();
     }
 }
 

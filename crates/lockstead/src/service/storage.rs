@@ -60,7 +60,7 @@ impl Service {
             .await
     }
 
-    /// How the manager last found this service's storage, and how its budget has been spent. Unlike
+    /// How the reconciler last found this service's storage, and how its budget has been spent. Unlike
     /// [`status`](Self::status) it makes no management call, and so suits a monitor.
     pub async fn storage_report(&self) -> Result<StorageReport> {
         self.storage().report().await

@@ -5,13 +5,17 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use futures_util::TryStreamExt;
 use lockstead_core::{Environment, Error, ErrorKind, Namespace, Remedy, Result};
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
 use super::Storage;
 use crate::{
@@ -79,6 +83,8 @@ pub(super) struct EnvironmentHeartbeat {
     id: u64,
     context: Context,
     locks: Weak<LockTable>,
+    /// Whether the environment has been seen to have a record of its use.
+    has_record: AtomicBool,
     /// Held across each write, so that no heartbeat can land after the goodbye.
     has_left: tokio::sync::Mutex<bool>,
 }
@@ -90,23 +96,36 @@ impl EnvironmentHeartbeat {
             id: random_id(),
             context: context.for_leases(),
             locks: Arc::downgrade(locks),
+            has_record: AtomicBool::new(false),
             has_left: is_main.into(),
         });
         if !is_main {
-            context.tasks().spawn("environment heartbeat", Arc::clone(&heartbeat).beat());
+            // A guard may outlive every other handle of its service.
+            let beat = Arc::clone(&heartbeat).beat(locks.ended().clone());
+            context.tasks().spawn("environment heartbeat", beat);
         }
         heartbeat
     }
 
     /// A write that is under way is finished, or it could land after the goodbye.
-    async fn beat(self: Arc<Self>) {
+    async fn beat(self: Arc<Self>, stop: CancellationToken) {
         loop {
             self.send(Presence::Open).await;
             let pause = self.context.timer.sleep(HEARTBEAT);
-            if self.context.closed.run_until_cancelled(pause).await.is_none() {
+            if stop.run_until_cancelled(pause).await.is_none() {
                 return;
             }
         }
+    }
+
+    /// Whether the environment has something that pruning would remove if this stopped.
+    pub(super) fn is_needed(&self) -> bool {
+        self.context.namespace.environment != Environment::default()
+            && (self.has_record.load(Relaxed) || self.has_used_locks())
+    }
+
+    fn has_used_locks(&self) -> bool {
+        self.locks.upgrade().is_some_and(|locks| locks.has_been_used())
     }
 
     /// Lists the environment, now that something is stored in it.
@@ -138,7 +157,7 @@ impl EnvironmentHeartbeat {
                 Ok(record.map_or(Edit::Keep, |record| self.edit(record, presence)))
             };
             records.update(USE_KEY, Freshness::Latest, keep_up).await?;
-            if exists || !self.locks.upgrade().is_some_and(|locks| locks.has_been_used()) {
+            if exists || !self.has_used_locks() {
                 return Ok(());
             }
         }
@@ -160,6 +179,7 @@ impl EnvironmentHeartbeat {
     }
 
     fn edit(&self, mut record: Use, presence: Presence) -> Edit<Use> {
+        self.has_record.store(true, Relaxed);
         let wall = millis(self.context.timer.wall());
         record.last = wall.max(record.last);
         record

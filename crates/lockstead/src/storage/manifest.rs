@@ -67,7 +67,7 @@ impl Manifest {
                 .and_then(|file| decoded(file).take(MAX_BYTES + 1).read_to_string(&mut text));
             let manifest = match read {
                 Err(e) if e.kind() == std::io::ErrorKind::NotFound => {
-                    Err(Error::new(ErrorKind::NotFound, "no such manifest"))
+                    Err(Error::new(ErrorKind::NotFound, "no such manifest").with_source(e))
                 }
                 Err(e) => {
                     Err(Error::invalid(format!("cannot read the manifest: {e}")).with_source(e))

@@ -104,11 +104,13 @@ impl Storage {
         self.context.dependent()
     }
 
-    /// Whether nothing would be lost by dropping it: it has no other handle, lock or declaration.
+    /// Whether nothing would be lost by dropping it: it has no other handle, lock or declaration,
+    /// and keeps no environment in use.
     pub(crate) fn is_idle(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) == 1
             && Arc::strong_count(&self.locks) == 1
             && !self.collections.has_declaration()
+            && !self.heartbeat.is_needed()
     }
 
     /// Stops the service's background work, and releases its locks.

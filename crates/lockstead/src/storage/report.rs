@@ -1,4 +1,4 @@
-//! What the manager has left in the store, for monitoring. Reading it costs no management call.
+//! What the reconciler has left in the store, for monitoring. Reading it costs no management call.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{BudgetScope, Storage, ledger::NeedId};
 
-/// One collection, index or view of a service, as of the manager's last look.
+/// One collection, index or view of a service, as of the reconciler's last look.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ResourceStatus {

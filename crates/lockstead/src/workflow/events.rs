@@ -137,6 +137,7 @@ impl Observer {
             let change = tokio::select! {
                 biased;
                 change = self.changes.recv() => change,
+                () = engine.context.closed.cancelled() => return Err(Error::shut_down()),
                 error = engine.context.backend.failure() => return Err(error),
             };
             match change {

@@ -1,9 +1,6 @@
 //! What errors and logs tell their reader.
 
-use std::{
-    error::Error as _,
-    io::{Read, Seek},
-};
+use std::error::Error as _;
 
 use lockstead::{
     OnExistingData, Remedy, Store, json,
@@ -28,15 +25,14 @@ async fn an_error_has_its_cause_and_leaves_the_flag_to_the_command() {
 
 #[tokio::test]
 async fn grants_losses_and_task_endings_are_logged_within_their_calls() {
-    let mut log = tempfile::tempfile().unwrap();
-    let subscriber = tracing_subscriber::fmt()
-        .with_max_level(tracing::Level::DEBUG)
-        .with_writer(log.try_clone().unwrap());
-    let _logging = tracing::subscriber::set_default(subscriber.finish());
+    let log = tempfile::NamedTempFile::new().unwrap();
+    // For the whole process: a thread's own would miss what another test's thread reaches first.
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+    subscriber.with_writer(log.reopen().unwrap()).init();
 
     let service = Store::open("memory:").await.unwrap().service("s").unwrap();
-    let guard = service.lock("l").acquire().await.unwrap();
-    service.lock("l").revoke(None).await.unwrap();
+    let guard = service.lock("logged").acquire().await.unwrap();
+    service.lock("logged").revoke(None).await.unwrap();
     guard.lost().await;
     guard.release().await.unwrap_err();
     let workflows = service.workflows();
@@ -44,11 +40,10 @@ async fn grants_losses_and_task_endings_are_logged_within_their_calls() {
     let run = workflows.submit_as("r", &Graph::new([Task::new("a", "t")])).await.unwrap();
     run.wait().await.unwrap();
 
-    let mut text = String::new();
-    log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
+    let text = std::fs::read_to_string(&log).unwrap();
     for words in [
-        ["acquire{", "a lock was granted"],
-        ["release{", "a lock was lost"],
+        [r#"acquire{namespace=s lock="lock/named/logged"}"#, "a lock was granted"],
+        [r#"release{namespace=s lock="lock/named/logged"}"#, "a lock was lost"],
         ["a task's attempt has ended", r#"run="r" task="a""#],
     ] {
         let is_it = |line: &str| words.iter().all(|word| line.contains(word));

@@ -66,7 +66,6 @@ fn a_store_outlives_the_runtimes_of_its_callers_and_not_its_own() {
             service.lock("other").acquire().await.err(),
             service.workflows().submit(&graph).await.err(),
             service.workflows().worker().run().await.err(),
-            guard.release().await.err(),
         ]
     });
     for error in failures.map(Option::unwrap) {
@@ -74,6 +73,20 @@ fn a_store_outlives_the_runtimes_of_its_callers_and_not_its_own() {
         assert!(error.to_string().contains("runtime"), "{error}");
     }
     assert!(matches!(third.readiness(), Readiness::Failed(_)));
+    assert!(!guard.is_held());
+    assert!(caller.block_on(service.ready()).is_err());
+}
+
+#[tokio::test]
+async fn nothing_is_ready_or_goes_on_waiting_after_a_shutdown() {
+    let store = Store::open("memory:").await.unwrap();
+    let service = store.service("s").unwrap();
+    service.ready().await.unwrap();
+    let mut events = service.workflows().events().await.unwrap();
+    store.shutdown().await.unwrap();
+    assert_eq!(service.ready().await.unwrap_err().kind(), ErrorKind::Closed);
+    assert!(matches!(service.readiness(), Readiness::Failed(_)));
+    assert_eq!(events.next().await.unwrap().unwrap_err().kind(), ErrorKind::Closed);
 }
 
 #[tokio::test]
@@ -104,9 +117,24 @@ async fn handles_that_are_in_use_or_declared_survive_any_number_of_others() {
     assert!(!guard.is_held());
 }
 
+#[tokio::test]
+async fn a_service_with_data_in_a_branch_is_kept_until_it_says_that_it_has_left() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("store.db").display().to_string();
+    let store = Store::builder().environment("branch".parse().unwrap()).open(&path).await.unwrap();
+    store.service("s").unwrap().collection("c").unwrap().insert("k", json!({})).await.unwrap();
+    for number in 0..1100 {
+        store.service(&format!("other{number}")).unwrap();
+    }
+    store.shutdown().await.unwrap();
+
+    let main = Store::open(&path).await.unwrap().service("s").unwrap();
+    assert!(!main.environments().await.unwrap()[0].is_in_use);
+}
+
 struct NeverWon;
 
-#[async_trait::async_trait]
+#[lockstead::async_trait]
 impl Seat for NeverWon {
     async fn campaign(&self) -> Result<Arc<dyn Tenure>> {
         Err(lockstead::Error::new(ErrorKind::Denied, "it was asked"))

@@ -142,7 +142,7 @@ impl LockState {
         done: Option<oneshot::Sender<Error>>,
     ) {
         let Some(ticket) = self.tickets.iter_mut().find(|own| own.id == ticket) else { return };
-        log_if_lost(&self.id, ticket);
+        log_if_lost(&self.client, &self.id, ticket);
         if ticket.leave(self.client.clock.now(), done).is_some() && !may_have_fence {
             ticket.left_no_fence = true;
             self.relay();
@@ -157,7 +157,7 @@ impl LockState {
         self.tickets.is_empty() && self.detached_ops.is_empty()
     }
 
-    pub(super) fn is_crowded(&self) -> bool {
+    pub(super) fn has_several_tickets(&self) -> bool {
         self.tickets.len() > 1
     }
 
@@ -280,7 +280,7 @@ impl LockState {
                 && after.holders().all(|kept| kept.token != holder.token)
         };
         for LockEntry { token, host, pid, .. } in before.holders().filter(is_deposed) {
-            tracing::info!(lock = %self.id, token, host, pid, "an expired holder was removed");
+            tracing::info!(namespace = %self.client.namespace, lock = self.id.key(), token, host, pid, "an expired holder was removed");
             self.client.deposed.fetch_add(1, Ordering::Relaxed);
         }
     }
@@ -380,7 +380,7 @@ impl LockState {
                 }
                 Phase::Leaving { .. } => ticket.was_sent,
                 _ if is_over => {
-                    log_if_lost(&self.id, ticket);
+                    log_if_lost(&self.client, &self.id, ticket);
                     ticket.leave(now, None);
                     true
                 }
@@ -417,10 +417,10 @@ impl LockState {
 }
 
 /// Every hold ends by leaving, so a loss is logged then, and once.
-fn log_if_lost(id: &LeaseId, ticket: &Ticket) {
+fn log_if_lost(client: &Client, id: &LeaseId, ticket: &Ticket) {
     if let Phase::Holding { token, deadline, .. } = &ticket.phase
         && deadline.remaining().is_zero()
     {
-        tracing::info!(lock = %id, token, "a lock was lost");
+        tracing::info!(namespace = %client.namespace, lock = id.key(), token, "a lock was lost");
     }
 }

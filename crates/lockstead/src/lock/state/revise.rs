@@ -111,16 +111,16 @@ impl LockState {
     fn remove_departed(&self, draft: &mut Draft) -> Option<u64> {
         let tickets: HashMap<u64, &Ticket> =
             self.tickets.iter().map(|ticket| (ticket.id, ticket)).collect();
-        let seizes = self
+        let preempts = self
             .tickets
             .iter()
-            .any(|ticket| ticket.is_waiting() && ticket.request.intent == Intent::Seize);
+            .any(|ticket| ticket.is_waiting() && ticket.request.intent == Intent::Preempt);
         let mut fence_to_delete = None;
         draft.record.entries.retain_mut(|entry| {
             let is_detached = entry.request.is_some() && !tickets.contains_key(&entry.ticket);
             let is_own = entry.client == self.client.id && !is_detached;
             let has_departed = match tickets.get(&entry.ticket).map(|ticket| &ticket.phase) {
-                _ if !is_own => seizes || self.expiry(entry).is_some_and(|at| at <= draft.now),
+                _ if !is_own => preempts || self.expiry(entry).is_some_and(|at| at <= draft.now),
                 None | Some(Phase::Leaving { .. }) => true,
                 // Revoked before its caller heard of the grant, so it simply queues again.
                 Some(Phase::Waiting(_)) => entry.revoked,
@@ -195,7 +195,7 @@ impl LockState {
                 Admission::Refuse(self.queue_full())
             }
             _ if entries.len() >= MAX_QUEUE => Admission::Watch,
-            Intent::Wait | Intent::Seize => Admission::Join,
+            Intent::Wait | Intent::Preempt => Admission::Join,
             Intent::Try if draft.record.last_token.is_some() && mode.fits_beside(entries) => {
                 Admission::Join
             }

@@ -53,6 +53,7 @@ impl World {
         let client = Client {
             id,
             host: format!("host-{id}"),
+            namespace: lockstead_core::Namespace::main_of(&"s".parse().unwrap()),
             clock: self.clock.clone(),
             poll: Duration::from_secs(1),
             deposed: Arc::default(),

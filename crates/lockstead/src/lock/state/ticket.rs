@@ -22,7 +22,7 @@ pub(crate) enum Intent {
     /// Take it only if nobody alive is in the way.
     Try,
     /// Depose whoever has it, because something else already ensures one holder.
-    Seize,
+    Preempt,
     /// Take nothing; only remove the entries that turn out to be dead.
     Reap,
 }

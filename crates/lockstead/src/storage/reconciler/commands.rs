@@ -58,7 +58,7 @@ impl Reconciler {
     ) -> Result<()> {
         let needs = needs(wanted, false)?;
         let mut unready = Vec::<Item>::new();
-        let mut trouble = None;
+        let mut last_error = None;
         let rounds = async {
             let mut wanted = wanted.to_vec();
             let mut created = Vec::<Resource>::new();
@@ -73,7 +73,7 @@ impl Reconciler {
                     self.round(&wanted, Trigger::Apply, builds).await
                 });
                 match round.await {
-                    Err(error) if error.is_transient() => trouble = Some(error.to_string()),
+                    Err(error) if error.is_transient() => last_error = Some(error.to_string()),
                     outcome => {
                         let RoundReport { items, created: fresh, kept_views, .. } = outcome?;
                         for item in fresh {
@@ -104,7 +104,7 @@ impl Reconciler {
                                 && item.resource.collection().is_none_or(|at| open.contains(&at))
                         };
                         unready = items.into_iter().filter(is_open).collect();
-                        trouble = ledger.setback(&needs).map(str::to_owned);
+                        last_error = ledger.setback(&needs).map(str::to_owned);
                         if open.is_empty() && unready.is_empty() {
                             return match ledger.readiness(&needs) {
                                 Readiness::Failed(error) => Err(error),
@@ -114,10 +114,10 @@ impl Reconciler {
                         report(ApplyEvent::Waiting(&unready));
                     }
                 }
-                if let Some(trouble) = &trouble
-                    && warned.insert(trouble.clone())
+                if let Some(last_error) = &last_error
+                    && warned.insert(last_error.clone())
                 {
-                    tracing::warn!("still trying: {trouble}");
+                    tracing::warn!("still trying: {last_error}");
                 }
                 tokio::time::sleep(POLL).await;
             }
@@ -128,9 +128,9 @@ impl Reconciler {
         let unready: Vec<_> =
             unready.iter().map(|item| item.describe(self.name.as_str())).collect();
         let unready = if unready.is_empty() { self.name.to_string() } else { unready.join(", ") };
-        let trouble = trouble.map(|error| format!(" ({error})")).unwrap_or_default();
+        let last_error = last_error.map(|error| format!(" ({error})")).unwrap_or_default();
         Err(Error::unavailable(format!(
-            "not ready in time: {unready}{trouble}; apply again to carry on"
+            "not ready in time: {unready}{last_error}; apply again to carry on"
         )))
     }
 
@@ -194,7 +194,7 @@ impl Reconciler {
         self.take_turn(wanted, prune).await
     }
 
-    /// Replaces a collection's public view, if one is published. The manager never does that for a
+    /// Replaces a collection's public view, if one is published. The reconciler never does that for a
     /// view that it has published before, lest an old version bring its own back.
     pub(crate) async fn republish(&self, spec: &CollectionSpec, by: Declarers) -> Result<()> {
         let replace = |published: Option<PublishedView>| {

@@ -60,7 +60,7 @@ impl Reconciler {
             self.publish(passed);
 
             let is_under_way = self.is_under_way(&wanted);
-            if is_under_way && self.status.borrow().trouble.is_none() {
+            if is_under_way && self.status.borrow().last_error.is_none() {
                 dependent.get_or_insert_with(|| self.context.dependent());
             } else {
                 dependent = None;
@@ -101,7 +101,7 @@ impl Reconciler {
                 tracing::debug!(service = %self.name, %error, "storage was not reconciled");
                 self.status.send_modify(|status| {
                     if !error.is_transient() {
-                        status.trouble.get_or_insert(error);
+                        status.last_error.get_or_insert(error);
                     }
                 });
             }
@@ -112,7 +112,7 @@ impl Reconciler {
     fn is_under_way(&self, wanted: &[Wanted]) -> bool {
         let status = self.status.borrow();
         let needs = needs(wanted, false).unwrap_or_default();
-        let is_blocked = status.trouble.as_ref().is_some_and(|error| !error.is_transient());
+        let is_blocked = status.last_error.as_ref().is_some_and(|error| !error.is_transient());
         !is_blocked
             && status.ledger.open(&needs).any(|need| !status.refused.contains_key(&need.source))
     }
@@ -120,7 +120,7 @@ impl Reconciler {
     /// Reads the ledger. `check` asks for a look at whatever nobody has looked at for that long.
     async fn due(&self, needs: &[Need], check: Option<Duration>) -> Result<Due> {
         let (_, ledger) = self.read_ledger().await.inspect_err(|error| {
-            self.status.send_modify(|status| status.trouble = Some(error.clone()));
+            self.status.send_modify(|status| status.last_error = Some(error.clone()));
         })?;
         let wall = self.context.timer.wall();
         let is_attended = |need: &Need| {

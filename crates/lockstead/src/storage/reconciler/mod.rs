@@ -39,7 +39,7 @@ struct Status {
     ledger: Ledger,
     refused: BTreeMap<CollectionName, Error>,
     /// Why the last pass failed. A transient error is here only if the store did not answer at all.
-    trouble: Option<Error>,
+    last_error: Option<Error>,
 }
 
 pub(crate) struct Reconciler {
@@ -104,11 +104,11 @@ impl Reconciler {
             }
         }
         // A caller that comes after a failed pass gets a fresh attempt, not the old error.
-        let is_troubled =
-            !is_new && self.status.borrow().trouble.as_ref().is_some_and(Error::is_transient);
-        if is_new || is_troubled {
+        let has_failed =
+            !is_new && self.status.borrow().last_error.as_ref().is_some_and(Error::is_transient);
+        if is_new || has_failed {
             self.status.send_modify(|status| {
-                status.trouble = None;
+                status.last_error = None;
                 status.refused.clear();
             });
             self.changed.notify_one();
@@ -138,11 +138,11 @@ impl Reconciler {
         needs(&some.iter().map(current).collect::<Vec<_>>(), false)
     }
 
-    fn judge(status: &Status, needs: &[Need]) -> Readiness {
+    fn readiness_of(status: &Status, needs: &[Need]) -> Readiness {
         let refusal = needs.iter().find_map(|need| status.refused.get(&need.source));
         match (
             status.ledger.readiness(needs),
-            refusal.or(status.trouble.as_ref().filter(|error| !error.is_transient())),
+            refusal.or(status.last_error.as_ref().filter(|error| !error.is_transient())),
         ) {
             (Readiness::Reconciling, Some(error)) => Readiness::Failed(error.clone()),
             (readiness, _) => readiness,
@@ -151,8 +151,10 @@ impl Reconciler {
 
     pub(crate) fn readiness(self: &Arc<Self>, some: &[Wanted]) -> Readiness {
         self.want(some);
-        let needs = self.context.tasks().check().and_then(|()| self.current_needs(some));
-        needs.map_or_else(Readiness::Failed, |needs| Self::judge(&self.status.borrow(), &needs))
+        let needs = self.context.check_open().and_then(|()| self.current_needs(some));
+        needs.map_or_else(Readiness::Failed, |needs| {
+            Self::readiness_of(&self.status.borrow(), &needs)
+        })
     }
 
     /// Waits until some collections are ready or have failed. Unless `waits_out_outages`, a store that does
@@ -165,15 +167,16 @@ impl Reconciler {
         self.want(some);
         let mut status = self.status.subscribe();
         loop {
+            self.context.check_open()?;
             status.mark_unchanged();
             let needs = self.current_needs(some)?;
             let verdict = {
                 let status = status.borrow();
-                match Self::judge(&status, &needs) {
+                match Self::readiness_of(&status, &needs) {
                     Readiness::Ready => Some(Ok(())),
                     Readiness::Failed(error) => Some(Err(error)),
                     Readiness::Reconciling => {
-                        status.trouble.clone().filter(|_| !waits_out_outages).map(Err)
+                        status.last_error.clone().filter(|_| !waits_out_outages).map(Err)
                     }
                 }
             };
@@ -193,7 +196,7 @@ impl Reconciler {
         let (version, ledger) = self.records().versioned::<Ledger>(LEDGER_KEY).await?;
         self.status.send_modify(|status| {
             status.ledger = ledger.clone();
-            status.trouble = None;
+            status.last_error = None;
         });
         Ok((version, ledger))
     }

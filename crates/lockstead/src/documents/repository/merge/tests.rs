@@ -60,7 +60,7 @@ fn a_field_that_was_read_from_an_alias_is_written_there() {
         fields: &[Field {
             name: "new",
             rust_name: "new",
-            stored_as: crate::repository::types::Type::ANY,
+            stored_as: crate::documents::repository::types::Type::ANY,
             aliases: &["old"],
             shape: None,
         }],
