@@ -42,7 +42,7 @@ impl Command {
             Self::List => Ignored::flags(&[Global::Env], "it shows every environment"),
             Self::Drop { name, .. } if *name == options.env => Ignored::NONE,
             Self::Drop { .. } => {
-                Ignored::flags(&[Global::Env], "it removes the environment that it names")
+                Ignored::new(&[Global::Env], "it removes the environment that it names")
             }
             // It spares the environment that it runs in, but the flag would seem to choose that one.
             Self::Prune { .. } => {

@@ -92,7 +92,7 @@ fn an_environment_is_dropped_with_read_write_alone() {
     let own = format!("export LOCKSTEAD_STORE=mongodb://pub:own@{}/pub", mongod.address());
     shell.run(&format!("{own}; rm lockstead.toml; lockstead --env x put pub/a k {{}}"));
     assert!(shell.run(&format!("{own}; lockstead env list")).contains('x'));
-    shell.run(&format!("{own}; lockstead env drop pub x"));
+    shell.run(&format!("{own}; unset LOCKSTEAD_ENV; lockstead env drop pub x"));
     assert_eq!(shell.run("lockstead --env x status"), "Nothing is declared or stored.\n");
 }
 

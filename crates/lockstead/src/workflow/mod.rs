@@ -98,8 +98,10 @@ impl Workflows {
     /// nothing, for as long as the run is kept. Another graph is a [`Conflict`](ErrorKind::Conflict).
     pub async fn submit_as(&self, id: impl Into<String>, graph: &Graph) -> Result<Run> {
         let run = self.run(id);
+        self.engine().submit(&run.id, graph, None).await?;
+        // Only now, since a sweep writes, and a graph that is refused must create nothing.
         self.storage.locks.start_sweeping();
-        self.engine().submit(&run.id, graph, None).await.map(|()| run)
+        Ok(run)
     }
 
     /// The run with this id.
