@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Finds or installs the benchmarks' Debian packages. Source it from the project's root.
+# Finds or installs the benchmarks' Java peers. Source it from the project's root.
 
 install_debian() {
   local as_root=()
@@ -16,9 +16,18 @@ build_curator_driver() {
   command -v javac >/dev/null || packages+=(default-jdk-headless)
   [ -f "$jars/zookeeper.jar" ] || packages+=(zookeeper)
   [ -f "$jars/curator-recipes.jar" ] || packages+=(libcurator-recipes-java)
+  command -v curl >/dev/null || packages+=(curl)
   [ ${#packages[@]} = 0 ] || install_debian "${packages[@]}"
 
-  export CLASSPATH=$classes
+  local version=5.15.0 mongodb=
+  for jar in bson mongodb-driver-{core,sync}; do
+    local file="$PWD/.tools/java/$jar-$version.jar"
+    [ -f "$file" ] || curl --fail --silent --show-error --create-dirs --remove-on-error --output "$file" \
+      "https://repo.maven.apache.org/maven2/org/mongodb/$jar/$version/${file##*/}"
+    mongodb+=":$file"
+  done
+
+  export CLASSPATH=$classes$mongodb
   for jar in curator-{recipes,framework,client} zookeeper{,-jute} guava slf4j-{api,nop}; do
     CLASSPATH+=":$jars/$jar.jar"
   done
@@ -29,5 +38,5 @@ build_curator_driver() {
   for jar in curator-{recipes,framework,client}; do
     (cd "$classes/curator" && jar --extract --file "$jars/$jar.jar")
   done
-  javac -Xlint:all -Werror -classpath "$classes/curator" -d "$classes" bench/java/CuratorDriver.java
+  javac -Xlint:all -Werror -classpath "$classes/curator$mongodb" -d "$classes" bench/java/CuratorDriver.java
 }

@@ -1,3 +1,11 @@
+import com.mongodb.ConnectionString;
+import com.mongodb.MongoClientSettings;
+import com.mongodb.ReadConcern;
+import com.mongodb.WriteConcern;
+import com.mongodb.client.MongoClient;
+import com.mongodb.client.MongoClients;
+import com.mongodb.client.MongoCollection;
+import com.mongodb.client.model.Filters;
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
@@ -7,46 +15,49 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
+import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
-import java.util.concurrent.atomic.AtomicBoolean;
-import java.util.concurrent.atomic.AtomicInteger;
+import java.util.concurrent.atomic.AtomicIntegerArray;
 import org.apache.curator.framework.CuratorFramework;
 import org.apache.curator.framework.CuratorFrameworkFactory;
 import org.apache.curator.framework.recipes.locks.InterProcessMutex;
 import org.apache.curator.retry.ExponentialBackoffRetry;
+import org.bson.Document;
+import org.bson.conversions.Bson;
 
 /**
- * Runs the contest of bench/src/locks/contest.rs on Curator's InterProcessMutex.
+ * Runs the contest of bench/src/guarded/contest.rs with Curator's InterProcessMutex, around plain
+ * reads and writes by MongoDB's Java driver.
  *
- * <p>Each line of input is "CLIENTS SESSIONS LOCKS MILLISECONDS", and is answered with a JSON array
- * of one tally a client. The JVM lives until its input ends, so that it stays warm.
+ * <p>Each line of input is a request as JSON, and is answered with a JSON array of one tally a task.
+ * The JVM lives until its input ends, so that it stays warm.
  */
 public final class CuratorDriver {
-    private final String address;
-    private final List<CuratorFramework> sessions = new ArrayList<>();
+    private static final int OBJECTS = 10_000;
+
+    private final String zooKeeperAddress;
+    private final MongoClientSettings mongoSettings;
+    private final List<Connections> processes = new ArrayList<>();
     private final ExecutorService threads = Executors.newCachedThreadPool();
 
-    /** Who is inside one lock, and who was last. */
-    private static final class Section {
-        final AtomicBoolean occupied = new AtomicBoolean();
-        final AtomicInteger lastOwner = new AtomicInteger(-1);
-    }
+    /** What one process of an application would have. */
+    private record Connections(CuratorFramework session, MongoClient mongo) {}
 
-    private CuratorDriver(String address) {
-        this.address = address;
+    private CuratorDriver(String zooKeeperAddress, String mongoUrl) {
+        this.zooKeeperAddress = zooKeeperAddress;
+        this.mongoSettings = MongoClientSettings.builder()
+                .applyConnectionString(new ConnectionString(mongoUrl))
+                .writeConcern(WriteConcern.MAJORITY.withJournal(true))
+                .readConcern(ReadConcern.MAJORITY)
+                .build();
     }
 
     public static void main(String[] arguments) {
-        CuratorDriver driver = new CuratorDriver(arguments[0]);
+        CuratorDriver driver = new CuratorDriver(arguments[0], arguments[1]);
         try (BufferedReader input =
                 new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8))) {
             for (String line = input.readLine(); line != null; line = input.readLine()) {
-                String[] words = line.split(" ");
-                System.out.println(driver.contest(
-                        Integer.parseInt(words[0]),
-                        Integer.parseInt(words[1]),
-                        Integer.parseInt(words[2]),
-                        Long.parseLong(words[3])));
+                System.out.println(driver.contest(Document.parse(line)));
             }
         } catch (Exception failure) {
             failure.printStackTrace();
@@ -57,64 +68,82 @@ public final class CuratorDriver {
     }
 
     private void connect(int count) throws InterruptedException {
-        while (sessions.size() < count) {
-            CuratorFramework session =
-                    CuratorFrameworkFactory.newClient(address, new ExponentialBackoffRetry(100, 3));
+        while (processes.size() < count) {
+            CuratorFramework session = CuratorFrameworkFactory.newClient(
+                    zooKeeperAddress, new ExponentialBackoffRetry(100, 3));
             session.start();
             if (!session.blockUntilConnected(30, TimeUnit.SECONDS)) {
-                throw new IllegalStateException("ZooKeeper did not answer at " + address);
+                throw new IllegalStateException("ZooKeeper did not answer at " + zooKeeperAddress);
             }
-            sessions.add(session);
+            processes.add(new Connections(session, MongoClients.create(mongoSettings)));
         }
     }
 
-    private List<String> contest(int clients, int sessionCount, int locks, long milliseconds)
-            throws Exception {
-        connect(sessionCount);
-        List<Section> sections = new ArrayList<>();
-        while (sections.size() < locks) {
-            sections.add(new Section());
-        }
-        long deadline = System.nanoTime() + TimeUnit.MILLISECONDS.toNanos(milliseconds);
-        List<Callable<String>> contenders = new ArrayList<>();
-        for (int place = 0; place < clients; place++) {
-            int client = place;
-            // A mutex each, so that no grant is a reentrant one.
-            InterProcessMutex mutex = new InterProcessMutex(
-                    sessions.get(client % sessionCount), "/lock-" + client % locks);
-            contenders.add(() -> contend(client, mutex, sections.get(client % locks), deadline));
+    private List<String> contest(Document request) throws Exception {
+        int processCount = request.getInteger("processes");
+        connect(processCount);
+        AtomicIntegerArray occupied = new AtomicIntegerArray(OBJECTS);
+        long deadline =
+                System.nanoTime() + TimeUnit.MILLISECONDS.toNanos(request.getInteger("milliseconds"));
+        List<Callable<String>> tasks = new ArrayList<>();
+        for (int task = 0; task < request.getInteger("tasks"); task++) {
+            Connections process = processes.get(task % processCount);
+            tasks.add(() -> contend(request, process, occupied, deadline));
         }
         List<String> tallies = new ArrayList<>();
-        for (Future<String> tally : threads.invokeAll(contenders)) {
+        for (Future<String> tally : threads.invokeAll(tasks)) {
             tallies.add(tally.get());
         }
         return tallies;
     }
 
     private static String contend(
-            int client, InterProcessMutex mutex, Section section, long deadline) throws Exception {
-        long grants = 0;
-        long handovers = 0;
+            Document request, Connections process, AtomicIntegerArray occupied, long deadline)
+            throws Exception {
+        MongoCollection<Document> objects = process.mongo()
+                .getDatabase(request.getString("database"))
+                .getCollection(request.getString("collection"));
+        boolean writes = !request.getString("work").equals("lock");
+        String names = request.getString("names");
+        String prefix = "/" + request.getString("prefix") + "-";
+        int timed = 0;
+        int all = 0;
         long worstWait = 0;
-        for (long asked = System.nanoTime(); asked - deadline < 0; asked = System.nanoTime()) {
+        long asked = System.nanoTime();
+        while (asked - deadline < 0) {
+            int number = switch (names) {
+                case "one" -> 0;
+                case "fresh" -> all;
+                default -> ThreadLocalRandom.current().nextInt(OBJECTS);
+            };
+            InterProcessMutex mutex = new InterProcessMutex(process.session(), prefix + number);
             mutex.acquire();
             try {
-                if (section.occupied.getAndSet(true)) {
-                    throw new IllegalStateException("two clients held one lock at once");
+                worstWait = Math.max(worstWait, System.nanoTime() - asked);
+                if (occupied.getAndSet(number % OBJECTS, 1) == 1) {
+                    throw new IllegalStateException("two tasks held one lock at once");
                 }
-                long granted = System.nanoTime();
-                int previous = section.lastOwner.getAndSet(client);
-                worstWait = Math.max(worstWait, granted - asked);
-                if (granted - deadline < 0) {
-                    grants++;
-                    handovers += previous != client && previous != -1 ? 1 : 0;
+                if (writes) {
+                    raiseCounter(objects, number);
                 }
-                section.occupied.set(false);
+                occupied.set(number % OBJECTS, 0);
             } finally {
                 mutex.release();
             }
+            asked = System.nanoTime();
+            all++;
+            timed += asked - deadline < 0 ? 1 : 0;
         }
-        return "{\"grants\":" + grants + ",\"handovers\":" + handovers
-                + ",\"worst_wait_ms\":" + worstWait / 1e6 + "}";
+        return new Document("timed", timed)
+                .append("all", all)
+                .append("worst_wait_ms", worstWait / 1e6)
+                .toJson();
+    }
+
+    private static void raiseCounter(MongoCollection<Document> objects, int number) {
+        Bson key = Filters.eq("_id", "object-" + number);
+        Document object = objects.find(key).first();
+        object.put("counter", object.getLong("counter") + 1);
+        objects.replaceOne(key, object);
     }
 }

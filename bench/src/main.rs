@@ -1,9 +1,9 @@
 //! Lockstead's benchmarks. Start them with `bench/run`, which provides the peers.
 
 mod documents;
+mod guarded;
 mod http;
 mod journal;
-mod locks;
 mod mongo;
 mod options;
 mod report;
@@ -28,7 +28,8 @@ async fn main() -> anyhow::Result<()> {
     );
     let mut report = Report::new(options.json);
     match options.area {
-        Area::Locks => locks::run(&options, &mut report).await?,
+        Area::Guarded => guarded::run(&options, &mut report).await?,
+        Area::Replicated => guarded::run_replicated(&options, &mut report).await?,
         Area::Documents => documents::run(&options, &mut report).await?,
         Area::Schema => schema::run(&options, &mut report).await?,
         Area::Journal => journal::run(&options, &mut report).await?,

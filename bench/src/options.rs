@@ -4,7 +4,8 @@ use std::{path::PathBuf, time::Duration};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Area {
-    Locks,
+    Guarded,
+    Replicated,
     Documents,
     Schema,
     Journal,

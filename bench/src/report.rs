@@ -148,7 +148,7 @@ impl Report {
 fn print_cells([case, ours, baseline, unit, ratio, target, result]: [String; 7]) -> Result<()> {
     Ok(writeln!(
         std::io::stdout(),
-        "{case:<34} {ours:>8} {baseline:>8}  {unit:<13} {ratio:>6} {target:>6}  {result}"
+        "{case:<38} {ours:>8} {baseline:>8}  {unit:<13} {ratio:>6} {target:>6}  {result}"
     )?)
 }
 

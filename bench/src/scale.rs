@@ -161,17 +161,17 @@ async fn waiters(site: &Site, count: u32, costs: &mut Costs) -> Result<()> {
     let server = Process::serve(&site.url)?;
     let mut clients = JoinSet::new();
     let mut holder = server.connect().await?;
-    let token = holder.acquire("remote").await?;
+    let grant = holder.acquire("remote").await?;
     for mut client in server.connections(count as usize).await? {
         clients.spawn(async move {
-            let token = client.acquire("remote").await?;
-            client.release("remote", &token).await
+            let grant = client.acquire("remote").await?;
+            client.release("remote", &grant).await
         });
     }
     holder.await_waiters("remote", count as usize).await?;
     costs
         .of("clients", count, async {
-            holder.release("remote", &token).await?;
+            holder.release("remote", &grant).await?;
             drain(clients).await
         })
         .await

@@ -27,9 +27,12 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
         options,
         store_name: "embedded",
         target: |operation, callers| match (operation, callers) {
-            (_, 1) => None,
-            (Operation::Get | Operation::Query, _) => Some(0.7),
-            (Operation::Put, _) => Some(1.5),
+            (Operation::Get, 1) => Some(0.5),
+            (Operation::Query, 1) => Some(0.6),
+            (Operation::Put, 1) => Some(0.7),
+            (Operation::Get, _) => Some(1.5),
+            (Operation::Query, _) => Some(0.8),
+            (Operation::Put, _) => Some(2.5),
         },
     };
     let mongodb = Cases {
@@ -37,8 +40,9 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
         store_name: "mongodb",
         target: |operation, callers| match (operation, callers) {
             (Operation::Put, 1) => None,
-            (Operation::Get, 1) | (Operation::Query, _) => Some(0.7),
-            (Operation::Get | Operation::Put, _) => Some(0.9),
+            (Operation::Get | Operation::Query, 1) => Some(0.7),
+            (Operation::Query, _) => Some(0.9),
+            (Operation::Get | Operation::Put, _) => Some(1.5),
         },
     };
     if !(embedded.wants_any() || mongodb.wants_any() || options.wants(import::CASE)) {

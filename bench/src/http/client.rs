@@ -73,7 +73,20 @@ pub struct Connection(http1::SendRequest<String>);
 impl Connection {
     /// The body of a reply that must be a success.
     pub async fn send(&mut self, method: &str, path: &str, body: String) -> Result<Bytes> {
-        let request = Request::builder().method(method).uri(path).header("host", "bench");
+        self.send_fenced(method, path, None, body).await
+    }
+
+    pub async fn send_fenced(
+        &mut self,
+        method: &str,
+        path: &str,
+        fence: Option<&str>,
+        body: String,
+    ) -> Result<Bytes> {
+        let mut request = Request::builder().method(method).uri(path).header("host", "bench");
+        if let Some(fence) = fence {
+            request = request.header("lockstead-fence", fence);
+        }
         self.0.ready().await?;
         let reply = self
             .0
@@ -85,15 +98,15 @@ impl Connection {
         Ok(body)
     }
 
-    /// Waits for a lock, and returns its token.
+    /// Waits for a lock, and returns the grant.
     pub async fn acquire(&mut self, lock: &str) -> Result<Value> {
         let request = json!({ "wait_ms": 300_000, "lease_ms": 300_000 }).to_string();
         let grant = self.send("POST", &format!("/v1/bench/locks/{lock}/acquire"), request).await?;
-        Ok(serde_json::from_slice::<Value>(&grant)?["token"].take())
+        Ok(serde_json::from_slice(&grant)?)
     }
 
-    pub async fn release(&mut self, lock: &str, token: &Value) -> Result<()> {
-        let held = json!({ "token": token }).to_string();
+    pub async fn release(&mut self, lock: &str, grant: &Value) -> Result<()> {
+        let held = json!({ "token": grant["token"] }).to_string();
         self.send("POST", &format!("/v1/bench/locks/{lock}/release"), held).await.map(drop)
     }
 

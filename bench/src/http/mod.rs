@@ -1,17 +1,24 @@
-//! The `http` area: `lockstead serve` on an embedded store, against Curator and against bare axum.
+//! The `http` area: `lockstead serve` against Curator and against bare axum.
 
 pub mod client;
+mod write;
 
 use std::{process::Command, time::Duration};
 
 use anyhow::{Result, ensure};
 use axum::{Router, http::header, routing::get, serve::ListenerExt};
+use lockstead::Store;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::task::{JoinSet, block_in_place};
+use tokio::task::JoinSet;
 
 use self::client::{Connection, Process};
 use crate::{
-    locks::{contest::Shape, curator::Curator},
+    guarded::{
+        self,
+        cases::{LOCK_SAME, WRITE_OBJECTS},
+        contest,
+        curator::Curator,
+    },
     mongo::Site,
     options::Options,
     report::{Report, Row},
@@ -64,23 +71,36 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
         .await?;
         report.add(Row::new("http.waiters".into(), "reads/s", None, &rates))?;
     }
+    let needs_curator =
+        !options.ours && (options.wants("http.lock") || options.wants("http.write"));
+    let curator = if needs_curator { Some(Curator::start().await?) } else { None };
+    let sides: Vec<_> = [None].into_iter().chain(curator.as_ref().map(Some)).collect();
     if options.wants("http.lock") {
-        let mut curator = (!options.ours).then(|| block_in_place(Curator::start)).transpose()?;
-        let measure = async |is_ours: &bool| match curator.as_mut().filter(|_| !is_ours) {
+        let measure = async |side: &Option<&Curator>| match side {
             None => cycles(&server, WARM_UP).await.and(cycles(&server, length).await),
-            Some(curator) => block_in_place(|| {
-                let one = Shape { clients: 1, connections: 1, locks: 1 };
-                curator.contest(one, WARM_UP)?;
-                Ok(curator
-                    .contest(one, length)?
-                    .iter()
-                    .map(|tally| tally.grants as f64)
-                    .sum::<f64>()
-                    / length.as_secs_f64())
-            }),
+            Some(curator) => {
+                curator.contest(LOCK_SAME.shape, WARM_UP).await?;
+                Ok(contest::rate(&curator.contest(LOCK_SAME.shape, length).await?, length))
+            }
         };
-        let rates = interleave(&[true, false][..sides], options.rounds, measure).await?;
+        let rates = interleave(&sides, options.rounds, measure).await?;
         report.add(Row::new("http.lock".into(), "cycles/s", Some(1.5), &rates))?;
+    }
+    if options.wants("http.write") {
+        let site = Site::new("mongodb").await?;
+        let server = Process::serve(&site.url)?;
+        let store = Store::open(&site.url).await?;
+        write::contest(&server, &store, guarded::WARM_UP).await?;
+        let measure = async |side: &Option<&Curator>| {
+            let tallies = match side {
+                None => write::contest(&server, &store, length).await?,
+                Some(curator) => curator.contest(WRITE_OBJECTS.shape, length).await?,
+            };
+            Ok(contest::rate(&tallies, length))
+        };
+        let rates = interleave(&sides, options.rounds, measure).await?;
+        report.add(Row::new("http.write".into(), "cycles/s", Some(1.0), &rates))?;
+        store.shutdown().await?;
     }
     Ok(())
 }
@@ -102,7 +122,7 @@ async fn reads(server: &Process, length: Duration) -> Result<f64> {
 async fn reads_beside(server: &Process, waiters: usize, length: Duration) -> Result<f64> {
     let mut holder = server.connect().await?;
     let mut waiting = JoinSet::new();
-    let token = holder.acquire("crowded").await?;
+    let grant = holder.acquire("crowded").await?;
     for mut waiter in server.connections(waiters).await? {
         waiting.spawn(async move { waiter.acquire("crowded").await });
     }
@@ -110,14 +130,14 @@ async fn reads_beside(server: &Process, waiters: usize, length: Duration) -> Res
     let reads = reads(server, length).await?;
     waiting.shutdown().await;
     holder.await_waiters("crowded", 0).await?;
-    holder.release("crowded", &token).await?;
+    holder.release("crowded", &grant).await?;
     Ok(reads)
 }
 
 async fn cycles(server: &Process, length: Duration) -> Result<f64> {
     let cycle = async |mut connection: Connection| {
-        let token = connection.acquire("alone").await?;
-        connection.release("alone", &token).await.map(|()| connection)
+        let grant = connection.acquire("alone").await?;
+        connection.release("alone", &grant).await.map(|()| connection)
     };
     rate([server.connect().await?], length, cycle).await
 }
