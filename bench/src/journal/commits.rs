@@ -60,7 +60,7 @@ impl Committer {
             expect: Expect::Absent,
             body: Some(Body::stored(body(self.commits))),
         }];
-        self.backend.commit(&self.namespace, Commit { fences: Vec::new(), changes }).await?;
+        self.backend.commit(&self.namespace, Commit::unfenced(changes)).await?;
         Ok(())
     }
 

@@ -5,13 +5,13 @@
 //! staged, and staging changes the CAS. No CAS can guard a plain insert against a staged one, so
 //! documents are always created by transactions.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use couchbase::options::kv_options::ReplaceOptions;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lockstead_core::{
     Body, Error, Namespace, Result, Revision,
-    seam::{Change, Commit},
+    seam::{Change, Commit, GroupOutcome},
     value,
 };
 use serde_json::Value;
@@ -100,7 +100,6 @@ impl CouchbaseBackend {
         commit: &Commit,
     ) -> Result<Vec<Option<Revision>>> {
         commit.changes.iter().filter_map(|change| change.body.as_ref()).try_for_each(check_size)?;
-        let _turns = self.fence_turns.take(&commit.fences).await;
         let mut attempts = Attempts::new();
         loop {
             match self.attempt(namespace, commit).await {
@@ -110,11 +109,30 @@ impl CouchbaseBackend {
         }
     }
 
+    /// Tries several commits as one transaction. Those that are better off alone are declined.
+    pub(crate) async fn commit_group(
+        &self,
+        namespace: &Namespace,
+        commits: &[Arc<Commit>],
+    ) -> Result<GroupOutcome> {
+        let is_plain = |commit: &Commit| commit.fences.is_empty() && commit.changes.len() == 1;
+        let plain: Vec<_> = (0..commits.len()).filter(|place| is_plain(&commits[*place])).collect();
+        if !plain.is_empty() {
+            return Ok(GroupOutcome::Declined(plain));
+        }
+        match self.attempt(namespace, &Commit::merge(commits)).await {
+            Err(Setback::Retry(_)) => Ok(GroupOutcome::Declined(Vec::new())),
+            result => GroupOutcome::of_merged(result.map_err(Error::from)),
+        }
+    }
+
     async fn attempt(
         &self,
         namespace: &Namespace,
         commit: &Commit,
     ) -> Result<Vec<Option<Revision>>, Setback> {
+        // Given up between attempts, so that a commit that has to wait holds up no other.
+        let _turns = self.fence_turns.take(&commit.fences).await;
         let records = Place::records(namespace);
         let mut fences = Vec::new();
         // A deposed holder must hear that it is, whatever else is wrong with its write.

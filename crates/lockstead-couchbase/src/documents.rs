@@ -1,8 +1,12 @@
 //! Users' documents, as the seam asks for them.
 
+use std::sync::Arc;
+
 use lockstead_core::{
     Body, CollectionName, Document, Error, Key, Namespace, Result, Revision,
-    seam::{Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult},
+    seam::{
+        Commit, Documents, Explanation, Filter, GroupOutcome, Loaded, OnExisting, Scan, ScanResult,
+    },
     value,
 };
 use serde_json::Value;
@@ -30,6 +34,14 @@ impl Documents for CouchbaseBackend {
 
     async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>> {
         self.commit_changes(namespace, &commit).await
+    }
+
+    async fn commit_together(
+        &self,
+        namespace: &Namespace,
+        commits: &[Arc<Commit>],
+    ) -> Result<GroupOutcome> {
+        self.commit_group(namespace, commits).await
     }
 
     async fn load(

@@ -65,6 +65,7 @@ impl Backend for CouchbaseBackend {
         Capabilities {
             has_bson_types: false,
             has_management_api: true,
+            has_round_trips: true,
             narrows_indexes: true,
             needs_namespaces: true,
         }

@@ -87,7 +87,7 @@ impl CouchbaseBackend {
 
     async fn load_singly(&self, namespace: &Namespace, changes: &[Change]) -> Result<Loaded> {
         for (stored, change) in changes.iter().enumerate() {
-            let commit = Commit { fences: Vec::new(), changes: vec![change.clone()] };
+            let commit = Commit::unfenced(vec![change.clone()]);
             match self.commit_changes(namespace, &commit).await {
                 Ok(_) => {}
                 Err(error) => return cut_short(stored, error),

@@ -56,7 +56,15 @@ impl Register for CouchbaseBackend {
         namespace: &Namespace,
         write: RecordWrite,
     ) -> Result<WriteOutcome<Version>> {
-        let RecordWrite { key, expect, value, notify, .. } = write;
+        let mut expect = write.expect;
+        if write.or_within.is_some() {
+            let current = self.get_record(namespace, &write.key).await?;
+            if !write.accepts(current.as_ref()) {
+                return Ok(WriteOutcome::Conflict);
+            }
+            expect = current.map(|record| record.version);
+        }
+        let RecordWrite { key, value, notify, .. } = write;
         let kv = match self.open(&Place::records(namespace)).await? {
             Some(kv) => kv,
             None if expect.is_some() => return Ok(WriteOutcome::Conflict),

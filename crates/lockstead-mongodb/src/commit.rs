@@ -2,19 +2,19 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bson::{Timestamp, oid::ObjectId};
+use bson::oid::ObjectId;
 use lockstead_core::{
     Error, Namespace, Result,
     seam::{Change, Commit, Expect},
 };
 use mongodb::{
-    ClientSession, Database,
+    ClientSession,
     error::{self as driver, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT},
     options::ServerAddress,
 };
 
 use crate::{
-    MongoBackend, Target, error,
+    MongoBackend, Target, error, group,
     link::{self, Link, Needs, Sent},
     register,
     statement::{self, KeySource},
@@ -60,7 +60,14 @@ impl MongoBackend {
         loop {
             // Given up between attempts, so that a commit that has to wait holds up no other.
             let turns = self.fence_turns.take(&commit.fences).await;
-            let attempt = self.attempt(&database, commit, key_source, freshness.after()).await?;
+            let stage = transaction::stage(
+                self.link.clone(),
+                database.clone(),
+                Arc::clone(commit),
+                key_source,
+                freshness.after(),
+            );
+            let attempt = self.attempt(stage).await?;
             drop(turns);
             match attempt {
                 CommitAttempt::Changed { term } => {
@@ -81,7 +88,9 @@ impl MongoBackend {
                     retry.after(cause).await?
                 }
                 // The caller's own deadline ends this wait.
-                CommitAttempt::Failed(TransactionError::Conflict) => {
+                CommitAttempt::Failed(
+                    TransactionError::Conflict | TransactionError::Declined(_),
+                ) => {
                     tokio::time::sleep(backoff.mul_f64(rand::random())).await;
                     backoff = MAX_BACKOFF.min(backoff * 2);
                 }
@@ -89,16 +98,43 @@ impl MongoBackend {
         }
     }
 
+    /// Makes one attempt at several commits. The inner error has the places of those at fault.
+    pub(crate) async fn apply_group(
+        &self,
+        namespace: &Namespace,
+        commits: &[Arc<Commit>],
+    ) -> Result<Result<(), Vec<usize>>> {
+        let mut fences: Vec<_> = commits.iter().flat_map(|commit| &commit.fences).collect();
+        fences.sort_unstable();
+        fences.dedup();
+        let fences: Vec<_> = fences.into_iter().cloned().collect();
+        let turns = self.fence_turns.take(&fences).await;
+        let stage =
+            group::stage(self.link.clone(), self.database(namespace), commits.to_vec(), fences);
+        let attempt = self.attempt(stage).await?;
+        drop(turns);
+        Ok(match attempt {
+            CommitAttempt::Changed { term } => {
+                self.link.await_old_read_leases(term).await;
+                Ok(())
+            }
+            CommitAttempt::Failed(TransactionError::Declined(at_fault)) => Err(at_fault),
+            // By itself, each proves its answer fresh and rides out a failover.
+            CommitAttempt::Unchanged { .. }
+            | CommitAttempt::Failed(TransactionError::Failover(_)) => {
+                Err((0..commits.len()).collect())
+            }
+            CommitAttempt::Failed(_) => Err(Vec::new()),
+        })
+    }
+
+    /// Stages a transaction and commits it.
     async fn attempt(
         &self,
-        database: &Database,
-        commit: &Arc<Commit>,
-        key_source: KeySource,
-        after: Option<Timestamp>,
+        stage: impl Future<Output = Result<Staged, TransactionError>> + Send + 'static,
     ) -> Result<CommitAttempt> {
         let sent = link::now();
-        let request = transaction::stage(database.clone(), Arc::clone(commit), key_source, after);
-        let (staged, server) = match self.link.send(Needs::Majority, request).await? {
+        let (staged, server) = match self.link.send(Needs::Majority, stage).await? {
             Sent::Done { output, server } => (output, server),
             // Nobody will commit it.
             Sent::Abandoned(cause) => {

@@ -22,9 +22,13 @@ pub(crate) fn revision(body: &Body) -> Revision {
     Revision(u128::from_be_bytes(bytes))
 }
 
-pub(crate) fn to_document(raw: &RawDocument) -> Result<Document> {
+pub(crate) fn key_of(raw: &RawDocument) -> Result<Key> {
     let id = raw.get(KEY_FIELD).map_err(unreadable)?.unwrap_or(RawBsonRef::Null);
-    let key = Key::stored(serde_json::to_value(Json(id)).map_err(unreadable)?);
+    Ok(Key::stored(serde_json::to_value(Json(id)).map_err(unreadable)?))
+}
+
+pub(crate) fn to_document(raw: &RawDocument) -> Result<Document> {
+    let key = key_of(raw)?;
     let mut text = Vec::with_capacity(raw.as_bytes().len() + 64);
     let fields = Fields { raw, without: Some(KEY_FIELD) };
     serde_json::to_writer(&mut text, &fields)

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use lockstead_core::{
     Body, CollectionName, Document, Key, Namespace, Result, Revision,
-    seam::{Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult},
+    seam::{
+        Change, Commit, Documents, Explanation, Filter, GroupOutcome, Loaded, Lookup, OnExisting,
+        Scan, ScanResult,
+    },
 };
 
 use crate::{
@@ -33,11 +36,28 @@ impl Documents for MongoBackend {
     async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>> {
         let commit = Arc::new(commit);
         unblocked(self, self.apply_commit(namespace, Arc::clone(&commit))).await?;
-        Ok(commit
-            .changes
-            .iter()
-            .map(|change| change.body.as_ref().map(convert::revision))
-            .collect())
+        Ok(commit.changes.iter().map(new_revision).collect())
+    }
+
+    async fn get_each(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        keys: &[Key],
+    ) -> Result<Vec<Lookup>> {
+        self.look_up(&self.collection(namespace, collection.as_str()), keys).await
+    }
+
+    async fn commit_together(
+        &self,
+        namespace: &Namespace,
+        commits: &[Arc<Commit>],
+    ) -> Result<GroupOutcome> {
+        let changes = commits.iter().flat_map(|commit| &commit.changes);
+        Ok(match self.apply_group(namespace, commits).await? {
+            Ok(()) => GroupOutcome::Applied(changes.map(new_revision).collect()),
+            Err(at_fault) => GroupOutcome::Declined(at_fault),
+        })
     }
 
     async fn load(
@@ -87,4 +107,8 @@ impl Documents for MongoBackend {
     ) -> Result<Explanation> {
         self.explain_scan(&self.collection(namespace, collection.as_str()), &scan).await
     }
+}
+
+fn new_revision(change: &Change) -> Option<Revision> {
+    change.body.as_ref().map(convert::revision)
 }

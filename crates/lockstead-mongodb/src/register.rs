@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bson::{RawDocument, RawDocumentBuf, doc, rawdoc};
+use bson::{RawArrayBuf, RawDocument, RawDocumentBuf, doc, raw::cstr, rawdoc};
 use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
@@ -12,7 +12,7 @@ use lockstead_core::{
     seam::{Notice, Record, RecordWrite, Register, Version, WriteOutcome},
 };
 use mongodb::change_stream::ChangeStream;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::{
     MongoBackend, Target, convert, error,
@@ -25,7 +25,7 @@ const FORMAT: i32 = 1;
 
 const WATCH_RETRY: Duration = Duration::from_secs(1);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Stored {
     #[serde(rename = "_id")]
     key: String,
@@ -35,8 +35,18 @@ struct Stored {
     version: i64,
     #[serde(default)]
     value: String,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    notify: Vec<String>,
+}
+
+/// The document that a write stores.
+pub(crate) fn encode(write: &RecordWrite, version: Version) -> RawDocumentBuf {
+    let mut document = rawdoc! {
+        "_id": &*write.key, "format": FORMAT, "version": version.0.cast_signed(), "value": &*write.value,
+    };
+    if !write.notify.is_empty() {
+        let topics = RawArrayBuf::from_iter(write.notify.iter().map(String::as_str));
+        document.append(cstr!("notify"), topics);
+    }
+    document
 }
 
 impl Stored {
@@ -69,8 +79,12 @@ fn find(key: &str) -> RawDocumentBuf {
     rawdoc! { "find": COLLECTION, "filter": { "_id": key }, "limit": 1, "singleBatch": true }
 }
 
+fn between(after: &str, before: &str) -> RawDocumentBuf {
+    rawdoc! { "_id": { "$gt": after, "$lt": before } }
+}
+
 impl MongoBackend {
-    fn records(&self, namespace: &Namespace) -> Target {
+    pub(crate) fn records(&self, namespace: &Namespace) -> Target {
         self.collection(namespace, COLLECTION)
     }
 
@@ -78,12 +92,12 @@ impl MongoBackend {
         &self,
         namespace: &Namespace,
         level: Level,
-        [after, before]: [&str; 2],
+        filter: RawDocumentBuf,
         limit: usize,
     ) -> Result<Vec<Record>> {
         let rows = u32::try_from(limit).unwrap_or(u32::MAX);
         let find = rawdoc! {
-            "find": COLLECTION, "filter": { "_id": { "$gt": after, "$lt": before } },
+            "find": COLLECTION, "filter": filter,
             "sort": { "_id": 1 }, "limit": i64::from(rows), "batchSize": i64::from(rows) + 1,
         };
         let first = self.link.query(&self.records(namespace), level, find, rows).await?;
@@ -124,31 +138,43 @@ impl Register for MongoBackend {
         namespace: &Namespace,
         write: RecordWrite,
     ) -> Result<WriteOutcome<Version>> {
-        let RecordWrite { key, expect, value, durability, notify } = write;
-        let version = rand::random();
-        let stored = Stored { key, format: FORMAT, version, value, notify };
-        let replacement =
-            bson::serialize_to_raw_document_buf(&stored).map_err(convert::unreadable)?;
-        let statement = match expect {
-            Some(Version(current)) => {
-                rawdoc! { "q": { "_id": stored.key, "version": current.cast_signed() }, "u": replacement }
-            }
-            // No record matches, so this inserts, and fails if the key is taken.
-            None => {
-                rawdoc! { "q": { "_id": stored.key, "format": { "$exists": false } }, "u": replacement, "upsert": true }
-            }
-        };
-        let command = rawdoc! { "update": COLLECTION, "updates": [statement] };
-        let written = self.link.write_once(&self.records(namespace), command, durability).await?;
-        match written.refusal() {
-            None if written.count == 1 => {
-                Ok(WriteOutcome::Applied(Version(version.cast_unsigned())))
-            }
-            Some(refusal) if refusal.code != error::DUPLICATE_KEY => {
-                Err(error::of_code(refusal.code, &refusal.message))
-            }
-            _ => Ok(WriteOutcome::Conflict),
-        }
+        let outcome = self.put_in_batches(namespace, vec![write]).await.pop();
+        outcome.unwrap_or_else(|| Err(Error::internal("MongoDB: a write got no answer")))
+    }
+
+    async fn peek_each(
+        &self,
+        namespace: &Namespace,
+        keys: &[String],
+    ) -> Result<Vec<Option<Record>>> {
+        let filter =
+            rawdoc! { "_id": { "$in": RawArrayBuf::from_iter(keys.iter().map(String::as_str)) } };
+        let found = self.list(namespace, Level::Peek, filter, keys.len()).await?;
+        Ok(keys.iter().map(|key| found.iter().find(|record| record.key == *key).cloned()).collect())
+    }
+
+    async fn put_each(
+        &self,
+        namespace: &Namespace,
+        writes: Vec<RecordWrite>,
+    ) -> Vec<Result<WriteOutcome<Version>>> {
+        self.put_in_batches(namespace, writes).await
+    }
+
+    async fn delete_together(&self, namespace: &Namespace, keys: &[String]) -> Result<bool> {
+        self.delete_in_one_batch(namespace, keys).await
+    }
+
+    async fn discard_each(
+        &self,
+        namespace: &Namespace,
+        records: &[(String, Version)],
+    ) -> Vec<Result<WriteOutcome<()>>> {
+        self.discard_in_one_batch(namespace, records).await
+    }
+
+    fn log_epoch(&self) -> Option<u64> {
+        self.link.log_epoch(None)
     }
 
     async fn delete_record(
@@ -163,12 +189,12 @@ impl Register for MongoBackend {
         };
         let command = rawdoc! { "delete": COLLECTION, "deletes": [{ "q": selector, "limit": 1 }] };
         let records = self.records(namespace);
-        let written = unblocked(self, self.link.write(&records, key, command)).await?;
-        match written.refusal() {
-            Some(refusal) => Err(error::of_code(refusal.code, &refusal.message)),
-            None if written.count == 1 || expect.is_none() => Ok(WriteOutcome::Applied(())),
-            None => Ok(WriteOutcome::Conflict),
-        }
+        let deleted = unblocked(self, self.link.write(&records, key, command)).await?.counted()?;
+        Ok(if deleted == 1 || expect.is_none() {
+            WriteOutcome::Applied(())
+        } else {
+            WriteOutcome::Conflict
+        })
     }
 
     async fn list_records(
@@ -178,7 +204,7 @@ impl Register for MongoBackend {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        self.list(namespace, Level::Latest, [after, before], limit).await
+        self.list(namespace, Level::Latest, between(after, before), limit).await
     }
 
     async fn peek_records(
@@ -188,7 +214,7 @@ impl Register for MongoBackend {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        self.list(namespace, Level::Peek, [after, before], limit).await
+        self.list(namespace, Level::Peek, between(after, before), limit).await
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {

@@ -1,6 +1,6 @@
 //! The command that carries out one change, and what its reply means. Pure.
 
-use bson::{RawDocumentBuf, rawdoc};
+use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use lockstead_core::{
     Body, Error, Key, Result,
     seam::{Change, Expect},
@@ -33,22 +33,46 @@ pub(crate) fn find(collection: &str, key: &Key) -> Result<RawDocumentBuf> {
     Ok(rawdoc! { "find": collection, "filter": selector(key)?, "limit": 1, "singleBatch": true })
 }
 
-/// An expected revision is for the caller to check.
+/// The write command that carries out a change.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verb {
+    Insert,
+    Update,
+    Delete,
+}
+
+impl Verb {
+    pub(crate) fn of(change: &Change) -> Self {
+        match (&change.body, change.expect) {
+            (None, _) => Self::Delete,
+            (Some(_), Expect::Absent) => Self::Insert,
+            (Some(_), _) => Self::Update,
+        }
+    }
+
+    /// The command with these [statements](of).
+    pub(crate) fn command(self, collection: &str, statements: RawArrayBuf) -> RawDocumentBuf {
+        match self {
+            Self::Insert => rawdoc! { "insert": collection, "documents": statements },
+            Self::Update => rawdoc! { "update": collection, "updates": statements },
+            Self::Delete => rawdoc! { "delete": collection, "deletes": statements },
+        }
+    }
+}
+
+/// A change's part of its command. An expected revision is for the caller to check.
+pub(crate) fn of(change: &Change, key_source: KeySource) -> Result<RawDocumentBuf> {
+    match (&change.body, Verb::of(change)) {
+        (None, _) => Ok(rawdoc! { "q": selector(&change.key)?, "limit": 1 }),
+        (Some(body), Verb::Insert) => convert::to_raw(Some(&change.key), body),
+        (Some(body), _) => update(change, body, key_source),
+    }
+}
+
+/// The command for one change.
 pub(crate) fn command(change: &Change, key_source: KeySource) -> Result<RawDocumentBuf> {
-    let collection = change.collection.as_str();
-    Ok(match (&change.body, change.expect) {
-        (None, _) => {
-            let delete = rawdoc! { "q": selector(&change.key)?, "limit": 1 };
-            rawdoc! { "delete": collection, "deletes": [delete] }
-        }
-        (Some(body), Expect::Absent) => {
-            let document = convert::to_raw(Some(&change.key), body)?;
-            rawdoc! { "insert": collection, "documents": [document] }
-        }
-        (Some(body), _) => {
-            rawdoc! { "update": collection, "updates": [update(change, body, key_source)?] }
-        }
-    })
+    let statements = RawArrayBuf::from_iter([of(change, key_source)?]);
+    Ok(Verb::of(change).command(change.collection.as_str(), statements))
 }
 
 /// The statement of an `update` command that stores `body`.

@@ -1,8 +1,8 @@
 //! The statements of one transaction, up to its commit.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
-use bson::{RawDocumentBuf, Timestamp, oid::ObjectId, rawdoc};
+use bson::{RawArrayBuf, RawDocumentBuf, Timestamp, oid::ObjectId, rawdoc};
 use lockstead_core::{
     Error, ErrorKind, Result, Revision,
     seam::{Change, Commit, Expect},
@@ -15,7 +15,7 @@ use mongodb::{
 
 use crate::{
     convert, error,
-    link::{TIME_LIMIT, Written, first_batch, with_time_limit},
+    link::{Link, TIME_LIMIT, Written, first_batch, with_time_limit},
     register,
     statement::{self, KeySource},
 };
@@ -30,6 +30,8 @@ pub(crate) enum TransactionError {
     Failover(Error),
     /// See [`statement::needs_stored_key`].
     NeedsStoredKey,
+    /// The commits at these places of a group must go by themselves.
+    Declined(Vec<usize>),
 }
 
 impl From<Error> for TransactionError {
@@ -68,6 +70,7 @@ pub(crate) struct Staged {
 
 /// Checks a commit's fences and revisions, and writes its changes.
 pub(crate) async fn stage(
+    link: Link,
     database: Database,
     commit: Arc<Commit>,
     key_source: KeySource,
@@ -75,7 +78,9 @@ pub(crate) async fn stage(
 ) -> Result<Staged, TransactionError> {
     let mut main = Transaction::begin(&database, after).await?;
     let holder = async {
-        main.touch_fences(&commit.fences).await?;
+        if !main.touch_fences(&commit.fences).await? || !main.is_in_epoch(&link, &commit) {
+            return Err(Commit::fence_refused().into());
+        }
         let mut unchanged = Vec::new();
         let mut changed = 0;
         for change in &commit.changes {
@@ -90,16 +95,8 @@ pub(crate) async fn stage(
             false => Ok(None),
         }
     };
-    match holder.await {
-        Ok(holder) => {
-            let Transaction { session, term, has_changed, .. } = main;
-            Ok(Staged { session, holder, term, has_changed })
-        }
-        Err(failure) => {
-            abort(main.session).await;
-            Err(failure)
-        }
-    }
+    let holder = holder.await;
+    main.into_staged(holder).await
 }
 
 /// Keeps others from changing the documents that a commit leaves as they are, until it has ended.
@@ -139,7 +136,7 @@ pub(crate) async fn abort(mut session: ClientSession) {
     let _ = session.abort_transaction().await;
 }
 
-struct Transaction<'a> {
+pub(crate) struct Transaction<'a> {
     database: &'a Database,
     session: ClientSession,
     term: Option<ObjectId>,
@@ -147,7 +144,10 @@ struct Transaction<'a> {
 }
 
 impl<'a> Transaction<'a> {
-    async fn begin(database: &'a Database, after: Option<Timestamp>) -> driver::Result<Self> {
+    pub(crate) async fn begin(
+        database: &'a Database,
+        after: Option<Timestamp>,
+    ) -> driver::Result<Self> {
         let mut session = database.client().start_session().await?;
         if let Some(time) = after {
             session.advance_operation_time(time);
@@ -161,31 +161,58 @@ impl<'a> Transaction<'a> {
         Ok(Self { database, session, term: None, has_changed: false })
     }
 
-    async fn run(&mut self, command: RawDocumentBuf) -> driver::Result<RawDocumentBuf> {
+    /// Ends the staging, and aborts the transaction if that failed.
+    pub(crate) async fn into_staged(
+        self,
+        holder: Result<Option<ClientSession>, TransactionError>,
+    ) -> Result<Staged, TransactionError> {
+        let Self { session, term, has_changed, .. } = self;
+        match holder {
+            Ok(holder) => Ok(Staged { session, holder, term, has_changed }),
+            Err(failure) => {
+                abort(session).await;
+                Err(failure)
+            }
+        }
+    }
+
+    pub(crate) async fn run(&mut self, command: RawDocumentBuf) -> driver::Result<RawDocumentBuf> {
         let request = self.database.run_raw_command(with_time_limit(command, TIME_LIMIT));
         request.session(&mut self.session).as_raw().await
     }
 
-    async fn write(&mut self, command: RawDocumentBuf) -> Result<Written, TransactionError> {
+    pub(crate) async fn write(
+        &mut self,
+        command: RawDocumentBuf,
+    ) -> Result<Written, TransactionError> {
         let written = Written::parse(&self.run(command).await?)?;
         self.term = written.election_id;
         self.has_changed |= written.has_changed();
         Ok(written)
     }
 
-    async fn touch_fences(&mut self, fences: &[String]) -> Result<(), TransactionError> {
-        for fence in fences {
-            // Reading is not enough: only a change conflicts with the delete that revokes a fence.
-            let touch = rawdoc! { "q": { "_id": &**fence }, "u": { "$inc": { "commits": 1_i64 } } };
-            let command = rawdoc! { "update": register::COLLECTION, "updates": [touch] };
-            let written = self.write(command).await?;
-            if let Some(refusal) = written.refusal() {
-                return Err(error::of_code(refusal.code, &refusal.message).into());
-            } else if written.count == 0 {
-                return Err(Commit::fence_refused().into());
-            }
-        }
-        Ok(())
+    /// Says whether all of the fence records exist. Reading them is not enough: only a change
+    /// conflicts with the delete that revokes a fence.
+    pub(crate) async fn touch_fences(
+        &mut self,
+        fences: &[String],
+    ) -> Result<bool, TransactionError> {
+        let keys: BTreeSet<_> = fences.iter().map(String::as_str).collect();
+        let selector = match keys.first() {
+            None => return Ok(true),
+            Some(only) if keys.len() == 1 => rawdoc! { "_id": *only },
+            Some(_) => rawdoc! { "_id": { "$in": RawArrayBuf::from_iter(keys.iter().copied()) } },
+        };
+        let touch = rawdoc! { "q": selector, "u": { "$inc": { "commits": 1_i64 } }, "multi": keys.len() > 1 };
+        let command = rawdoc! { "update": register::COLLECTION, "updates": [touch] };
+        Ok(self.write(command).await?.counted()? == keys.len())
+    }
+
+    /// Whether the relaxed writes that a commit rests on are in the log of this transaction's
+    /// primary. That is known once it has written.
+    pub(crate) fn is_in_epoch(&self, link: &Link, commit: &Commit) -> bool {
+        commit.log_epoch.is_none()
+            || self.term.is_some() && link.log_epoch(self.term) == commit.log_epoch
     }
 
     /// Carries out one change, and says whether that changed anything.

@@ -23,7 +23,7 @@ type FileId = Option<(u64, u64)>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Part {
     pub path: PathBuf,
-    id: FileId,
+    pub id: FileId,
 }
 
 fn id_at(path: &Path) -> io::Result<FileId> {

@@ -13,6 +13,7 @@ mod documents;
 mod entries;
 mod error;
 mod file;
+mod handoff;
 mod identity;
 pub mod journal;
 mod monitor;
@@ -25,6 +26,8 @@ mod register;
 mod scan;
 mod space;
 mod spool;
+mod wake;
+mod watch;
 mod writer;
 
 use std::{path::Path, sync::Arc};
@@ -35,12 +38,15 @@ use lockstead_core::{
     seam::{Backend, Capabilities},
 };
 
-use crate::{file::StoreFile, journal::Journal, pool::Pool, readers::Readers, writer::Writer};
+use crate::{
+    file::StoreFile, journal::Journal, pool::Pool, readers::Readers, watch::Watches, writer::Writer,
+};
 
 /// An embedded store.
 pub struct SqliteBackend {
     journal: Journal,
     readers: Arc<Readers>,
+    watches: Watches,
     writer: Writer,
 }
 
@@ -76,9 +82,10 @@ impl SqliteBackend {
         let open = move || {
             let pool = Pool::new(locate()?);
             let readers = Arc::new(Readers::start(Arc::clone(&pool))?);
-            let writer = Writer::start(pool)?;
+            let writer = Writer::start(Arc::clone(&pool))?;
+            let watches = Watches::new(pool, writer.notified.clone());
             let journal = Journal::new(Arc::clone(&readers), writer.committed.clone());
-            Ok(Self { journal, readers, writer })
+            Ok(Self { journal, readers, watches, writer })
         };
         let opened: Result<Self> = tokio::task::spawn_blocking(open)
             .await
@@ -93,7 +100,11 @@ impl SqliteBackend {
 #[async_trait::async_trait]
 impl Backend for SqliteBackend {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { has_management_api: false, ..Capabilities::default() }
+        Capabilities {
+            has_management_api: false,
+            has_round_trips: false,
+            ..Capabilities::default()
+        }
     }
 
     async fn close(&self) {

@@ -277,6 +277,11 @@ impl Pool {
         }
     }
 
+    /// The device and inode of the store's file, once it exists.
+    pub(crate) fn file_id(&self) -> Option<(u64, u64)> {
+        self.identity.get()?.database.id
+    }
+
     pub(crate) fn has_written(&self) -> bool {
         self.has_written.load(Relaxed)
     }

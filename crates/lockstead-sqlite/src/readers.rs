@@ -9,6 +9,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
     error::SqlResult,
+    handoff::{self, Handoff, Route},
     pool::{Pool, Purpose},
 };
 
@@ -21,7 +22,7 @@ const SCANS: usize = 128;
 type ReadJob = Box<dyn FnOnce(&Arc<Pool>) + Send>;
 
 pub(crate) struct Readers {
-    queue: async_channel::Sender<ReadJob>,
+    queue: Arc<Handoff<ReadJob>>,
     scans: Arc<Semaphore>,
     pub pool: Arc<Pool>,
 }
@@ -29,13 +30,13 @@ pub(crate) struct Readers {
 impl Readers {
     /// Blocks, briefly.
     pub(crate) fn start(pool: Arc<Pool>) -> Result<Self> {
-        let (queue, jobs) = async_channel::bounded::<ReadJob>(QUEUE);
+        let queue = Arc::new(Handoff::<ReadJob>::new(QUEUE));
         for _ in 0..std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8))
         {
-            let jobs = jobs.clone();
+            let jobs = Arc::clone(&queue);
             let pool = Arc::clone(&pool);
             let serve = move || {
-                while let Ok(job) = jobs.recv_blocking() {
+                while let Some(job) = jobs.next() {
                     job(&pool);
                 }
             };
@@ -54,8 +55,8 @@ impl Readers {
     ) -> Result<T> {
         let (reply, result) = oneshot::channel();
         let job: ReadJob = Box::new(move |pool| drop(reply.send(pool.read(Purpose::Read, read))));
-        self.queue.send(job).await.map_err(|_| Error::shut_down())?;
-        result.await.map_err(|_| Error::shut_down())?
+        let route = self.queue.send(job).await?;
+        handoff::answer(result, route == Route::Direct).await.ok_or_else(Error::shut_down)?
     }
 
     /// Starts a scan on a thread of its own.
@@ -73,5 +74,11 @@ impl Readers {
     pub(crate) fn close(&self) {
         self.queue.close();
         self.scans.close();
+    }
+}
+
+impl Drop for Readers {
+    fn drop(&mut self) {
+        self.queue.close();
     }
 }

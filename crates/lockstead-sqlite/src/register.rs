@@ -1,27 +1,19 @@
-//! Coordination records, and a watch that follows the journal.
+//! Coordination records.
 
-use std::{sync::Arc, time::Duration};
-
-use futures_util::{StreamExt, stream, stream::BoxStream};
+use futures_util::{future::join_all, stream::BoxStream};
 use lockstead_core::{
     Namespace, Result,
     seam::{self, Durability, Notice, Record, RecordWrite, Register, Version},
 };
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{OptionalExtension, Row, params};
 
 use crate::{
     SqliteBackend,
     catalog::namespace_key,
     error::SqlResult,
-    journal::{Operation, log, standing::Local},
+    journal::Operation,
     writer::{Needs, Transaction},
 };
-
-/// SQLite cannot signal another process, so a watch looks at the journal's end this often.
-const WATCH_INTERVAL: Duration = Duration::from_millis(5);
-
-/// A watch that is further behind than this reports a miss instead of catching up.
-const WATCH_BACKLOG: u64 = 1024;
 
 #[async_trait::async_trait]
 impl Register for SqliteBackend {
@@ -45,15 +37,19 @@ impl Register for SqliteBackend {
         namespace: &Namespace,
         write: RecordWrite,
     ) -> Result<seam::WriteOutcome<Version>> {
-        let RecordWrite { key, expect, value, durability, notify } = write;
+        let RecordWrite { key, expect, or_within, value, durability, notify } = write;
         let write = self.writer.write(namespace, Needs { durability, undo: false }, move |transaction| {
             let namespace = namespace_key(transaction.namespace);
             let revision = transaction.revision;
+            let (low, high) = or_within.map(|range| (range.start, range.end)).unzip();
             let changed = match expect {
                 None => transaction
                     .connection
-                    .prepare_cached("INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?)")?
-                    .execute(params![namespace, key, revision, value])?,
+                    .prepare_cached(
+                        "INSERT INTO records VALUES (?1, ?2, ?3, ?4)
+                         ON CONFLICT DO UPDATE SET version = ?3, value = ?4 WHERE value >= ?5 AND value < ?6",
+                    )?
+                    .execute(params![namespace, key, revision, value, low, high])?,
                 Some(Version(expected)) => transaction
                     .connection
                     .prepare_cached(
@@ -76,20 +72,23 @@ impl Register for SqliteBackend {
         key: &str,
         expect: Option<Version>,
     ) -> Result<seam::WriteOutcome<()>> {
-        let key = key.to_owned();
-        let needs = Needs { durability: Durability::Durable, undo: false };
-        let write = self.writer.write(namespace, needs, move |transaction| {
-            let current = transaction.record_version(&key)?;
-            if expect.is_some() && expect != current {
-                return Ok(seam::WriteOutcome::Conflict);
-            }
-            if current.is_some() {
-                transaction.remove_record(&key)?;
-                transaction.record(|| Operation::DeleteRecord { key });
-            }
-            Ok(seam::WriteOutcome::Applied(()))
+        self.remove_record(namespace, key.to_owned(), expect, Durability::Durable).await
+    }
+
+    async fn discard_each(
+        &self,
+        namespace: &Namespace,
+        records: &[(String, Version)],
+    ) -> Vec<Result<seam::WriteOutcome<()>>> {
+        let discards = records.iter().map(|(key, version)| {
+            self.remove_record(namespace, key.clone(), Some(*version), Durability::Relaxed)
         });
-        write.await
+        join_all(discards).await
+    }
+
+    /// Only a power cut loses a relaxed write, and no process outlives that.
+    fn log_epoch(&self) -> Option<u64> {
+        Some(0)
     }
 
     async fn list_records(
@@ -111,72 +110,39 @@ impl Register for SqliteBackend {
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
-        let readers = Arc::clone(&self.readers);
-        let interest = Arc::new((namespace.clone(), topic.to_owned()));
-        let polls =
-            stream::unfold((None, self.writer.notified.clone()), move |(seen, mut notified)| {
-                let readers = Arc::clone(&readers);
-                let interest = Arc::clone(&interest);
-                async move {
-                    if seen.is_some() {
-                        // The writer's end is the store's, and so the watch's.
-                        tokio::time::timeout(WATCH_INTERVAL, notified.changed())
-                            .await
-                            .unwrap_or(Ok(()))
-                            .ok()?;
-                    }
-                    let poll =
-                        readers.read(move |connection| notices_since(connection, seen, &interest));
-                    let (position, mut notices) =
-                        poll.await.unwrap_or((seen.unwrap_or(0), Vec::new()));
-                    if seen.is_none() {
-                        notices.push(Notice::Missed);
-                    }
-                    Some((stream::iter(notices), (Some(position), notified)))
-                }
-            });
-        polls.flatten().boxed()
+        self.watches.start(namespace.clone(), topic.to_owned())
     }
 }
 
-/// The journal's last position, and what was written for a topic after `seen`.
-fn notices_since(
-    connection: &Connection,
-    seen: Option<u64>,
-    (namespace, topic): &(Namespace, String),
-) -> SqlResult<(u64, Vec<Notice>)> {
-    let last = log::last_position(connection)?;
-    let mut notices = Vec::new();
-    match seen.filter(|seen| *seen != last) {
-        None => {}
-        Some(seen) if last.wrapping_sub(seen) > WATCH_BACKLOG => notices.push(Notice::Missed),
-        Some(seen) => {
-            let entries = log::notifying(connection, seen, last)?;
-            let local = Local::read(connection)?;
-            for (position, entry) in entries {
-                for operation in entry.operations {
-                    if let Operation::PutRecord { key, value, notify } = operation
-                        && entry.namespace == *namespace
-                        && notify.contains(topic)
-                    {
-                        notices.push(Notice::Written(Record {
-                            key,
-                            version: version(local.revision_at(position)),
-                            value,
-                        }));
-                    }
+impl SqliteBackend {
+    async fn remove_record(
+        &self,
+        namespace: &Namespace,
+        key: String,
+        expect: Option<Version>,
+        durability: Durability,
+    ) -> Result<seam::WriteOutcome<()>> {
+        let write =
+            self.writer.write(namespace, Needs { durability, undo: false }, move |transaction| {
+                let current = transaction.record_version(&key)?;
+                if expect.is_some() && expect != current {
+                    return Ok(seam::WriteOutcome::Conflict);
                 }
-            }
-        }
+                if current.is_some() {
+                    transaction.remove_record(&key)?;
+                    transaction.record(|| Operation::DeleteRecord { key });
+                }
+                Ok(seam::WriteOutcome::Applied(()))
+            });
+        write.await
     }
-    Ok((last, notices))
 }
 
 fn record(row: &Row<'_>) -> rusqlite::Result<Record> {
     Ok(Record { key: row.get(0)?, version: version(row.get(1)?), value: row.get(2)? })
 }
 
-fn version(stored: i64) -> Version {
+pub(crate) fn version(stored: i64) -> Version {
     Version(stored.cast_unsigned())
 }
 

@@ -8,14 +8,16 @@ use std::{
 
 use lockstead_core::{Error, Namespace, Result, seam::Durability};
 use rusqlite::{Connection, ErrorCode};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 
 use crate::{
     catalog::Catalog,
     error::{SqlError, SqlResult},
     file::BUSY_RETRY,
+    handoff::{self, Handoff, Route},
     journal::{Operation, entry::Payload, log::Head, standing::Local},
     pool::{Pool, Pooled},
+    wake::Waker,
 };
 
 /// How many writes may queue before callers wait, and so the most in one transaction.
@@ -95,14 +97,9 @@ struct Job {
     work: Box<dyn Work>,
 }
 
-enum Message {
-    Write(Job),
-    Close,
-}
-
 /// The handle to the writer thread, which ends when this is dropped.
 pub(crate) struct Writer {
-    queue: mpsc::Sender<Message>,
+    queue: Arc<Handoff<Job>>,
     /// Changes when this process commits a write that notifies, and closes when the thread ends.
     pub notified: watch::Receiver<()>,
     /// Changes when this process commits anything.
@@ -111,13 +108,14 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(crate) fn start(pool: Arc<Pool>) -> Result<Self> {
-        let (queue, inbox) = mpsc::channel(QUEUE);
+        let queue = Arc::new(Handoff::new(QUEUE));
         let (notify, notified) = watch::channel(());
         let (commits, committed) = watch::channel(());
-        let thread = Thread { pool, commits, notify };
+        let thread =
+            Thread { queue: Arc::clone(&queue), waker: Waker::new(), pool, commits, notify };
         std::thread::Builder::new()
             .name("lockstead-writer".into())
-            .spawn(move || thread.run(inbox))
+            .spawn(move || thread.run())
             .map_err(|e| Error::unavailable(format!("cannot start the store's writer: {e}")))?;
         Ok(Self { queue, notified, committed })
     }
@@ -132,44 +130,53 @@ impl Writer {
         let (reply, result) = oneshot::channel();
         let work = Box::new(Call { write: Some(write), result: Err(Error::shut_down()), reply });
         let job = Job { namespace: namespace.clone(), needs, work };
-        self.queue.send(Message::Write(job)).await.map_err(|_| Error::shut_down())?;
-        result.await.map_err(|_| Error::outcome_unknown("the store's writer stopped"))?
+        let route = self.queue.send(job).await?;
+        let is_imminent = route == Route::Direct && needs.durability != Durability::Durable;
+        let answer = handoff::answer(result, is_imminent).await;
+        answer.ok_or_else(|| Error::outcome_unknown("the store's writer stopped"))?
     }
 
     pub(crate) async fn close(&self) {
-        let _ = self.queue.send(Message::Close).await;
+        self.queue.close();
         let mut notified = self.notified.clone();
         while notified.changed().await.is_ok() {}
     }
 }
 
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
+
 struct Thread {
+    queue: Arc<Handoff<Job>>,
     pool: Arc<Pool>,
+    waker: Waker,
     commits: watch::Sender<()>,
     notify: watch::Sender<()>,
 }
 
+impl Drop for Thread {
+    /// After a panic, no caller must go on waiting.
+    fn drop(&mut self) {
+        self.queue.close();
+        while self.queue.try_next().is_some() {}
+    }
+}
+
 impl Thread {
-    fn run(self, mut inbox: mpsc::Receiver<Message>) {
-        let mut messages = Vec::new();
+    fn run(self) {
         let mut turn_began = Instant::now();
         let mut last_write = Instant::now();
-        while inbox.blocking_recv_many(&mut messages, QUEUE) > 0 {
-            let mut jobs = Vec::with_capacity(messages.len());
-            for message in messages.drain(..) {
-                match message {
-                    Message::Write(job) => jobs.push(job),
-                    Message::Close => inbox.close(),
-                }
-            }
-            if jobs.is_empty() {
-                continue;
-            }
+        while let Some(first) = self.queue.next() {
             let gap = BUSY_RETRY * 2;
             if last_write.elapsed() >= gap || turn_began.elapsed() >= TURN {
                 std::thread::sleep(gap.saturating_sub(last_write.elapsed()));
                 turn_began = Instant::now();
             }
+            let queued = std::iter::from_fn(|| self.queue.try_next());
+            let mut jobs: Vec<_> = [first].into_iter().chain(queued).take(QUEUE).collect();
             let commit = self.pool.write(|connection| self.commit(connection, &mut jobs));
             last_write = Instant::now();
             jobs.into_iter().for_each(|job| job.work.finish(commit.clone()));
@@ -187,7 +194,7 @@ impl Thread {
         local.role.check_writable()?;
         let mut head = Head::read(connection)?;
         let mut catalog = Catalog::default();
-        let mut notifies = false;
+        let mut topics = Vec::new();
         for Job { namespace, needs, work } in jobs.iter_mut().filter(|job| !job.work.is_abandoned())
         {
             if needs.undo {
@@ -212,7 +219,7 @@ impl Thread {
             if applied && !operations.is_empty() {
                 let payload = Payload { namespace: namespace.clone(), operations };
                 let bytes = payload.encode()?;
-                notifies |= payload.notifies();
+                topics.extend(payload.topics().map(|topic| (namespace.clone(), topic.clone())));
                 head.append(connection, &local, (&payload, &bytes), durable)?;
             }
         }
@@ -223,8 +230,11 @@ impl Thread {
                 .into(),
         })?;
         self.commits.send_replace(());
-        if notifies {
+        if !topics.is_empty() {
             self.notify.send_replace(());
+        }
+        for (namespace, topic) in &topics {
+            self.waker.wake(&self.pool, namespace, topic);
         }
         Ok(())
     }

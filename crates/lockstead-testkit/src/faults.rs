@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -13,9 +13,9 @@ use lockstead_core::{
     Body, CollectionName, Document, Environment, Error, Key, Namespace, Result, Revision,
     ServiceName,
     seam::{
-        Admin, Backend, Capabilities, Commit, Documents, Explanation, Filter, Loaded, Notice,
-        Observed, OnExisting, Password, Record, RecordWrite, Register, Scan, ScanResult, Step,
-        UserState, Version, WriteOutcome,
+        Admin, Backend, Capabilities, Commit, Documents, Explanation, Filter, GroupOutcome, Loaded,
+        Lookup, Notice, Observed, OnExisting, Password, Record, RecordWrite, Register, Scan,
+        ScanResult, Step, UserState, Version, WriteOutcome,
     },
 };
 use tokio::sync::watch;
@@ -112,6 +112,7 @@ pub struct Faulty {
     drops_notices: Arc<AtomicBool>,
     ignores_fences: AtomicBool,
     swallows_commit: AtomicBool,
+    shared_requests: AtomicUsize,
 }
 
 impl Faulty {
@@ -126,6 +127,7 @@ impl Faulty {
             drops_notices,
             ignores_fences,
             swallows_commit,
+            shared_requests: AtomicUsize::new(0),
         })
     }
 
@@ -168,21 +170,41 @@ impl Faulty {
         self.swallows_commit.store(true, Ordering::Relaxed);
     }
 
+    fn sabotaged(&self, commit: Commit) -> Commit {
+        if self.ignores_fences.load(Ordering::Relaxed) {
+            Commit::unfenced(commit.changes)
+        } else {
+            commit
+        }
+    }
+
+    /// How many requests have carried several calls.
+    pub fn shared_requests(&self) -> usize {
+        self.shared_requests.load(Ordering::Relaxed)
+    }
+
+    /// Makes a request that carries `calls`. It meets the first fault that any of them does.
     async fn pass<T: Send + 'static, F>(
         &self,
-        call: Call,
+        calls: Vec<Call>,
         work: impl FnOnce(Arc<dyn Backend>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let fault = self.rule.lock().unwrap().as_mut().and_then(|rule| rule(&call));
+        let fault = self.rule.lock().unwrap().as_mut().and_then(|rule| calls.iter().find_map(rule));
+        self.shared_requests.fetch_add(usize::from(calls.len() > 1), Ordering::Relaxed);
         let work = self.activity.clone().track(work(Arc::clone(&self.inner)));
         let mut healing = self.healed.subscribe();
         let healed = async move { drop(healing.changed().await) };
         let refused = || Error::unavailable("injected fault");
-        let unanswered =
-            || if call.is_write() { Error::outcome_unknown("injected fault") } else { refused() };
+        let unanswered = || {
+            if calls.iter().any(Call::is_write) {
+                Error::outcome_unknown("injected fault")
+            } else {
+                refused()
+            }
+        };
         match fault {
             None => work.await,
             Some(Fault::Refuse) => Err(refused()),
@@ -222,24 +244,24 @@ impl Faulty {
 /// Forwards a call with owned copies of the arguments before `;`, since it may outlive its caller.
 macro_rules! pass {
     ($faulty:ident, $call:expr, $method:ident($($borrowed:ident),* $(; $($owned:ident),*)?)) => {{
-        let call = $call;
+        let calls = Vec::from_iter($call);
         $(let $borrowed = $borrowed.to_owned();)*
-        $faulty.pass(call, |inner| async move { inner.$method($(&$borrowed,)* $($($owned),*)?).await }).await
+        $faulty.pass(calls, |inner| async move { inner.$method($(&$borrowed,)* $($($owned),*)?).await }).await
     }};
 }
 
 #[async_trait::async_trait]
 impl Register for Faulty {
     async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        pass!(self, Call::ReadRecord(key.into()), get_record(namespace, key))
+        pass!(self, [Call::ReadRecord(key.into())], get_record(namespace, key))
     }
 
     async fn read_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        pass!(self, Call::ReadRecord(key.into()), read_record(namespace, key))
+        pass!(self, [Call::ReadRecord(key.into())], read_record(namespace, key))
     }
 
     async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        pass!(self, Call::ReadRecord(key.into()), peek_record(namespace, key))
+        pass!(self, [Call::ReadRecord(key.into())], peek_record(namespace, key))
     }
 
     async fn put_record(
@@ -247,7 +269,7 @@ impl Register for Faulty {
         namespace: &Namespace,
         write: RecordWrite,
     ) -> Result<WriteOutcome<Version>> {
-        pass!(self, Call::WriteRecord(write.key.clone()), put_record(namespace; write))
+        pass!(self, [Call::WriteRecord(write.key.clone())], put_record(namespace; write))
     }
 
     async fn delete_record(
@@ -256,7 +278,7 @@ impl Register for Faulty {
         key: &str,
         expect: Option<Version>,
     ) -> Result<WriteOutcome<()>> {
-        pass!(self, Call::WriteRecord(key.into()), delete_record(namespace, key; expect))
+        pass!(self, [Call::WriteRecord(key.into())], delete_record(namespace, key; expect))
     }
 
     async fn list_records(
@@ -266,7 +288,7 @@ impl Register for Faulty {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        pass!(self, Call::ReadRecord(after.into()), list_records(namespace, after, before; limit))
+        pass!(self, [Call::ReadRecord(after.into())], list_records(namespace, after, before; limit))
     }
 
     async fn peek_records(
@@ -276,7 +298,49 @@ impl Register for Faulty {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        pass!(self, Call::ReadRecord(after.into()), peek_records(namespace, after, before; limit))
+        pass!(self, [Call::ReadRecord(after.into())], peek_records(namespace, after, before; limit))
+    }
+
+    async fn peek_each(
+        &self,
+        namespace: &Namespace,
+        keys: &[String],
+    ) -> Result<Vec<Option<Record>>> {
+        pass!(self, keys.iter().cloned().map(Call::ReadRecord), peek_each(namespace, keys))
+    }
+
+    async fn put_each(
+        &self,
+        namespace: &Namespace,
+        writes: Vec<RecordWrite>,
+    ) -> Vec<Result<WriteOutcome<Version>>> {
+        let calls: Vec<_> =
+            writes.iter().map(|write| Call::WriteRecord(write.key.clone())).collect();
+        let namespace = namespace.clone();
+        let count = calls.len();
+        let put =
+            self.pass(calls, |inner| async move { Ok(inner.put_each(&namespace, writes).await) });
+        put.await.unwrap_or_else(|error| vec![Err(error); count])
+    }
+
+    async fn delete_together(&self, namespace: &Namespace, keys: &[String]) -> Result<bool> {
+        pass!(self, keys.iter().cloned().map(Call::WriteRecord), delete_together(namespace, keys))
+    }
+
+    async fn discard_each(
+        &self,
+        namespace: &Namespace,
+        records: &[(String, Version)],
+    ) -> Vec<Result<WriteOutcome<()>>> {
+        let calls = records.iter().map(|(key, _)| Call::WriteRecord(key.clone())).collect();
+        let owned = (namespace.clone(), records.to_vec());
+        let discard = self
+            .pass(calls, |inner| async move { Ok(inner.discard_each(&owned.0, &owned.1).await) });
+        discard.await.unwrap_or_else(|error| vec![Err(error); records.len()])
+    }
+
+    fn log_epoch(&self) -> Option<u64> {
+        self.inner.log_epoch()
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
@@ -296,19 +360,34 @@ impl Documents for Faulty {
         collection: &CollectionName,
         key: &Key,
     ) -> Result<Option<Document>> {
-        pass!(self, Call::ReadDocuments, get(namespace, collection, key))
+        pass!(self, [Call::ReadDocuments], get(namespace, collection, key))
     }
 
-    async fn commit(
+    async fn get_each(
         &self,
         namespace: &Namespace,
-        mut commit: Commit,
-    ) -> Result<Vec<Option<Revision>>> {
+        collection: &CollectionName,
+        keys: &[Key],
+    ) -> Result<Vec<Lookup>> {
+        pass!(self, vec![Call::ReadDocuments; keys.len()], get_each(namespace, collection, keys))
+    }
+
+    async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>> {
         if !commit.fences.is_empty() && self.swallows_commit.swap(false, Ordering::Relaxed) {
             return Ok(vec![Some(Revision(0)); commit.changes.len()]);
         }
-        commit.fences.retain(|_| !self.ignores_fences.load(Ordering::Relaxed));
-        pass!(self, Call::WriteDocuments, commit(namespace; commit))
+        let commit = self.sabotaged(commit);
+        pass!(self, [Call::WriteDocuments], commit(namespace; commit))
+    }
+
+    async fn commit_together(
+        &self,
+        namespace: &Namespace,
+        commits: &[Arc<Commit>],
+    ) -> Result<GroupOutcome> {
+        let commits: Vec<_> =
+            commits.iter().map(|commit| Arc::new(self.sabotaged(Commit::clone(commit)))).collect();
+        pass!(self, vec![Call::WriteDocuments; commits.len()], commit_together(namespace, commits))
     }
 
     async fn load(
@@ -318,7 +397,7 @@ impl Documents for Faulty {
         documents: Vec<(Key, Body)>,
         on_existing: OnExisting,
     ) -> Result<Loaded> {
-        pass!(self, Call::WriteDocuments, load(namespace, collection; documents, on_existing))
+        pass!(self, [Call::WriteDocuments], load(namespace, collection; documents, on_existing))
     }
 
     async fn scan(
@@ -327,7 +406,7 @@ impl Documents for Faulty {
         collection: &CollectionName,
         scan: Scan,
     ) -> Result<ScanResult> {
-        pass!(self, Call::ReadDocuments, scan(namespace, collection; scan))
+        pass!(self, [Call::ReadDocuments], scan(namespace, collection; scan))
     }
 
     async fn count(
@@ -336,7 +415,7 @@ impl Documents for Faulty {
         collection: &CollectionName,
         filter: &Filter,
     ) -> Result<Option<u64>> {
-        pass!(self, Call::ReadDocuments, count(namespace, collection, filter))
+        pass!(self, [Call::ReadDocuments], count(namespace, collection, filter))
     }
 
     async fn explain(
@@ -345,18 +424,18 @@ impl Documents for Faulty {
         collection: &CollectionName,
         scan: Scan,
     ) -> Result<Explanation> {
-        pass!(self, Call::ReadDocuments, explain(namespace, collection; scan))
+        pass!(self, [Call::ReadDocuments], explain(namespace, collection; scan))
     }
 }
 
 #[async_trait::async_trait]
 impl Admin for Faulty {
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
-        pass!(self, Call::Observe, services(environment))
+        pass!(self, [Call::Observe], services(environment))
     }
 
     async fn unnameable_databases(&self, environment: &Environment) -> Result<Vec<String>> {
-        pass!(self, Call::Observe, unnameable_databases(environment))
+        pass!(self, [Call::Observe], unnameable_databases(environment))
     }
 
     async fn observe(
@@ -366,19 +445,18 @@ impl Admin for Faulty {
     ) -> Result<Observed> {
         let namespace = namespace.clone();
         let only = only.map(<[_]>::to_vec);
-        self.pass(
-            Call::Observe,
-            |inner| async move { inner.observe(&namespace, only.as_deref()).await },
-        )
+        self.pass(vec![Call::Observe], |inner| async move {
+            inner.observe(&namespace, only.as_deref()).await
+        })
         .await
     }
 
     async fn apply(&self, namespace: &Namespace, step: &Step) -> Result<()> {
-        pass!(self, Call::Apply, apply(namespace, step))
+        pass!(self, [Call::Apply], apply(namespace, step))
     }
 
     async fn apply_together(&self, namespace: &Namespace, steps: &[Step]) -> Result<()> {
-        pass!(self, Call::Apply, apply_together(namespace, steps))
+        pass!(self, [Call::Apply], apply_together(namespace, steps))
     }
 
     fn throttle(&self) -> Option<&lockstead_core::seam::Throttle> {
@@ -386,15 +464,15 @@ impl Admin for Faulty {
     }
 
     async fn check(&self, steps: &[(Namespace, Step)]) -> Result<()> {
-        pass!(self, Call::Observe, check(steps))
+        pass!(self, [Call::Observe], check(steps))
     }
 
     async fn observe_user(&self, namespace: &Namespace) -> Result<UserState> {
-        pass!(self, Call::Observe, observe_user(namespace))
+        pass!(self, [Call::Observe], observe_user(namespace))
     }
 
     async fn grant_user(&self, namespace: &Namespace, password: &Password) -> Result<()> {
-        pass!(self, Call::Apply, grant_user(namespace, password))
+        pass!(self, [Call::Apply], grant_user(namespace, password))
     }
 }
 

@@ -3,7 +3,8 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
 };
 
 use futures_util::{StreamExt, stream, stream::BoxStream};
@@ -40,6 +41,7 @@ struct Collection {
 #[derive(Default)]
 struct State {
     writes: u64,
+    failovers: u64,
     records: BTreeMap<Place, Record>,
     collections: BTreeMap<(Namespace, CollectionName), Collection>,
     history: Vec<Event>,
@@ -49,20 +51,27 @@ struct State {
 
 /// A store in memory.
 pub struct Model {
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
     notices: broadcast::Sender<(Place, Record)>,
+    flush_delay: Duration,
 }
 
 impl Default for Model {
     fn default() -> Self {
-        Self { state: Mutex::default(), notices: broadcast::Sender::new(1024) }
+        Self::flushing_after(Duration::ZERO)
     }
 }
 
 impl Model {
+    /// A store that takes this long, on tokio's clock, to make a relaxed write durable and notify.
+    pub fn flushing_after(flush_delay: Duration) -> Self {
+        Self { state: Arc::default(), notices: broadcast::Sender::new(1024), flush_delay }
+    }
+
     /// Takes back the relaxed writes that no durable one has followed, as a failover may.
     pub fn fail_over(&self) {
         let mut state = self.state();
+        state.failovers += 1;
         while let Some((place, earlier)) = state.undo.pop() {
             state.history.pop();
             match earlier {
@@ -109,16 +118,12 @@ impl Register for Model {
         namespace: &Namespace,
         write: RecordWrite,
     ) -> Result<WriteOutcome<Version>> {
-        let RecordWrite { key, expect, value, durability, notify } = write;
-        assert!(
-            notify.is_empty() || durability == Durability::Durable,
-            "only a durable write notifies"
-        );
         let mut state = self.state();
-        let place = (namespace.clone(), key.clone());
-        if state.records.get(&place).map(|record| record.version) != expect {
+        let place = (namespace.clone(), write.key.clone());
+        if !write.accepts(state.records.get(&place)) {
             return Ok(WriteOutcome::Conflict);
         }
+        let RecordWrite { key, value, durability, notify, .. } = write;
         state.writes += 1;
         state.history.push(Event::Record(key.clone(), Some(value.clone())));
         let record = Record { key, version: Version(state.writes), value };
@@ -127,10 +132,53 @@ impl Register for Model {
             Durability::Durable | Durability::Ordered => state.undo.clear(),
             Durability::Relaxed => state.undo.push((place, earlier)),
         }
-        for topic in notify {
-            let _ = self.notices.send(((namespace.clone(), topic), record.clone()));
+        let version = record.version;
+        let topics: Vec<_> = notify.into_iter().map(|topic| (namespace.clone(), topic)).collect();
+        let has_topics = !topics.is_empty();
+        let notices = self.notices.clone();
+        let tell =
+            move || topics.into_iter().for_each(|to| drop(notices.send((to, record.clone()))));
+        if durability != Durability::Relaxed {
+            tell();
+        } else if has_topics {
+            let failovers = state.failovers;
+            let state = Arc::clone(&self.state);
+            let delay = self.flush_delay;
+            tokio::spawn(async move {
+                if !delay.is_zero() {
+                    tokio::time::sleep(delay).await;
+                }
+                let mut state = state.lock().unwrap();
+                if state.failovers == failovers {
+                    state.undo.clear();
+                    tell();
+                }
+            });
         }
-        Ok(WriteOutcome::Applied(record.version))
+        Ok(WriteOutcome::Applied(version))
+    }
+
+    async fn discard_each(
+        &self,
+        namespace: &Namespace,
+        records: &[(String, Version)],
+    ) -> Vec<Result<WriteOutcome<()>>> {
+        let mut state = self.state();
+        let discard = |(key, version): &(String, Version)| {
+            let place = (namespace.clone(), key.clone());
+            if state.records.get(&place).is_none_or(|record| record.version != *version) {
+                return Ok(WriteOutcome::Conflict);
+            }
+            let earlier = state.records.remove(&place);
+            state.undo.push((place, earlier));
+            state.history.push(Event::Record(key.clone(), None));
+            Ok(WriteOutcome::Applied(()))
+        };
+        records.iter().map(discard).collect()
+    }
+
+    fn log_epoch(&self) -> Option<u64> {
+        Some(self.state().failovers)
     }
 
     async fn delete_record(
@@ -244,10 +292,11 @@ impl Documents for Model {
 
     async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>> {
         let mut state = self.durable_state();
-        if !commit
-            .fences
-            .iter()
-            .all(|fence| state.records.contains_key(&(namespace.clone(), fence.clone())))
+        if commit.log_epoch.is_some_and(|epoch| epoch != state.failovers)
+            || !commit
+                .fences
+                .iter()
+                .all(|fence| state.records.contains_key(&(namespace.clone(), fence.clone())))
         {
             return Err(Commit::fence_refused());
         }
@@ -280,8 +329,7 @@ impl Documents for Model {
         let total = documents.len();
         for (stored, change) in on_existing.changes(collection, documents).enumerate() {
             let changes = vec![change];
-            if let Err(error) = self.commit(namespace, Commit { fences: Vec::new(), changes }).await
-            {
+            if let Err(error) = self.commit(namespace, Commit::unfenced(changes)).await {
                 return Ok(Loaded { stored, refusal: Some(error) });
             }
         }

@@ -8,6 +8,9 @@ pub struct Capabilities {
     pub has_bson_types: bool,
     /// Whether a look at storage is a request to a server that others depend on, and so should be rare.
     pub has_management_api: bool,
+    /// Whether each call is a request to a server, so that it pays to share requests. Such a server
+    /// may also be slow to notify of a relaxed write.
+    pub has_round_trips: bool,
     /// Whether an index of one type should leave out other types' documents, as a partial index.
     pub narrows_indexes: bool,
     /// Whether a namespace takes management calls and memory, instead of coming with a first write.
@@ -20,6 +23,7 @@ impl Default for Capabilities {
         Self {
             has_bson_types: true,
             has_management_api: true,
+            has_round_trips: true,
             narrows_indexes: false,
             needs_namespaces: false,
         }

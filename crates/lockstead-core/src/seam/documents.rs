@@ -1,5 +1,9 @@
 //! Users' documents.
 
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures_util::future::try_join_all;
+
 use super::{Explanation, Filter, Scan, ScanResult};
 use crate::{Body, CollectionName, Document, Error, ErrorKind, Key, Namespace, Result, Revision};
 
@@ -59,17 +63,65 @@ impl Change {
 pub struct Commit {
     /// Keys of [records](super::Register) that must still exist at the instant of the commit.
     pub fences: Vec<String>,
+    /// The [epoch](super::Register::log_epoch) of the relaxed writes that it rests on. In any other
+    /// it is refused, as if a fence had gone. A commit with one has a fence.
+    pub log_epoch: Option<u64>,
     /// The writes, in order, at most one to a document.
     pub changes: Vec<Change>,
 }
 
 impl Commit {
+    /// A commit that depends on no record.
+    pub fn unfenced(changes: Vec<Change>) -> Self {
+        Self { changes, ..Self::default() }
+    }
+
+    /// One commit that does what all of these do. They must not differ in their epochs.
+    pub fn merge(commits: &[Arc<Self>]) -> Self {
+        let fences: BTreeSet<_> = commits.iter().flat_map(|commit| &commit.fences).collect();
+        Self {
+            fences: fences.into_iter().cloned().collect(),
+            log_epoch: commits.iter().find_map(|commit| commit.log_epoch),
+            changes: commits.iter().flat_map(|commit| &commit.changes).cloned().collect(),
+        }
+    }
+
     /// The error for a commit whose fence record is gone.
     pub fn fence_refused() -> Error {
         let message =
             "the store refused the fence: its lock is no longer held; nothing was written";
         Error::new(ErrorKind::LockLost, message)
     }
+}
+
+/// How one attempt at [several commits](Documents::commit_together) ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GroupOutcome {
+    /// All were applied. These are the new revisions of all their changes, in order.
+    Applied(Vec<Option<Revision>>),
+    /// Nothing was written, because of the commits at these places. There are none if the back end
+    /// cannot tell which.
+    Declined(Vec<usize>),
+}
+
+impl GroupOutcome {
+    /// The outcome of a [merged](Commit::merge) commit.
+    pub fn of_merged(result: Result<Vec<Option<Revision>>>) -> Result<Self> {
+        match result {
+            Ok(revisions) => Ok(Self::Applied(revisions)),
+            Err(error) if error.is_transient() => Err(error),
+            Err(_) => Ok(Self::Declined(Vec::new())),
+        }
+    }
+}
+
+/// The answer for one key of [several](Documents::get_each).
+#[derive(Clone, Debug)]
+pub enum Lookup {
+    /// What a [get](Documents::get) would give.
+    Done(Option<Document>),
+    /// It takes a get of its own, as a large document does that would hold up the others.
+    Declined,
 }
 
 /// What a bulk load does with a key that is taken.
@@ -123,6 +175,27 @@ pub trait Documents: Send + Sync {
 
     /// Applies a commit durably, and returns each change's new revision (`None` for a delete).
     async fn commit(&self, namespace: &Namespace, commit: Commit) -> Result<Vec<Option<Revision>>>;
+
+    /// [Gets](Self::get) several documents.
+    async fn get_each(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        keys: &[Key],
+    ) -> Result<Vec<Lookup>> {
+        let get = async |key| self.get(namespace, collection, key).await.map(Lookup::Done);
+        try_join_all(keys.iter().map(get)).await
+    }
+
+    /// Makes one attempt to apply several commits at once, and waits for no other writer. No two
+    /// change one document or differ in their epochs. An error holds for all of them.
+    async fn commit_together(
+        &self,
+        namespace: &Namespace,
+        commits: &[Arc<Commit>],
+    ) -> Result<GroupOutcome> {
+        GroupOutcome::of_merged(self.commit(namespace, Commit::merge(commits)).await)
+    }
 
     /// Stores documents in order until one is refused. Not atomic, and faster than commits. After an
     /// error, any number of them may have been stored.

@@ -20,7 +20,7 @@ pub use admin::{
     ObservedCollection, ObservedIndex, Password, ReadOnlyKind, Step, UserState,
 };
 pub use capabilities::Capabilities;
-pub use documents::{Change, Commit, Documents, Expect, Loaded, OnExisting};
+pub use documents::{Change, Commit, Documents, Expect, GroupOutcome, Loaded, Lookup, OnExisting};
 pub use driven::driven;
 pub use register::{Durability, Notice, Record, RecordWrite, Register, Version, WriteOutcome};
 pub use scan::{

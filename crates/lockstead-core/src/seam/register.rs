@@ -1,6 +1,11 @@
 //! Lockstead's own coordination records.
 
-use futures_util::stream::BoxStream;
+use std::ops::Range;
+
+use futures_util::{
+    future::{join_all, try_join_all},
+    stream::BoxStream,
+};
 
 use crate::{Namespace, Result};
 
@@ -40,12 +45,27 @@ pub struct RecordWrite {
     pub key: String,
     /// The version to replace, or `None` if the record must not exist.
     pub expect: Option<Version>,
+    /// Where no version is expected, a record counts as absent if its value lies in this range of
+    /// bytes. That lets a caller replace a record that it has not read.
+    pub or_within: Option<Range<String>>,
     /// The new value.
     pub value: String,
     /// When the write may return.
     pub durability: Durability,
-    /// The [topics](Register::watch) to tell. Only a durable write may have any.
+    /// The [topics](Register::watch) to tell.
     pub notify: Vec<String>,
+}
+
+impl RecordWrite {
+    /// Whether the write may go ahead, given the current record.
+    pub fn accepts(&self, current: Option<&Record>) -> bool {
+        match (current, self.expect) {
+            (Some(record), None) => {
+                self.or_within.as_ref().is_some_and(|range| range.contains(&record.value))
+            }
+            (current, expect) => current.map(|record| record.version) == expect,
+        }
+    }
 }
 
 /// How a conditional write ended. The third ending is an
@@ -59,16 +79,30 @@ pub enum WriteOutcome<T> {
     Conflict,
 }
 
+impl<T> WriteOutcome<T> {
+    /// The same outcome, with another value if it was applied.
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> WriteOutcome<U> {
+        match self {
+            Self::Applied(value) => WriteOutcome::Applied(change(value)),
+            Self::Conflict => WriteOutcome::Conflict,
+        }
+    }
+}
+
 /// What a watch reports.
 #[derive(Clone, Debug)]
 pub enum Notice {
-    /// A durable write named the topic. It may be stale by the time it arrives.
+    /// A write named the topic, and no failover can take it back. It may be stale by the time it
+    /// arrives.
     Written(Record),
     /// The watch has just started or recovered; writes before now may have gone unreported.
     Missed,
 }
 
 /// Linearizable records with conditional writes.
+///
+/// The calls on several records are not atomic. A back end
+/// overrides them if one request for all costs its server less than one for each.
 #[async_trait::async_trait]
 pub trait Register: Send + Sync {
     /// The current record, which no failover can take back.
@@ -101,6 +135,49 @@ pub trait Register: Send + Sync {
         key: &str,
         expect: Option<Version>,
     ) -> Result<WriteOutcome<()>>;
+
+    /// [Peeks](Self::peek_record) at several records.
+    async fn peek_each(
+        &self,
+        namespace: &Namespace,
+        keys: &[String],
+    ) -> Result<Vec<Option<Record>>> {
+        try_join_all(keys.iter().map(|key| self.peek_record(namespace, key))).await
+    }
+
+    /// [Writes](Self::put_record) several records, with different keys.
+    async fn put_each(
+        &self,
+        namespace: &Namespace,
+        writes: Vec<RecordWrite>,
+    ) -> Vec<Result<WriteOutcome<Version>>> {
+        join_all(writes.into_iter().map(|write| self.put_record(namespace, write))).await
+    }
+
+    /// Tries to [delete](Self::delete_record) several records, whichever versions are there, and waits
+    /// for no commit. Says whether all are gone.
+    async fn delete_together(&self, _namespace: &Namespace, _keys: &[String]) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Deletes the given versions of records that no commit names. It may be as
+    /// [relaxed](Durability::Relaxed) as a write.
+    async fn discard_each(
+        &self,
+        namespace: &Namespace,
+        records: &[(String, Version)],
+    ) -> Vec<Result<WriteOutcome<()>>> {
+        let discards =
+            records.iter().map(|(key, version)| self.delete_record(namespace, key, Some(*version)));
+        join_all(discards).await
+    }
+
+    /// A number that changes whenever relaxed writes may have been lost, if the back end can tell.
+    /// A caller reads it before such a write, and makes a [commit](super::Commit::log_epoch) depend
+    /// on it.
+    fn log_epoch(&self) -> Option<u64> {
+        None
+    }
 
     /// Up to `limit` records whose keys lie strictly between `after` and `before`, in byte order
     /// of their keys, each as fresh as a [read](Self::read_record).

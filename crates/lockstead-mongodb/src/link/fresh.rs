@@ -164,15 +164,47 @@ impl Link {
     async fn prompt_journal_flush<T>(&self, database: &Database) -> T {
         for pause in [1, 4, 16] {
             tokio::time::sleep(Duration::from_millis(pause)).await;
-            if self.0.topology.borrow().has_primary() != Ok(true) {
-                continue;
-            }
-            let nothing = rawdoc! { "q": { "_id": false }, "u": {} };
-            let flush = durable(rawdoc! { "update": register::COLLECTION, "updates": [nothing] });
-            let flush = super::read::run(database.clone(), with_time_limit(flush, TIME_LIMIT));
-            let _: Result<Sent<_>> = self.send(Needs::Majority, flush).await;
+            self.flush_journal(database).await;
         }
         std::future::pending().await
+    }
+
+    async fn flush_journal(&self, database: &Database) {
+        if self.0.topology.borrow().has_primary() != Ok(true) {
+            return;
+        }
+        let nothing = rawdoc! { "q": { "_id": false }, "u": {} };
+        let flush = durable(rawdoc! { "update": register::COLLECTION, "updates": [nothing] });
+        let flush = super::read::run(database.clone(), with_time_limit(flush, TIME_LIMIT));
+        let _: Result<Sent<_>> = self.send(Needs::Majority, flush).await;
+    }
+
+    /// Has the journal flushed in a moment, unless another request has done that by then. A change
+    /// stream shows a relaxed write only after a flush.
+    pub(crate) fn flush_journal_soon(&self, database: Database) {
+        if self.0.owes_flush.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let link = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            if link.0.owes_flush.swap(false, Ordering::Relaxed) {
+                link.flush_journal(&database).await;
+            }
+        });
+    }
+
+    /// See [`Register::log_epoch`](lockstead_core::seam::Register::log_epoch). One primary keeps one
+    /// log for its whole term. `term` is that of a reply that has just come, if any.
+    pub(crate) fn log_epoch(&self, term: Option<Term>) -> Option<u64> {
+        if self.is_routed() {
+            return None;
+        }
+        let mut trust = self.0.trust.lock();
+        if let Some(term) = term {
+            trust.meet(term, now());
+        }
+        Some(trust.epoch)
     }
 
     /// Takes in that a majority has confirmed a change that was sent to `server` at `sent`.

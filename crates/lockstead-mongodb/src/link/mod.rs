@@ -51,6 +51,8 @@ struct Shared {
     confirmations: SingleFlight<String, ()>,
     routed_confirmations: SingleFlight<String, bson::Timestamp>,
     is_renewing_trust: AtomicBool,
+    /// Whether a relaxed write that notifies is still waiting for a flush of the journal.
+    owes_flush: AtomicBool,
     write_sessions: Arc<Mutex<Vec<WriteSession>>>,
     blocked_writes: FenceTurns,
     is_closed: watch::Sender<bool>,
@@ -77,6 +79,7 @@ impl Link {
             confirmations: Default::default(),
             routed_confirmations: Default::default(),
             is_renewing_trust: false.into(),
+            owes_flush: false.into(),
             write_sessions: Default::default(),
             blocked_writes: Default::default(),
             is_closed: Default::default(),

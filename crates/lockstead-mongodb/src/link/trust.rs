@@ -43,6 +43,8 @@ pub(super) struct Trust {
     lease: Option<(ServerAddress, Duration)>,
     /// The term that was last met, and when.
     term: Option<(Term, Duration)>,
+    /// How often another term has been met.
+    pub epoch: u64,
 }
 
 impl Trust {
@@ -70,7 +72,9 @@ impl Trust {
 
     /// Takes in a primary's term, and returns when it was first met.
     pub(super) fn meet(&mut self, term: Term, now: Duration) -> Duration {
-        self.term.take_if(|(known, _)| *known != term);
+        if self.term.take_if(|(known, _)| *known != term).is_some() {
+            self.epoch += 1;
+        }
         self.term.get_or_insert((term, now)).1
     }
 

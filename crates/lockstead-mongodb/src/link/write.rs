@@ -4,7 +4,10 @@
 //! Without the helpers, a write is made retryable here: the server applies each number of a session
 //! once, and answers a repetition from its record, also after a failover.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use bson::{RawDocumentBuf, Timestamp, oid::ObjectId, raw::cstr, rawdoc};
 use lockstead_core::{Error, Result, seam::Durability};
@@ -31,18 +34,19 @@ pub(crate) struct Written {
     pub count: usize,
     /// Only an update has this.
     n_modified: Option<usize>,
-    upserted: Option<serde::de::IgnoredAny>,
+    #[serde(default)]
+    upserted: Vec<serde::de::IgnoredAny>,
     /// The term of the primary. A router leaves it out.
     pub election_id: Option<ObjectId>,
     #[serde(default)]
-    write_errors: Vec<Refusal>,
+    pub write_errors: Vec<Refusal>,
     write_concern_error: Option<Refusal>,
 }
 
 /// Why a statement failed, or a majority did not confirm it.
 #[derive(Deserialize)]
 pub(crate) struct Refusal {
-    /// The statement's place. Those before it were applied, and none after.
+    /// The statement's place. In an ordered command, those before it were applied, and none after.
     #[serde(default)]
     pub index: usize,
     pub code: i32,
@@ -59,8 +63,21 @@ impl Written {
         self.write_errors.first()
     }
 
+    /// How many documents a command of one statement matched, unless that was refused.
+    pub(crate) fn counted(&self) -> Result<usize> {
+        match self.refusal() {
+            Some(refusal) => Err(error::of_code(refusal.code, &refusal.message)),
+            None => Ok(self.count),
+        }
+    }
+
     pub(crate) fn has_changed(&self) -> bool {
-        self.n_modified.unwrap_or(self.count) > 0 || self.upserted.is_some()
+        self.changed() > 0
+    }
+
+    /// How many documents it changed.
+    pub(crate) fn changed(&self) -> usize {
+        self.n_modified.unwrap_or(self.count) + self.upserted.len()
     }
 }
 
@@ -141,10 +158,9 @@ fn judge(
         let cause = format!("MongoDB: a majority did not confirm the write ({message:.200})");
         return Err(Setback::of_code(*code, Error::outcome_unknown(cause)));
     }
-    if let Some(Refusal { code, message, index }) = written.refusal()
-        && error::of_code(*code, message).is_transient()
-    {
-        let error = match index {
+    let is_transient = |one: &&Refusal| error::of_code(one.code, &one.message).is_transient();
+    if let Some(Refusal { code, message, index }) = written.write_errors.iter().find(is_transient) {
+        let error = match index + written.count {
             0 => error::of_write_code(*code, message),
             _ => error::in_doubt(&error::of_code(*code, message)),
         };
@@ -159,11 +175,23 @@ impl Link {
     pub(crate) async fn write_once(
         &self,
         target: &Target,
+        command: RawDocumentBuf,
+        durability: Durability,
+    ) -> Result<Written> {
+        self.write_once_within(target, command, durability, TIME_LIMIT).await
+    }
+
+    /// The same, with a time limit of the caller's.
+    pub(crate) async fn write_once_within(
+        &self,
+        target: &Target,
         mut command: RawDocumentBuf,
         durability: Durability,
+        time_limit: Duration,
     ) -> Result<Written> {
         let needs = match durability {
             Durability::Durable | Durability::Ordered => {
+                self.0.owes_flush.store(false, Ordering::Relaxed);
                 command = durable(command);
                 Needs::Majority
             }
@@ -173,7 +201,7 @@ impl Link {
             }
         };
         let sent = now();
-        let request = super::read::run(database_of(target), with_time_limit(command, TIME_LIMIT));
+        let request = super::read::run(database_of(target), with_time_limit(command, time_limit));
         let (reply, server) = match self.send(needs, request).await? {
             Sent::Done { output, server } => (output, server),
             Sent::Abandoned(cause) => return Err(error::in_doubt(&cause)),

@@ -86,9 +86,15 @@ impl Payload {
     }
 
     pub(crate) fn notifies(&self) -> bool {
-        let notifies =
-            |op: &_| matches!(op, Operation::PutRecord { notify, .. } if !notify.is_empty());
-        self.operations.iter().any(notifies)
+        self.topics().next().is_some()
+    }
+
+    /// The topics that it notifies.
+    pub(crate) fn topics(&self) -> impl Iterator<Item = &String> {
+        self.operations.iter().flat_map(|operation| match operation {
+            Operation::PutRecord { notify, .. } => notify.as_slice(),
+            _ => &[],
+        })
     }
 }
 

@@ -23,6 +23,7 @@ fn write(key: &str, expect: Option<Version>, value: &str, notify: &[&str]) -> Re
     RecordWrite {
         key: key.into(),
         expect,
+        or_within: None,
         value: value.into(),
         durability: Durability::Durable,
         notify,

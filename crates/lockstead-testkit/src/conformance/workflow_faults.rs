@@ -141,6 +141,7 @@ async fn a_deleted_or_corrupt_run_is_reported_and_holds_up_no_other(world: &Worl
             let expect = Some(record.version);
             let value = "{\"format\": 1".into();
             let write = RecordWrite {
+                or_within: None,
                 key: record.key,
                 expect,
                 value,

@@ -279,6 +279,7 @@ async fn a_misspelt_main_opens_only_if_it_has_data(path: &Path) {
     let namespace =
         Namespace { service: "s".parse().unwrap(), environment: "Main".parse().unwrap() };
     let write = lockstead_core::seam::RecordWrite {
+        or_within: None,
         key: "k".into(),
         expect: None,
         value: "{}".into(),

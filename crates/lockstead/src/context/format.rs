@@ -6,24 +6,22 @@ use std::time::Duration;
 use lockstead_core::{Error, Result, seam::Record};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-/// The `format` field of a record. Only the current format can be read.
+/// The `format` field of a record, whose type reads every format up to the one that it writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
-pub(crate) struct Format;
+pub(crate) struct Format<const CURRENT: u32 = 1>;
 
-const CURRENT: u32 = 1;
-
-impl From<Format> for u32 {
-    fn from(_: Format) -> Self {
+impl<const CURRENT: u32> From<Format<CURRENT>> for u32 {
+    fn from(_: Format<CURRENT>) -> Self {
         CURRENT
     }
 }
 
-impl TryFrom<u32> for Format {
+impl<const CURRENT: u32> TryFrom<u32> for Format<CURRENT> {
     type Error = String;
 
     fn try_from(format: u32) -> Result<Self, String> {
-        if format == CURRENT {
+        if (1..=CURRENT).contains(&format) {
             return Ok(Self);
         }
         Err(format!(

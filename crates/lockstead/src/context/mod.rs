@@ -1,10 +1,13 @@
 //! What every feature works with: a back end whose calls end, the clock, background tasks, and
 //! Lockstead's own records.
 
+mod batcher;
 mod connection;
+mod document_calls;
 mod format;
 mod handles;
 mod location;
+mod record_calls;
 mod records;
 mod retry;
 mod tasks;
@@ -17,10 +20,13 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::tasks::Dependent;
 pub(crate) use self::{
+    batcher::Batcher,
     connection::{Connection, Source, WriteGate},
+    document_calls::{Get, is_heavy},
     format::{Format, decode, encode, is_default, micros, millis, random_id},
     handles::HandleMap,
     location::{Opened, connect},
+    record_calls::BatchedRecords,
     records::{Edit, Freshness, Records, durable_write},
     retry::Backoff,
     tasks::Tasks,

@@ -37,6 +37,7 @@ pub(crate) fn durable_write(
     RecordWrite {
         key: key.to_owned(),
         expect,
+        or_within: None,
         value: encode(value),
         durability: Durability::Durable,
         notify: Vec::new(),

@@ -2,7 +2,6 @@
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
-use futures_util::future::try_join_all;
 use lockstead_core::{
     Body, Error, ErrorKind, Key, Result, Revision,
     seam::{Change, Commit, Expect, Step},
@@ -12,8 +11,9 @@ use serde_json::Value;
 
 use super::Collection;
 use crate::{
+    context::is_heavy,
     lease::{Fence, LeaseId},
-    lock::Guards,
+    lock::{Guard, Guards},
     storage::Storage,
 };
 
@@ -139,9 +139,11 @@ impl Batch {
         let writes = writes?;
         let _dependent = storage.dependent();
         check(&storage, &writes)?;
+        // A heavy commit under the shared record would keep every other guard of the process waiting.
+        let may_share = !storage.backend().known_capabilities().has_round_trips
+            || !is_heavy(writes.iter().map(|(_, change)| change));
         // Before anything is created, so that a dead fence leaves no trace.
-        let mut armed =
-            try_join_all(fences.iter().map(|fence| storage.locks.fences.arm(fence))).await?;
+        storage.locks.fences.check(&fences, may_share).await?;
         if !steps.is_empty() {
             storage.reconciler.take_steps(&steps).await?;
         }
@@ -160,18 +162,29 @@ impl Batch {
                 }
             }
         }
+        let send_under = async |fences: &[Fence]| {
+            storage
+                .locks
+                .fences
+                .under(fences, may_share, |commit| send(&storage, commit, &writes))
+                .await
+        };
         if unlocked.is_empty() {
-            return send(&storage, armed, writes).await;
+            return send_under(&fences).await;
         }
-        let guards = Guards::of_documents(&storage.locks, unlocked).await?;
-        armed.extend(
-            try_join_all(guards.iter().map(|guard| storage.locks.fences.arm(guard.fence())))
-                .await?,
-        );
-        let result = send(&storage, armed, writes).await;
-        // The commit's outcome is what matters; a lock that is not released expires.
-        let _ = guards.release().await;
-        result
+        let send_locked = async || {
+            let guards = Guards::of_documents(&storage.locks, unlocked.clone()).await?;
+            let own = guards.iter().map(Guard::fence);
+            let result = send_under(&fences.iter().chain(own).cloned().collect::<Vec<_>>()).await;
+            // The commit's outcome is what matters; a lock that is not released expires.
+            let _ = guards.release().await;
+            result
+        };
+        match Box::pin(send_locked()).await {
+            // A failover can take back a provisional grant, of which the caller knows nothing.
+            Err(error) if error.kind() == ErrorKind::LockLost => Box::pin(send_locked()).await,
+            result => result,
+        }
     }
 }
 
@@ -195,10 +208,11 @@ fn check(storage: &Arc<Storage>, writes: &[(Collection, Change)]) -> Result<()> 
     Ok(())
 }
 
+/// Sends the writes under the fence records that `fenced` names.
 async fn send(
     storage: &Storage,
-    fences: Vec<String>,
-    writes: Vec<(Collection, Change)>,
+    fenced: Commit,
+    writes: &[(Collection, Change)],
 ) -> Result<Vec<Option<Revision>>> {
     /// How often to start again when a document changes between the look at its type and the write.
     const ATTEMPTS: usize = 32;
@@ -206,21 +220,23 @@ async fn send(
     let is_unconditional = writes
         .iter()
         .all(|(_, change)| matches!(change.expect, Expect::Anything | Expect::Present));
+    let commits =
+        if fenced.fences.is_empty() { &storage.plain_commits } else { &storage.fenced_commits };
     let began = tokio::time::Instant::now();
     let mut attempt = 0;
     loop {
         attempt += 1;
         let mut changes = Vec::with_capacity(writes.len());
         let mut pinned = false;
-        for (collection, change) in &writes {
+        for (collection, change) in writes {
             let own = within_type(collection, change).await?;
             pinned |= own.expect != change.expect;
             changes.push(own);
         }
-        let commit = Commit { fences: fences.clone(), changes };
+        let commit = Arc::new(Commit { changes, ..fenced.clone() });
         let may_retry =
             attempt < ATTEMPTS || is_unconditional && began.elapsed() < storage.backend().limit();
-        match storage.backend().write(|b| b.commit(storage.namespace(), commit)).await {
+        match commits.call(commit).await {
             Err(error) if pinned && error.kind() == ErrorKind::Conflict && may_retry => {}
             result => return result,
         }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::Batch;
 use crate::{
+    context::{Batcher, Get},
     lease::Fence,
     storage::{CollectionSpec, KnownCollection, Storage},
 };
@@ -79,10 +80,8 @@ impl Collection {
 
     /// The document with this key in the physical collection, whichever type it belongs to.
     pub(crate) async fn get_any_type(&self, key: &Key) -> Result<Option<Document>> {
-        self.storage
-            .backend()
-            .read(|b| b.get(self.storage.namespace(), &self.spec().source, key))
-            .await
+        let reads = self.known.reads.get_or_init(|| Batcher::new(&self.storage.context));
+        reads.call(Get(self.spec().source.clone(), key.clone())).await
     }
 
     /// Stores a new document. Fails with [`Conflict`](crate::ErrorKind::Conflict) if the key is taken.

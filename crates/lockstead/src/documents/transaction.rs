@@ -245,8 +245,8 @@ impl Transaction {
                 is_empty = false;
             }
         }
-        // Without a write there is no fence to vouch for the reads, so the guards must.
-        if is_empty {
+        // Durable grants vouch for the reads by themselves. Others take a commit, if only an empty one.
+        if is_empty && !guards.iter().any(|guard| guard.fence().is_provisional()) {
             guards.iter().try_for_each(Guard::check)
         } else {
             batch.commit().await.map(drop)

@@ -1,8 +1,10 @@
 //! How the store comes to refuse a deposed holder's writes.
 //!
-//! A holder's first fenced write *arms* its fence: it creates a fence record with a fresh id, and
-//! enters that id in the record of its grant. Every fenced commit requires the fence record, and
-//! whoever removes the holder deletes it first. A holder that never writes pays for none of this.
+//! Every fenced commit requires a fence record, and whoever removes the holder deletes that first.
+//! Most commits use their process's [shared](super::shared_fence) record. Any other *arms* its fence:
+//! it creates a record with a fresh id, and enters that id in the record of its grant.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use lockstead_core::{
@@ -11,8 +13,10 @@ use lockstead_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Fence, LeaseId};
-use crate::context::{Backoff, Context, Format, Freshness, decode, random_id};
+use super::{CurrentFence, Fence, LeaseId, shared_fence::is_unused};
+use crate::context::{
+    Backoff, BatchedRecords, Context, Format, Freshness, decode, durable_write, random_id,
+};
 
 /// The keys of all fence records lie between these.
 pub(crate) const FENCE_KEYS: [&str; 2] = ["fence/", "fence0"];
@@ -40,8 +44,12 @@ struct FenceRecord {
     token: u64,
 }
 
-fn key(id: u64) -> String {
+pub(super) fn key(id: u64) -> String {
     format!("{}{id:x}", FENCE_KEYS[0])
+}
+
+pub(super) fn id_of(key: &str) -> Option<u64> {
+    u64::from_str_radix(key.strip_prefix(FENCE_KEYS[0])?, 16).ok()
 }
 
 /// How one attempt to arm a fence ended.
@@ -55,26 +63,27 @@ enum Arming {
 /// The fence records of one namespace.
 #[derive(Clone)]
 pub(crate) struct FenceRecords {
-    context: Context,
+    pub(super) context: Context,
+    pub(super) batched: BatchedRecords,
+    pub(crate) current: Arc<CurrentFence>,
+    /// Held while the shared record is being created.
+    pub(super) creating: Arc<tokio::sync::Mutex<()>>,
     decode_grants: DecodeGrants,
 }
 
 impl FenceRecords {
-    pub(crate) fn new(context: Context, decode_grants: DecodeGrants) -> Self {
-        Self { context, decode_grants }
+    pub(crate) fn new(
+        context: Context,
+        batched: BatchedRecords,
+        decode_grants: DecodeGrants,
+    ) -> Self {
+        Self { context, batched, current: Arc::default(), creating: Arc::default(), decode_grants }
     }
 
-    /// The key of the record that a commit under a fence must require.
-    pub(crate) async fn arm(&self, fence: &Fence) -> Result<String> {
-        let here = &self.context.namespace;
-        if fence.namespace() != here {
-            return Err(Error::invalid(format!(
-                "the fence is from a lock of {}, so it cannot guard a write to {here}",
-                fence.namespace()
-            )));
-        }
+    /// The key of a fence's own record.
+    pub(super) async fn arm(&self, fence: &Fence) -> Result<String> {
         // The deadline covers the wait for another task that is arming it.
-        let arm = fence.armed().get_or_try_init(|| Box::pin(self.arm_anew(fence)));
+        let arm = fence.use_own()?.get_or_try_init(|| Box::pin(self.arm_anew(fence)));
         match tokio::time::timeout(self.context.timeout, arm).await {
             Ok(armed) => armed.copied().map(key),
             Err(_) => Err(Error::unavailable("the store did not answer; nothing was written")),
@@ -106,48 +115,58 @@ impl FenceRecords {
         created: &mut Option<u64>,
         freshness: Freshness,
     ) -> Result<Arming> {
-        let records = self.context.records();
         // A peek is enough to write upon, but not to conclude anything from.
         let conclude = |arming| match freshness {
             Freshness::Linearizable => Ok(arming),
             _ => Ok(Arming::Again(Freshness::Linearizable)),
         };
-        let Some(stored) = records.fetch(&fence.lease().key(), freshness).await? else {
-            return conclude(Arming::Refused);
+        let stored = match freshness {
+            Freshness::Peek => self.batched.peek(fence.lease().key()).await?,
+            _ => self.context.records().fetch(&fence.lease().key(), freshness).await?,
         };
+        let Some(stored) = stored else { return conclude(Arming::Refused) };
         let mut grants = (self.decode_grants)(fence.lease(), &stored)?;
         let entry = match grants.fence_of(fence.token()) {
             Some(entry @ None) => entry,
             Some(Some(id)) => return conclude(Arming::Armed(*id)),
             None => return conclude(Arming::Refused),
         };
-        let Some(id) = *created else {
-            let id = random_id();
-            let lock = fence.lease().clone();
-            let record = FenceRecord { format: Format, lock, token: fence.token() };
-            if records.create(&key(id), &record).await? != WriteOutcome::Conflict {
-                *created = Some(id);
-            }
-            // The grant's record may have changed meanwhile, and looking is cheaper than a failed write.
-            return Ok(Arming::Again(Freshness::Peek));
+        let id = match *created {
+            Some(id) => id,
+            None => *created.insert(self.create(fence).await?),
         };
         *entry = Some(id);
         let write = RecordWrite {
             key: stored.key,
             expect: Some(stored.version),
+            or_within: None,
             value: grants.encode_next(),
             durability: Durability::Durable,
             notify: Vec::new(),
         };
-        Ok(match records.write(write).await? {
+        Ok(match self.batched.write(write).await? {
             WriteOutcome::Applied(_) => Arming::Armed(id),
             WriteOutcome::Conflict => Arming::Again(Freshness::Peek),
         })
     }
 
-    /// Makes the store refuse every write under a fence from now on.
+    async fn create(&self, fence: &Fence) -> Result<u64> {
+        let record =
+            FenceRecord { format: Format, lock: fence.lease().clone(), token: fence.token() };
+        loop {
+            let id = random_id();
+            if self.batched.write(durable_write(&key(id), None, &record)).await?
+                != WriteOutcome::Conflict
+            {
+                return Ok(id);
+            }
+        }
+    }
+
+    /// Makes the store refuse every write under a fence record from now on.
     pub(crate) async fn delete(&self, id: u64) -> Result<()> {
-        self.context.records().delete(&key(id)).await
+        self.current.retire(id);
+        self.batched.delete(key(id)).await
     }
 
     /// Ends every fence of something whose own record can no longer say which those are.
@@ -162,10 +181,17 @@ impl FenceRecords {
         Ok(())
     }
 
-    /// Deletes the fence records that no grant names. One that cannot be read is left alone.
-    pub(crate) async fn delete_strays(&self) -> Result<()> {
+    /// Deletes the fence records that no grant names. One that cannot be read is left alone, and so
+    /// is a shared one that is `named` or younger than `idle`.
+    pub(crate) async fn delete_strays(&self, named: &HashSet<u64>, idle: Duration) -> Result<()> {
+        let sweep = async |record: Record| match id_of(&record.key) {
+            Some(id) if is_unused(&record, named, self.context.timer.wall(), idle) => {
+                self.delete(id).await
+            }
+            _ => self.delete_if_stray(record).await,
+        };
         let fences = self.context.records().between(FENCE_KEYS, PAGE);
-        fences.try_for_each_concurrent(DELETIONS_AT_ONCE, |one| self.delete_if_stray(one)).await
+        fences.try_for_each_concurrent(DELETIONS_AT_ONCE, |record| sweep(record)).await
     }
 
     async fn delete_if_stray(&self, record: Record) -> Result<()> {

@@ -53,6 +53,11 @@ impl LeaseId {
         }
     }
 
+    /// Whether it may pass on before its record durably says so. Others ask the record who leads.
+    pub(crate) fn is_relayed(&self) -> bool {
+        matches!(self, Self::Named(_) | Self::Document(_))
+    }
+
     pub(crate) fn key(&self) -> String {
         if let Self::Task(_, live) = self {
             return run_state_key(*live);

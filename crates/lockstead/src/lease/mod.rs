@@ -9,6 +9,7 @@ mod fence_records;
 mod heartbeats;
 mod id;
 mod removal;
+mod shared_fence;
 mod timing;
 
 use std::time::Duration;
@@ -19,10 +20,12 @@ pub use self::{
     timing::{DEFAULT_LEASE, MAX_LEASE, MIN_LEASE},
 };
 pub(crate) use self::{
+    fence::{Aftermath, SharedFence},
     fence_records::{DecodeGrants, FENCE_KEYS, FenceRecords, GrantRecord},
     heartbeats::Heartbeats,
     id::{LOCK_KEYS, LeaseId, RUN_STATE_KEYS, run_state_key},
     removal::{Removal, next_removal},
+    shared_fence::CurrentFence,
     timing::{
         check_lease, grace, is_fit_to_start, renew_every, retry_renewal_every, token_after,
         valid_for,

@@ -1,10 +1,14 @@
 //! The task that takes one lock's steps. It decides nothing.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use lockstead_core::{Error, Result};
+use lockstead_core::{
+    Error, Result,
+    seam::{Durability, RecordWrite},
+};
 
 use super::{
+    record::LockRecord,
     state::LockStep,
     table::{LockSlot, LockTable},
 };
@@ -28,7 +32,9 @@ pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<LockSlot>) {
     let _end_holds = EndHolds(&table, &slot);
     let mut backoff = Backoff::after_failure();
     loop {
-        let step = slot.state.lock().next_step();
+        let log_epoch =
+            table.context.backend.if_connected().and_then(|backend| backend.log_epoch());
+        let step = slot.state.lock().next_step(log_epoch);
         let result = match step {
             // Detached holds are others' to watch from now on.
             _ if table.is_closed() && slot.state.lock().is_idle() => return,
@@ -46,7 +52,8 @@ pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<LockSlot>) {
                 backoff.reset();
                 continue;
             }
-            step => take(&table, &slot, step).await,
+            // Boxed, so that the many tasks that only sleep stay small.
+            step => Box::pin(take(&table, &slot, step)).await,
         };
         if let Err(error) = result {
             tracing::debug!(lock = slot.key, %error, "a lock's step failed");
@@ -60,33 +67,36 @@ pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<LockSlot>) {
 }
 
 async fn take(table: &LockTable, slot: &LockSlot, step: LockStep) -> Result<()> {
-    let records = table.context.records();
+    let doubt = |error: &Error, expected, record: &LockRecord| {
+        if error.is_transient() {
+            slot.state.lock().on_doubt(expected, record);
+        }
+    };
     match step {
         LockStep::Peek => {
-            let record = records.fetch(&slot.key, Freshness::Peek).await?;
+            let record = table.records.peek(slot.key.clone()).await?;
             slot.state.lock().on_read(record, false)?;
         }
         LockStep::Confirm => {
-            let record = records.fetch(&slot.key, Freshness::Linearizable).await?;
+            let record = table.context.records().fetch(&slot.key, Freshness::Linearizable).await?;
             slot.state.lock().on_read(record, true)?;
         }
-        LockStep::ReadFloor => {
-            let floor = table.read_floor().await?;
-            slot.state.lock().on_floor(floor);
-        }
+        LockStep::ReadFloor => Box::pin(table.refresh_floor(Duration::ZERO)).await?,
+        LockStep::CreateSharedFence => Box::pin(table.fences.create_shared()).await?,
         LockStep::DeleteFence(id) => {
             table.fences.delete(id).await?;
             slot.state.lock().on_fence_deleted(id);
         }
         LockStep::Write(write, record) => {
-            let expected = write.expect;
-            let durability = write.durability;
-            let outcome = records.write(write).await.inspect_err(|error| {
-                if error.is_transient() {
-                    slot.state.lock().on_doubt(expected);
-                }
-            })?;
-            slot.state.lock().on_written(outcome, record, durability);
+            let RecordWrite { expect, durability, .. } = write;
+            let written = table.records.write(write).await;
+            let outcome = written.inspect_err(|error| doubt(error, expect, &record))?;
+            slot.state.lock().on_written(outcome.map(Some), record, durability);
+        }
+        LockStep::Discard(version, record) => {
+            let discarded = table.records.discard(slot.key.clone(), version).await;
+            let outcome = discarded.inspect_err(|error| doubt(error, Some(version), &record))?;
+            slot.state.lock().on_written(outcome.map(|()| None), record, Durability::Relaxed);
         }
         LockStep::Sleep(_) | LockStep::Exit => {}
     }

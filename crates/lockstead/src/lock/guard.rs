@@ -39,7 +39,7 @@ impl Hold {
             let (handle, mut grant) = table.request(id, request.clone())?;
             let unheard_at = give_up_at.max(timer.now()).saturating_add(TRY_TIMEOUT);
             let mut is_watching = false;
-            let Granted { token, deadline } = loop {
+            let Granted { fence, deadline } = loop {
                 let answer = table.context.tasks().wait_for(&mut grant);
                 if let Some(answer) = timer.until(give_up_at, answer).await {
                     break answer?.map_err(|_| Error::shut_down())??;
@@ -61,8 +61,7 @@ impl Hold {
             };
             // This task may have been paused since the grant, and then it queues again.
             if !deadline.remaining().is_zero() {
-                tracing::debug!(token, "a lock was granted");
-                let fence = Fence::new(table.context.namespace.clone(), id.clone(), token);
+                tracing::debug!(token = fence.token(), "a lock was granted");
                 let LockRequest { lease, mode, .. } = *request;
                 let table = Arc::clone(table);
                 return Ok(Arc::new(Self { table, handle, fence, lease, mode, deadline }));
@@ -88,7 +87,6 @@ impl Guard {
 
     /// What makes the store refuse writes once the lock has passed on. It can go to another process.
     pub fn fence(&self) -> &Fence {
-        self.0.handle.expose_fence();
         &self.0.fence
     }
 
@@ -225,7 +223,7 @@ impl Guards {
     }
 
     /// The locks on some documents, waiting for as long as a call may take after a dead holder's
-    /// lease has run out.
+    /// lease has run out. The grants are provisional: only a commit under them shows that they stood.
     pub(crate) async fn of_documents(
         table: &Arc<LockTable>,
         mut ids: Vec<LeaseId>,
@@ -233,7 +231,7 @@ impl Guards {
         ids.sort();
         ids.dedup();
         let Some(first) = ids.first() else { return Ok(Self(Vec::new())) };
-        let locks: Vec<_> = ids.iter().map(|id| table.lock(id.clone())).collect();
+        let locks: Vec<_> = ids.iter().map(|id| table.lock(id.clone()).provisional()).collect();
         let limit = table.context.timeout.saturating_add(DEFAULT_LEASE);
         let timer = &table.context.timer;
         let waited = timer.until(timer.after(limit), Self::acquire(locks)).await;

@@ -1,13 +1,13 @@
 //! Looking at locks, and breaking one, as an operator.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{
     Lock, LockTable, Mode,
-    record::{LockEntry, LockRecord, topic},
+    record::{KEPT_PATIENCE, LockEntry, LockRecord, kept_pause, topic},
     sweep::PAGE,
 };
 use crate::{
@@ -75,14 +75,43 @@ impl LockTable {
     /// Every lock that somebody holds or waits for.
     pub(crate) async fn list(&self) -> Result<Vec<LockStatus>> {
         let mut records = self.context.records().between(LOCK_KEYS, PAGE);
-        let mut locks = Vec::new();
+        let mut in_use = Vec::new();
         while let Some(record) = records.try_next().await? {
             let lock: LockRecord = decode(&record)?;
-            if let Some(id) = LeaseId::from_key(&record.key).filter(|_| !lock.entries.is_empty()) {
-                locks.push(status(&id, &lock, self.context.timer.wall()));
-            }
+            in_use.extend(
+                LeaseId::from_key(&record.key)
+                    .filter(|_| !lock.entries.is_empty())
+                    .map(|id| (id, lock)),
+            );
         }
-        Ok(locks)
+        let statuses = stream::iter(in_use).map(|(id, lock)| async move {
+            let lock = self.without_released(&id, lock).await?;
+            Ok((!lock.entries.is_empty()).then(|| status(&id, &lock, self.context.timer.wall())))
+        });
+        statuses.buffered(PAGE).try_filter_map(|status| async { Ok(status) }).try_collect().await
+    }
+
+    async fn read(&self, id: &LeaseId) -> Result<LockRecord> {
+        Ok(self.context.records().get(&id.key(), Freshness::Latest).await?.unwrap_or_default())
+    }
+
+    /// A lock's record, once it no longer has a kept entry that may have been released before now.
+    async fn without_released(&self, id: &LeaseId, mut record: LockRecord) -> Result<LockRecord> {
+        let timer = &self.context.timer;
+        let kept = |record: &LockRecord| {
+            record
+                .entries
+                .first()
+                .filter(|entry| entry.kept_through.is_some())
+                .map(|entry| entry.ticket)
+        };
+        let first = kept(&record);
+        let began = timer.now();
+        while first.is_some() && kept(&record) == first && timer.now() < began + KEPT_PATIENCE {
+            timer.sleep(kept_pause(timer.now() - began)).await;
+            record = self.read(id).await?;
+        }
+        Ok(record)
     }
 }
 
@@ -90,9 +119,9 @@ impl Lock {
     /// Who holds the lock and who waits for it.
     pub async fn status(&self) -> Result<LockStatus> {
         self.id.check()?;
-        let context = &self.table.context;
-        let record = context.records().get(&self.id.key(), Freshness::Latest).await?;
-        Ok(status(&self.id, &record.unwrap_or_default(), context.timer.wall()))
+        let record =
+            self.table.without_released(&self.id, self.table.read(&self.id).await?).await?;
+        Ok(status(&self.id, &record, self.table.context.timer.wall()))
     }
 
     /// Deposes the holder with `token`, or every holder, and returns them.
@@ -100,10 +129,11 @@ impl Lock {
     /// Their fenced writes are refused from when this returns. The lock passes on only once they
     /// have acknowledged, which a live holder does at once, or their leases have run out.
     pub async fn revoke(&self, token: Option<u64>) -> Result<Vec<Participant>> {
-        self.id.check()?;
+        // That waits for a kept grant, which may have no holder to depose.
+        self.status().await?;
         let context = &self.table.context;
         let mut targets: Vec<LockEntry> = Vec::new();
-        let mut fences = Vec::new();
+        let mut fences = BTreeSet::new();
         let revoke = |record: Option<LockRecord>| {
             let mut record = record.unwrap_or_default();
             // Chosen only once, so that a retry cannot hit a successor.
@@ -121,13 +151,14 @@ impl Lock {
                 targets.iter().any(|target| target.token_or_reserved() == entry.token_or_reserved())
             }) {
                 entry.revoked = true;
-                fences.extend(entry.fence);
+                fences.extend(entry.fence.into_iter().chain(entry.shared));
                 notify.push(topic(entry.client));
             }
             // One of these may be the holder by now. It loses the lock, and the rest keep their places.
             if token.is_none() {
                 for entry in record.entries.iter_mut().filter(|entry| !entry.revoked) {
                     if entry.reserved.take().is_some() {
+                        fences.extend(entry.shared);
                         notify.push(topic(entry.client));
                     }
                 }
@@ -137,9 +168,7 @@ impl Lock {
             Ok(Edit::PutAndNotify(record, notify))
         };
         context.records().update(&self.id.key(), Freshness::Latest, revoke).await?;
-        for id in fences {
-            self.table.fences.delete(id).await?;
-        }
+        try_join_all(fences.into_iter().map(|id| self.table.fences.delete(id))).await?;
         Ok(targets.iter().map(|entry| describe(entry, context.timer.wall())).collect())
     }
 }
@@ -147,7 +176,7 @@ impl Lock {
 /// The holder with a token, or every holder.
 fn holders_with(record: &LockRecord, token: Option<u64>) -> Vec<LockEntry> {
     let is_meant = |entry: &&LockEntry| match token {
-        Some(_) => entry.token_or_reserved() == token,
+        Some(token) => entry.has_token(token),
         // A waiter with a fence has been relayed the lock, and the record has yet to say so.
         None => entry.token.is_some() || entry.fence.is_some(),
     };

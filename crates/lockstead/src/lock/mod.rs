@@ -16,6 +16,8 @@
 
 mod detached;
 mod driver;
+mod floor;
+mod floor_record;
 mod guard;
 mod inspect;
 mod owner;
@@ -35,13 +37,13 @@ pub use self::{
     owner::Owner,
     record::Mode,
 };
-use self::{guard::Hold, state::LockRequest};
 pub(crate) use self::{
+    floor_record::FLOOR_KEY,
     record::{LockRecord, without_entries},
     state::Intent,
-    sweep::FLOOR_KEY,
     table::{LockSettings, LockTable},
 };
+use self::{guard::Hold, state::LockRequest};
 pub use crate::lease::{DEFAULT_LEASE, Fence, MAX_LEASE, MAX_NAME_BYTES, MIN_LEASE};
 use crate::{context::Dependent, lease::LeaseId};
 
@@ -99,6 +101,11 @@ impl Lock {
     /// and the lock is released with the last guard.
     pub fn owner(mut self, owner: &Owner) -> Self {
         self.owner = Some(owner.clone());
+        self
+    }
+
+    fn provisional(mut self) -> Self {
+        self.request.is_provisional = true;
         self
     }
 

@@ -1,9 +1,9 @@
 //! A lock as it is stored: one record with its holders and its queue. Pure.
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::Range, time::Duration};
 
 use lockstead_core::{Result, seam::Record};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{
     context::{Format, decode, encode, is_default, millis},
@@ -47,14 +47,39 @@ impl fmt::Display for Mode {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LockRecord {
-    format: Format,
+    format: Format<2>,
     /// Counts writes, to tell a stale notification from a fresh one.
     pub writes: u64,
-    /// No token of this lock has been higher. `None` until the service's floor has been read into
-    /// a new record; nothing is granted before that.
-    pub last_token: Option<u64>,
+    /// No token in this record has been higher. Format 1 has `null` before the first.
+    #[serde(deserialize_with = "or_zero")]
+    pub last_token: u64,
+    /// Counts the entries that were removed without their owners' word that they had stopped. A
+    /// failover that undoes such a removal brings back somebody who may still be at work.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) removals: u64,
     /// In order of arrival, and so holders first.
     pub(super) entries: Vec<LockEntry>,
+}
+
+fn or_zero<'de, D: Deserializer<'de>>(number: D) -> Result<u64, D::Error> {
+    Option::deserialize(number).map(Option::unwrap_or_default)
+}
+
+/// Starts the text of a record without entries. Its last token follows, in digits that sort.
+const FREE_PREFIX: &str = r#"{"format":2,"free":""#;
+
+/// The texts of the records without entries whose last token is below `token`.
+pub(super) fn free_below(token: u64) -> Range<String> {
+    FREE_PREFIX.to_owned()..format!("{FREE_PREFIX}{token:020}")
+}
+
+/// How long an entry that is kept counts as one that may have been released. Its keeper gives it up
+/// far sooner, unless that has stopped.
+pub(super) const KEPT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long to wait before looking again at a kept entry, after waiting this long.
+pub(super) fn kept_pause(waited: Duration) -> Duration {
+    (waited / 4).max(Duration::from_millis(1))
 }
 
 /// One holder or waiter.
@@ -85,10 +110,19 @@ pub(super) struct LockEntry {
     pub since: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<u64>,
-    /// The token set aside for a waiter whose own process may [relay](LockRecord::reserve) the lock to it.
+    /// The token that is [set aside](LockRecord::reserve) for a waiter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reserved: Option<u64>,
-    /// Its fence record, once it has made a fenced write. That must go before the entry does.
+    /// The last of the tokens that a holder's process may grant by itself, while it keeps the lock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_through: Option<u64>,
+    /// Whether it is detached, and nothing shows yet that its token was above the floor.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unchecked: bool,
+    /// Its process's shared fence record. That must go before another process removes the entry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared: Option<u64>,
+    /// A fence record of its own, once it has been armed. That must go before the entry does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fence: Option<u64>,
     /// It may neither renew nor write, and stays only until it is known to have stopped.
@@ -111,6 +145,17 @@ impl LockEntry {
         self.token.or(self.reserved)
     }
 
+    /// Whether the grant with this token is its own, revoked or not.
+    pub(super) fn has_token(&self, token: u64) -> bool {
+        self.token_or_reserved()
+            .is_some_and(|first| (first..=self.kept_through.unwrap_or(first)).contains(&token))
+    }
+
+    /// Whether the grant with this token stands.
+    pub(super) fn covers(&self, token: u64) -> bool {
+        self.has_token(token) && !self.revoked
+    }
+
     /// Whether wall clocks, for what they are worth, say that it is still renewing.
     pub(super) fn looks_fresh(&self, wall: Duration) -> bool {
         self.renewed.abs_diff(millis(wall)) < self.lease_ms
@@ -126,47 +171,71 @@ impl LockRecord {
         self.entries.iter().take_while(|entry| entry.token.is_some())
     }
 
+    pub(super) fn encode(&self) -> String {
+        let Self { writes, last_token, .. } = self;
+        if !self.entries.is_empty() {
+            return encode(self);
+        }
+        format!(
+            r#"{FREE_PREFIX}{last_token:020}","writes":{writes},"last_token":{last_token},"entries":[]}}"#
+        )
+    }
+
+    /// A new token, which is not below `time` in microseconds.
+    pub(super) fn next_token(&mut self, time: Duration) -> u64 {
+        self.last_token = token_after(self.last_token, time);
+        self.last_token
+    }
+
     /// Grants the lock to the head of the queue for as long as it fits, and returns the places of
     /// the new holders. Nobody overtakes a waiter that does not fit.
-    pub(super) fn grant(&mut self, wall: Duration) -> std::ops::Range<usize> {
+    pub(super) fn grant(&mut self, token_time: Duration, wall: Duration) -> Range<usize> {
         let first = self.holders().count();
         let mut next = first;
-        while let Some(last_token) = self.last_token
-            && let Some((holders, [head, ..])) = self.entries.split_at_mut_checked(next)
-            && head.mode.fits_beside(&*holders)
+        while let Some((holders, [head, ..])) = self.entries.split_at_checked(next)
+            && head.mode.fits_beside(holders)
         {
-            head.token = head.reserved.take().or(Some(token_after(last_token, wall)));
+            let token = head.reserved.unwrap_or_else(|| self.next_token(token_time));
+            let head = &mut self.entries[next];
+            head.token = Some(token);
+            head.reserved = None;
             head.since = millis(wall);
-            self.last_token = self.last_token.max(head.token);
             next += 1;
         }
         first..next
     }
 
-    /// Sets tokens aside for the waiters that directly follow the holder, while all are exclusive
-    /// and `is_own`. Nobody else can be granted before they have gone, so their process can pass
-    /// the lock down the line without a write for each.
-    pub(super) fn reserve(&mut self, is_own: impl Fn(&LockEntry) -> bool, wall: Duration) {
-        let is_in_line = |entry: &&mut LockEntry| entry.mode == Mode::Exclusive && is_own(entry);
-        for entry in self.entries.iter_mut().take_while(is_in_line) {
-            if entry.token_or_reserved().is_none() {
-                entry.reserved = self.last_token.map(|last| token_after(last, wall));
-                self.last_token = entry.reserved;
+    /// Sets tokens aside for the waiters, in their order. Once that is durable, a waiter needs only
+    /// the news that those before it have left. It stops at a detached one, which no process would
+    /// put back after a failover.
+    pub(super) fn reserve(&mut self, wall: Duration) {
+        let waiters = self.entries.iter_mut().filter(|entry| entry.token.is_none());
+        for waiter in waiters.take_while(|waiter| waiter.request.is_none()) {
+            if waiter.reserved.is_none() {
+                self.last_token = token_after(self.last_token, wall);
+                waiter.reserved = Some(self.last_token);
             }
         }
+    }
+
+    /// Gives the holder at `place` a token above `floor`, in place of one that nobody was told.
+    pub(super) fn replace_token(&mut self, place: usize, floor: u64, wall: Duration) {
+        self.last_token = self.last_token.max(floor);
+        let token = self.next_token(wall);
+        self.entries[place].token = Some(token);
+        self.entries[place].kept_through = None;
+        self.entries.iter_mut().for_each(|entry| entry.reserved = None);
     }
 }
 
 impl GrantRecord for LockRecord {
     fn fence_of(&mut self, token: u64) -> Option<&mut Option<u64>> {
-        let is_it =
-            |entry: &&mut LockEntry| entry.token_or_reserved() == Some(token) && !entry.revoked;
-        self.entries.iter_mut().find(is_it).map(|holder| &mut holder.fence)
+        self.entries.iter_mut().find(|entry| entry.covers(token)).map(|holder| &mut holder.fence)
     }
 
     fn encode_next(&mut self) -> String {
         self.writes += 1;
-        encode(self)
+        self.encode()
     }
 }
 
@@ -178,14 +247,16 @@ pub(crate) fn without_entries(key: &str, value: &str) -> Option<String> {
         lock.entries.clear();
         lock.writes += 1;
     }
-    Some(encode(&lock))
+    Some(lock.encode())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn queue(modes: &[Mode], last_token: Option<u64>) -> LockRecord {
+    const ZERO: Duration = Duration::ZERO;
+
+    fn queue(modes: &[Mode], last_token: u64) -> LockRecord {
         let entry = |mode| {
             let json = r#"{"ticket":1,"client":1,"host":"h","pid":1,"lease_ms":1,"beat":0,"renewed":0,"since":0}"#;
             LockEntry { mode, ..serde_json::from_str(json).unwrap() }
@@ -207,31 +278,40 @@ mod tests {
             (&[Permits(2), Permits(3)], 1),
             (&[Permits(2), Shared], 1),
         ] {
-            assert_eq!(queue(modes, Some(0)).grant(Duration::ZERO), 0..granted, "{modes:?}");
+            assert_eq!(queue(modes, 0).grant(ZERO, ZERO), 0..granted, "{modes:?}");
         }
-        assert_eq!(queue(&[Exclusive], None).grant(Duration::ZERO), 0..0);
     }
 
     #[test]
-    fn tokens_are_reserved_up_to_the_first_stranger_and_granted_as_reserved() {
-        let mut record = queue(&[Mode::Exclusive; 4], Some(0));
-        record.entries[2].client = 2;
-        record.grant(Duration::ZERO);
-        record.reserve(|entry| entry.client == 1, Duration::ZERO);
+    fn tokens_are_reserved_up_to_the_first_detached_waiter_and_granted_as_reserved() {
+        let mut record = queue(&[Mode::Exclusive; 4], 0);
+        record.entries[2].request = Some("r".into());
+        record.grant(ZERO, ZERO);
+        record.reserve(ZERO);
         let reserved: Vec<_> = record.entries.iter().map(|entry| entry.reserved).collect();
         assert_eq!(reserved, [None, Some(2), None, None]);
         for token in [2, 900] {
             record.entries.remove(0);
-            record.grant(Duration::from_micros(900));
+            record.grant(Duration::from_micros(900), ZERO);
             assert_eq!(record.entries[0].token, Some(token));
         }
     }
 
     #[test]
+    fn only_a_record_without_entries_and_with_a_lower_token_counts_as_free() {
+        for (last_token, is_free) in [(0, true), (99, true), (100, false), (1000, false)] {
+            let record = queue(&[], last_token);
+            assert_eq!(free_below(100).contains(&record.encode()), is_free, "{last_token}");
+            assert_eq!(serde_json::from_str::<LockRecord>(&record.encode()).unwrap(), record);
+        }
+        assert!(!free_below(100).contains(&queue(&[Mode::Shared], 0).encode()));
+    }
+
+    #[test]
     fn tokens_rise_whatever_the_wall_clock_says() {
         let tokens = |wall| {
-            let mut record = queue(&[Mode::Shared; 2], Some(50));
-            record.grant(Duration::from_micros(wall));
+            let mut record = queue(&[Mode::Shared; 2], 50);
+            record.grant(Duration::from_micros(wall), ZERO);
             record.entries.iter().map(|entry| entry.token.unwrap()).collect::<Vec<_>>()
         };
         assert_eq!(tokens(7), [51, 52]);

@@ -1,48 +1,37 @@
 //! Deleting the records of locks that nobody uses, without letting their tokens start over.
 //!
-//! The service's floor is raised above a record's last token before the record goes, and whoever
-//! makes that record again reads the floor afterwards. Sweeping is therefore safe at any time, by
-//! any number of processes at once.
+//! The service's [floor](super::floor) is raised to a record's last token before the record goes.
+//! Sweeping is therefore safe at any time, by any number of processes at once.
 
 use std::{
+    collections::HashSet,
     sync::{Arc, Weak},
     time::Duration,
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use lockstead_core::{Result, seam::Record};
-use serde::{Deserialize, Serialize};
-
-use super::{Intent, LockRecord, LockTable, state::LockRequest};
-use crate::{
-    context::{Edit, Format, Freshness, decode, micros, millis},
-    lease::{LOCK_KEYS, LeaseId},
+use lockstead_core::{
+    Result,
+    seam::{Record, WriteOutcome},
 };
 
-pub(crate) const FLOOR_KEY: &str = "floor";
+use super::{FLOOR_KEY, Intent, LockRecord, LockTable, floor::Floor, state::LockRequest};
+use crate::{
+    context::{Freshness, decode, micros, millis},
+    lease::{LOCK_KEYS, LeaseId},
+};
 
 /// How often a service is swept, by whichever process gets to it.
 const INTERVAL: Duration = Duration::from_secs(300);
 
-/// A lock granted more recently than this keeps its record, which makes its next use cheaper.
+/// A lock granted more recently than this keeps its record, so that the floor stays behind the clock.
 const IDLE: Duration = Duration::from_secs(60);
 
 /// How long a shutdown waits for a sweep that is under way.
 pub(super) const SHUTDOWN_SHARE: Duration = Duration::from_secs(1);
 
 pub(super) const PAGE: usize = 512;
-const DELETIONS_AT_ONCE: usize = 32;
-
-#[derive(Default, Serialize, Deserialize)]
-struct Floor {
-    format: Format,
-    /// No deleted record had a higher token.
-    token: u64,
-    /// The wall clock, in milliseconds, when idle records were last deleted.
-    swept: u64,
-    /// The same, for the removal of dead entries.
-    reaped: u64,
-}
+const DELETIONS_AT_ONCE: usize = 64;
 
 /// The two halves of a sweep.
 #[derive(Clone, Copy, PartialEq)]
@@ -97,58 +86,46 @@ impl LockTable {
         self.update_floor(|floor| *floor.last_done(phase) = wall).await
     }
 
-    /// Whether any lock has been used in this namespace.
-    pub(crate) async fn has_any_record(&self) -> Result<bool> {
-        let records = self.context.records();
-        Ok(records.between(LOCK_KEYS, 1).try_next().await?.is_some()
-            || records.exists(FLOOR_KEY).await?)
-    }
-
-    /// Makes every token that `target` grants from now on higher than any that was granted here.
-    pub(crate) async fn carry_floor_to(&self, target: &Self) -> Result<()> {
-        let mut locks = self.context.records().between(LOCK_KEYS, PAGE);
-        let mut highest = 0;
-        while let Some(record) = locks.try_next().await? {
-            highest = highest.max(decode::<LockRecord>(&record)?.last_token.unwrap_or(0));
-        }
-        // Last, since a sweep raises it before it deletes a record.
-        highest = highest.max(self.read_floor().await?);
-        target.update_floor(|floor| floor.token = floor.token.max(highest)).await?;
-        // Only a new record reads the floor.
-        target.delete_idle(Duration::ZERO).await.map(drop)
-    }
-
     /// Deletes empty lock records and stray fence records. Returns how many locks went. A record
     /// that cannot be read is left alone.
     async fn delete_idle(&self, idle: Duration) -> Result<u64> {
         let records = self.context.records();
-        let mut deleted = 0;
-        let mut pages = records.pages(LOCK_KEYS, PAGE, Freshness::Latest);
-        while let Some(page) = pages.try_next().await? {
-            let wall = self.context.timer.wall();
-            let mut idle_records = Vec::new();
-            let mut highest = 0;
-            for record in page {
-                let Ok(lock) = decode::<LockRecord>(&record) else { continue };
-                // A token is about the time of its grant.
-                let token = lock.last_token.unwrap_or(0);
-                if lock.entries.is_empty() && token.abs_diff(micros(wall)) >= micros(idle) {
-                    highest = highest.max(token);
-                    idle_records.push(record);
-                }
-            }
-            if idle_records.is_empty() {
-                continue;
-            }
-            self.update_floor(|floor| floor.token = floor.token.max(highest)).await?;
-            let mut deletions = stream::iter(idle_records)
-                .map(|record| async move { records.delete_at(&record.key, record.version).await })
-                .buffer_unordered(DELETIONS_AT_ONCE);
-            while let Some(was_deleted) = deletions.try_next().await? {
-                deleted += u64::from(was_deleted);
+        let mut shared_fences = HashSet::new();
+        let mut highest = None;
+        let mut locks = records.between(LOCK_KEYS, PAGE);
+        while let Some(record) = locks.try_next().await? {
+            let Ok(LockRecord { entries, last_token, .. }) = decode(&record) else { continue };
+            shared_fences.extend(entries.iter().filter_map(|entry| entry.shared));
+            // A token is about the time of its grant.
+            let age = last_token.abs_diff(micros(self.context.timer.wall()));
+            if entries.is_empty() && age >= micros(idle) {
+                highest = highest.max(Some(last_token));
             }
         }
-        self.fences.delete_strays().await?;
+        self.fences.delete_strays(&shared_fences, idle).await?;
+        let Some(highest) = highest else { return Ok(0) };
+        self.raise_floor(highest).await?;
+
+        let is_idle = |record: &Record| {
+            decode(record)
+                .is_ok_and(|lock: LockRecord| lock.entries.is_empty() && lock.last_token <= highest)
+        };
+        let mut deleted = 0;
+        let mut pages = records.pages(LOCK_KEYS, PAGE, Freshness::Latest);
+        while let Some(mut page) = pages.try_next().await? {
+            page.retain(is_idle);
+            let mut deletions = stream::iter(page)
+                .map(|Record { key, version, .. }| self.records.discard(key, version))
+                .buffer_unordered(DELETIONS_AT_ONCE);
+            while let Some(outcome) = deletions.next().await {
+                match outcome {
+                    Ok(outcome) => deleted += u64::from(outcome != WriteOutcome::Conflict),
+                    // Others are changing these records, and the next sweep looks again.
+                    Err(error) if error.is_in_doubt() => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
         Ok(deleted)
     }
 
@@ -174,21 +151,6 @@ impl LockTable {
                 return Ok(());
             }
         }
-    }
-
-    /// A token that no deleted record has passed.
-    pub(super) async fn read_floor(&self) -> Result<u64> {
-        let floor = self.context.records().get(FLOOR_KEY, Freshness::Linearizable).await?;
-        Ok(floor.map_or(0, |floor: Floor| floor.token))
-    }
-
-    async fn update_floor(&self, change: impl Fn(&mut Floor)) -> Result<()> {
-        let edit = |floor: Option<Floor>| {
-            let mut floor = floor.unwrap_or_default();
-            change(&mut floor);
-            Ok(Edit::Put(floor))
-        };
-        self.context.records().update(FLOOR_KEY, Freshness::Linearizable, edit).await
     }
 }
 

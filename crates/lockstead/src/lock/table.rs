@@ -17,13 +17,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     driver::drive,
+    floor::KnownFloor,
     record::topic,
     state::{Granted, LockRequest, LockState},
     sweep,
 };
 use crate::{
-    context::{Connection, Context, HOST, random_id},
-    lease::{DecodeGrants, FenceRecords, LeaseId},
+    context::{BatchedRecords, Connection, Context, HOST, random_id},
+    lease::{CurrentFence, DecodeGrants, FenceRecords, LeaseId},
 };
 
 /// What all of a store's lock tables share.
@@ -42,6 +43,9 @@ pub(super) struct Client {
     pub clock: Arc<dyn Clock>,
     pub poll: Duration,
     pub deposed: Arc<AtomicU64>,
+    pub has_round_trips: bool,
+    pub floor: Mutex<KnownFloor>,
+    pub shared_fence: Arc<CurrentFence>,
 }
 
 /// One lock in use.
@@ -58,9 +62,9 @@ impl LockSlot {
         result
     }
 
-    fn withdraw(&self, ticket: u64, may_have_fence: bool) -> oneshot::Receiver<Error> {
+    fn withdraw(&self, caller: u64) -> oneshot::Receiver<Error> {
         let (done, failure) = oneshot::channel();
-        self.update(|state| state.leave(ticket, may_have_fence, Some(done)));
+        self.update(|state| state.leave(caller, Some(done)));
         failure
     }
 }
@@ -68,36 +72,25 @@ impl LockSlot {
 /// A ticket that is withdrawn when this is dropped, however far it has come.
 pub(super) struct TicketHandle {
     slot: Arc<LockSlot>,
-    ticket: u64,
-    has_exposed_fence: AtomicBool,
+    caller: u64,
 }
 
 impl TicketHandle {
-    /// Notes that the grant's fence is out of Lockstead's hands, and may guard a write at any time.
-    pub(super) fn expose_fence(&self) {
-        self.has_exposed_fence.store(true, Ordering::SeqCst);
-    }
-
-    fn has_exposed_fence(&self) -> bool {
-        self.has_exposed_fence.load(Ordering::SeqCst)
-    }
-
     pub(super) fn is_behind_only_expired(&self) -> Option<bool> {
-        self.slot.state.lock().is_behind_only_expired(self.ticket)
+        self.slot.state.lock().is_behind_only_expired(self.caller)
     }
 
     pub(super) fn abandon(&self) {
-        self.slot.update(|state| state.leave(self.ticket, self.has_exposed_fence(), None));
+        let mut state = self.slot.state.lock();
+        if state.is_in_use_by(self.caller) {
+            state.leave(self.caller, None);
+            self.slot.changed.notify_one();
+        }
     }
 
     /// Withdraws the ticket and waits until the store has it so.
     pub(super) async fn withdraw(&self, table: &LockTable) -> Result<()> {
-        table
-            .await_withdrawal(
-                self.slot.withdraw(self.ticket, self.has_exposed_fence()),
-                table.context.timeout,
-            )
-            .await
+        table.await_withdrawal(self.slot.withdraw(self.caller), table.context.timeout).await
     }
 }
 
@@ -109,10 +102,14 @@ impl Drop for TicketHandle {
 
 pub(crate) struct LockTable {
     pub(super) context: Context,
+    pub(super) records: BatchedRecords,
     pub(crate) fences: FenceRecords,
     pub(super) client: Arc<Client>,
     /// Held while idle records are being deleted.
     pub(super) sweeping: tokio::sync::Mutex<()>,
+    /// Held while the floor is being read.
+    pub(super) reading_floor: tokio::sync::Mutex<()>,
+    pub(super) is_prefetching_floor: AtomicBool,
     slots: Mutex<HashMap<String, Arc<LockSlot>>>,
     listener: Once,
     sweeper: Once,
@@ -124,6 +121,8 @@ pub(crate) struct LockTable {
 impl LockTable {
     pub(crate) fn new(context: &Context, settings: &LockSettings) -> Arc<Self> {
         let context = context.for_leases();
+        let records = BatchedRecords::new(&context);
+        let fences = FenceRecords::new(context.clone(), records.clone(), settings.decode_grants);
         let client = Client {
             id: random_id(),
             host: HOST.clone(),
@@ -131,12 +130,18 @@ impl LockTable {
             clock: Arc::clone(&context.timer.clock),
             poll: context.timer.poll,
             deposed: Arc::clone(&settings.deposed),
+            has_round_trips: context.backend.known_capabilities().has_round_trips,
+            floor: KnownFloor::new(context.timer.wall()).into(),
+            shared_fence: Arc::clone(&fences.current),
         };
         Arc::new(Self {
-            fences: FenceRecords::new(context.clone(), settings.decode_grants),
+            records,
+            fences,
             context,
             client: Arc::new(client),
             sweeping: tokio::sync::Mutex::default(),
+            reading_floor: tokio::sync::Mutex::default(),
+            is_prefetching_floor: AtomicBool::new(false),
             slots: Mutex::default(),
             listener: Once::new(),
             sweeper: Once::new(),
@@ -153,13 +158,10 @@ impl LockTable {
     ) -> Result<(TicketHandle, oneshot::Receiver<Result<Granted>>)> {
         let (reply, grant) = oneshot::channel();
         let handle = self.with_slot(id, |slot| {
-            let ticket = slot.update(|state| state.join(request, reply))?;
-            Ok::<_, Error>(TicketHandle {
-                slot: Arc::clone(slot),
-                ticket,
-                has_exposed_fence: false.into(),
-            })
+            let caller = slot.update(|state| state.join(request, reply))?;
+            Ok::<_, Error>(TicketHandle { slot: Arc::clone(slot), caller })
         })??;
+        self.prefetch_floor();
         self.start_sweeping();
         Ok((handle, grant))
     }
@@ -191,7 +193,11 @@ impl LockTable {
         });
     }
 
-    fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+    pub(super) fn spawn(
+        &self,
+        name: &'static str,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) {
         self.context.tasks().spawn_until(self.ended.clone(), name, task);
     }
 
@@ -234,12 +240,16 @@ impl LockTable {
         };
         let mut withdrawals = Vec::new();
         for slot in &slots {
-            let tickets = slot.state.lock().tickets();
-            withdrawals.extend(tickets.into_iter().map(|ticket| {
-                self.await_withdrawal(slot.withdraw(ticket, true), self.context.backend.limit())
+            slot.update(LockState::stop_keeping);
+            let callers = slot.state.lock().callers();
+            withdrawals.extend(callers.into_iter().map(|caller| {
+                self.await_withdrawal(slot.withdraw(caller), self.context.backend.limit())
             }));
         }
-        let released = join_all(withdrawals).await.into_iter().collect();
+        let released: Result<()> = join_all(withdrawals).await.into_iter().collect();
+        // Whatever this leaves is for a sweep, and is in nobody's way.
+        let tidy = async { tokio::join!(self.fences.delete_shared(), self.give_up_range()) };
+        let _ = tokio::time::timeout(sweep::SHUTDOWN_SHARE, tidy).await;
         // Where every process is short-lived, this is the only time that sweeps get.
         let _ = tokio::time::timeout(sweep::SHUTDOWN_SHARE, self.sweeping.lock()).await;
         self.ended.cancel();

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::{CollectionSpec, Declarers, Manifest, Storage, Wanted};
 use crate::context::HandleMap;
+use crate::context::{Batcher, Get};
 
 /// One collection, as this process knows it.
 pub(crate) struct KnownCollection {
@@ -14,11 +15,13 @@ pub(crate) struct KnownCollection {
     pub declarers: Declarers,
     /// Set once its storage is known to exist: whether writers take document locks.
     pub lockable: OnceLock<bool>,
+    /// Its reads by key, which share requests.
+    pub reads: OnceLock<Arc<Batcher<Get>>>,
 }
 
 impl KnownCollection {
     pub(crate) fn new(spec: CollectionSpec, declarers: Declarers) -> Arc<Self> {
-        Arc::new(Self { spec, declarers, lockable: OnceLock::new() })
+        Arc::new(Self { spec, declarers, lockable: OnceLock::new(), reads: OnceLock::new() })
     }
 
     /// A physical collection, whatever is declared about it.

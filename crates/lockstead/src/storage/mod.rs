@@ -17,7 +17,7 @@ mod spec;
 
 use std::sync::Arc;
 
-use lockstead_core::{Environment, Namespace, Result, ServiceName};
+use lockstead_core::{Environment, Namespace, Result, ServiceName, seam::Commit};
 
 pub use self::{
     budget::{Budget, BudgetScope},
@@ -42,7 +42,7 @@ use self::{
     reconciler::Reconciler,
 };
 use crate::{
-    context::{Connection, Context, Dependent, Records},
+    context::{Batcher, Connection, Context, Dependent, Records},
     lock::LockTable,
 };
 
@@ -53,6 +53,9 @@ pub(crate) struct Storage {
     /// Its writes check the placement first.
     pub context: Context,
     pub locks: Arc<LockTable>,
+    /// Apart from the others, which need not wait for a fence record.
+    pub fenced_commits: Arc<Batcher<Arc<Commit>>>,
+    pub plain_commits: Arc<Batcher<Arc<Commit>>>,
     pub cluster: Arc<Cluster>,
     pub collections: Collections,
     pub placement: Arc<Placement>,
@@ -79,6 +82,8 @@ impl Storage {
         Arc::new(Self {
             collections: Collections::new(&name, manifest),
             reconciler: Reconciler::new(&name, &context, cluster, provision, &heartbeat),
+            fenced_commits: Batcher::new(&context),
+            plain_commits: Batcher::new(&context),
             cluster: Arc::clone(cluster),
             name,
             context,

@@ -306,7 +306,7 @@ pub(crate) fn plan(
             items.push(published(
                 resource,
                 lockable_key(source),
-                serde_json::json!({ "format": Format }).to_string(),
+                serde_json::json!({ "format": Format::<1> }).to_string(),
                 observed,
             ));
         }

@@ -246,7 +246,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         let source = self.source;
         let target = self.target;
         let key = format!("copy/{:x}", rand::random::<u64>());
-        let mark = json!({ "format": Format });
+        let mark = json!({ "format": Format::<1> });
         let _ = target.records().create(&key, &mark).await?;
         let is_shared = source.records().exists(&key).await;
         target.records().delete(&key).await?;
@@ -326,7 +326,8 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
             tally.add(digest([key.as_bytes(), value.as_bytes()]), 0);
             let durability = Durability::Durable;
             let notify = Vec::new();
-            let write = RecordWrite { key, expect: None, value, durability, notify };
+            let write =
+                RecordWrite { key, expect: None, or_within: None, value, durability, notify };
             // One that is there already has been compared, and will be again.
             let (WriteOutcome::Applied(_) | WriteOutcome::Conflict) =
                 target.records().write(write).await?;

@@ -32,6 +32,13 @@ pub(super) struct DetachedOp {
     may_have_landed: bool,
 }
 
+/// What becomes of a request whose id an entry has.
+pub(super) enum Resumption {
+    Done,
+    NeedsFloor,
+    Refused(Error),
+}
+
 impl DetachedOp {
     pub(super) fn answer(self, answer: Result<Duration>) {
         let _ = self.reply.send(answer);
@@ -103,6 +110,7 @@ impl LockState {
                     // Whoever renews last is the one that watches it run out.
                     entry.beat = entry.beat.wrapping_add(1);
                     entry.renewed = millis(draft.wall);
+                    entry.unchecked = false;
                     entry.move_to(&self.client);
                     draft.needs_durability = true;
                     op.drafted = Some(valid_for(entry.lease()).min(entry.hold_left(draft.wall)));
@@ -113,6 +121,7 @@ impl LockState {
                     }
                     _ => {
                         entries.remove(place);
+                        draft.record.removals += 1;
                         op.drafted = Some(Duration::ZERO);
                     }
                 },
@@ -145,23 +154,38 @@ impl LockState {
     /// Gives a waiting ticket the entry of an earlier request with its id, whether that holds or
     /// waits. `None` if there is none. The earlier ticket keeps its entry until this has landed, so a
     /// repetition that is refused or cancelled leaves none behind.
-    pub(super) fn resume(&mut self, place: usize, draft: &mut Draft) -> Option<Result<()>> {
+    pub(super) fn resume(
+        &mut self,
+        place: usize,
+        draft: &mut Draft,
+        view: &CachedRecord,
+    ) -> Option<Resumption> {
         let (ticket, later) = self.tickets[place..].split_first_mut()?;
         let wall = draft.wall;
         ticket.request.id.as_ref()?;
         let is_same =
-            |entry: &&mut LockEntry| entry.request == ticket.request.id && entry.may_go_on(wall);
-        let entry = draft.record.entries.iter_mut().find(is_same)?;
+            |entry: &LockEntry| entry.request == ticket.request.id && entry.may_go_on(wall);
+        let position = draft.record.entries.iter().position(is_same)?;
+        let entry = &draft.record.entries[position];
         if ticket.was_queued || later.iter().any(|later| later.id == entry.ticket) {
-            return Some(Err(superseded()));
+            return Some(Resumption::Refused(superseded()));
         } else if ticket.request.intent == Intent::Try && entry.token.is_none() {
-            return Some(Err(busy(&self.id, "that request is still in the queue")));
+            return Some(Resumption::Refused(busy(&self.id, "that request is still in the queue")));
         } else if entry.mode != ticket.request.mode {
-            return Some(Err(Error::invalid(format!(
-                "that request id is in use as {}",
-                entry.mode
-            ))));
+            let fault = format!("that request id is in use as {}", entry.mode);
+            return Some(Resumption::Refused(Error::invalid(fault)));
         }
+        // Its first process may have stopped before it compared the token with the floor.
+        if let Some(token) = entry.token.filter(|_| entry.unchecked && entry.fence.is_none()) {
+            let Some(floor) = self.client.floor.lock().reading.at(view.seen) else {
+                return Some(Resumption::NeedsFloor);
+            };
+            if token <= floor {
+                draft.record.replace_token(position, floor, wall);
+            }
+        }
+        let entry = &mut draft.record.entries[position];
+        entry.unchecked &= entry.token.is_none();
         // Its holder may be relying on the lease that it had.
         ticket.request.lease = entry.lease();
         ticket.is_borrowed = entry.token.is_some();
@@ -172,7 +196,7 @@ impl LockState {
         entry.beat = micros(draft.now);
         entry.renewed = millis(wall);
         draft.needs_durability = true;
-        Some(Ok(()))
+        Some(Resumption::Done)
     }
 }
 

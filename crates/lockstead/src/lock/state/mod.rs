@@ -6,11 +6,14 @@
 //! their own, and all that a process's tasks want goes into one write.
 
 mod detached;
+mod kept;
+mod pace;
 mod revise;
 mod settle;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod write;
 
 use std::{
     collections::HashSet,
@@ -29,16 +32,18 @@ pub(crate) use self::ticket::Intent;
 pub(super) use self::ticket::{GrantSender, Granted, LockRequest};
 use self::{
     detached::DetachedOp,
+    kept::Streak,
+    pace::Pace,
     ticket::{Phase, Ticket},
 };
 use super::{
     MAX_QUEUE, busy,
-    record::{LockEntry, LockRecord},
+    record::{LockEntry, LockRecord, kept_pause},
     table::Client,
 };
-use crate::lease::{Heartbeats, LeaseId};
+use crate::lease::{Aftermath, Heartbeats, LeaseId};
 
-/// How long an idle lock's record stays cached, which saves the next acquire a read.
+/// How long an idle lock's record stays cached, with what is known of its use.
 const LINGER: Duration = Duration::from_secs(2);
 
 /// How long a try-lock puts up with a failing store.
@@ -50,14 +55,18 @@ pub(super) enum LockStep {
     /// Read the record linearizably.
     Confirm,
     ReadFloor,
+    CreateSharedFence,
     DeleteFence(u64),
     Write(RecordWrite, LockRecord),
+    /// Delete this version of the record, which would otherwise be written as given.
+    Discard(Version, LockRecord),
     /// Wait until this time, or until something changes.
     Sleep(Duration),
     Exit,
 }
 
 /// The record as last seen.
+#[derive(Default)]
 struct CachedRecord {
     version: Option<Version>,
     record: LockRecord,
@@ -66,7 +75,22 @@ struct CachedRecord {
     /// The step that fetched or wrote it.
     step: u64,
     was_read: bool,
+    /// Whether it is only a guess that the lock is free.
+    is_assumed: bool,
     seen: Duration,
+}
+
+impl CachedRecord {
+    /// Whether another look would probably show the same: it was read by the step before `step`, or
+    /// written a moment ago.
+    fn is_recent(&self, step: u64, now: Duration) -> bool {
+        const MOMENT: Duration = Duration::from_micros(200);
+        if self.was_read {
+            self.step + 1 == step
+        } else {
+            !self.is_committed && now < self.seen + MOMENT
+        }
+    }
 }
 
 pub(super) struct LockState {
@@ -84,12 +108,20 @@ pub(super) struct LockState {
     /// The latest notification, which proves the grants in it even if the view is newer.
     notice: Option<(Version, LockRecord)>,
     heartbeats: Heartbeats,
-    /// The service's token floor, read after this version of a new record was seen.
-    floor: Option<(Version, u64)>,
     deleted_fences: HashSet<u64>,
     /// The version that a write with an unknown outcome expected. While that is still current the
     /// write may yet land, and another must shut it out.
-    in_doubt: Option<Option<Version>>,
+    in_doubt: Option<Version>,
+    /// The highest token of such a write that expected no version. It may yet land on any record
+    /// that is free below that.
+    doubted_token: u64,
+    /// Whether the record was created here for a provisional grant, and is unchanged. No token that
+    /// anybody knows is lost with it.
+    is_private: bool,
+    /// The back end's epoch before the present step.
+    log_epoch: Option<u64>,
+    streak: Streak,
+    pace: Pace,
     is_outdated: bool,
     steps: u64,
     failing_since: Option<Duration>,
@@ -105,12 +137,16 @@ impl LockState {
             detached_ops: Vec::new(),
             watches_detached: false,
             watch_until: None,
-            view: None,
+            view: Some(CachedRecord::default()),
             notice: None,
             heartbeats: Heartbeats::default(),
-            floor: None,
             deleted_fences: HashSet::new(),
             in_doubt: None,
+            doubted_token: 0,
+            is_private: false,
+            log_epoch: None,
+            streak: Streak::default(),
+            pace: Pace::default(),
             is_outdated: false,
             steps: 0,
             failing_since: None,
@@ -118,7 +154,7 @@ impl LockState {
         }
     }
 
-    /// Adds a ticket, and returns its id.
+    /// Adds a ticket, and returns what its caller knows it by.
     pub(super) fn join(&mut self, request: LockRequest, reply: GrantSender) -> Result<u64> {
         if self.tickets.len() >= MAX_QUEUE
             && self.tickets.iter().filter(|t| !t.is_leaving()).count() >= MAX_QUEUE
@@ -126,31 +162,48 @@ impl LockState {
             return Err(self.queue_full());
         }
         let now = self.client.clock.now();
-        let ticket = Ticket::new(request, reply, now, self.steps);
-        let id = ticket.id;
+        let keeps = self.should_keep(&request, now);
+        let reply = match self.regrant(&request, reply, now) {
+            Ok(caller) => return Ok(caller),
+            Err(reply) => reply,
+        };
+        let mut ticket = Ticket::new(request, reply, now, self.steps);
+        ticket.keeping_since = keeps.then_some(now);
+        let caller = ticket.caller;
         self.tickets.push(ticket);
         self.idle_since = None;
-        Ok(id)
+        Ok(caller)
     }
 
-    /// Withdraws a ticket, waiting or holding. `done` is dropped or answered once the record no
-    /// longer has it.
-    pub(super) fn leave(
-        &mut self,
-        ticket: u64,
-        may_have_fence: bool,
-        done: Option<oneshot::Sender<Error>>,
-    ) {
-        let Some(ticket) = self.tickets.iter_mut().find(|own| own.id == ticket) else { return };
+    /// Withdraws a caller's ticket, waiting or holding. `done` is dropped or answered once others
+    /// can no longer find it in their way.
+    pub(super) fn leave(&mut self, caller: u64, done: Option<oneshot::Sender<Error>>) {
+        let Some(ticket) = self.tickets.iter_mut().find(|own| own.caller == caller) else { return };
         log_if_lost(&self.client, &self.id, ticket);
-        if ticket.leave(self.client.clock.now(), done).is_some() && !may_have_fence {
-            ticket.left_no_fence = true;
+        ticket.release(self.client.clock.now(), done);
+        if ticket.aftermath == Aftermath::None {
             self.relay();
+        } else {
+            self.streak.end();
         }
     }
 
-    pub(super) fn tickets(&self) -> Vec<u64> {
-        self.tickets.iter().map(|ticket| ticket.id).collect()
+    pub(super) fn is_in_use_by(&self, caller: u64) -> bool {
+        self.tickets
+            .iter()
+            .any(|own| own.caller == caller && (own.is_waiting() || own.is_holding()))
+    }
+
+    pub(super) fn callers(&self) -> Vec<u64> {
+        self.tickets.iter().map(|ticket| ticket.caller).collect()
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        let is_shut_out = |view: &CachedRecord| {
+            view.version.is_some() && view.record.last_token >= self.doubted_token
+        };
+        self.in_doubt.is_some()
+            || self.doubted_token > 0 && !self.view.as_ref().is_some_and(is_shut_out)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -165,13 +218,15 @@ impl LockState {
     /// here for a while.
     pub(super) fn wants_notices(&self) -> bool {
         let now = self.client.clock.now();
-        let has_rivals = !self.heartbeats.is_empty();
+        let has_rivals = !self.heartbeats.is_empty() && self.pace.pause().is_none();
         self.tickets.iter().any(|ticket| {
             has_rivals && ticket.is_waiting() || now >= ticket.asked + self.client.poll
         })
     }
 
-    pub(super) fn next_step(&mut self) -> LockStep {
+    /// `log_epoch` is the back end's, as of now.
+    pub(super) fn next_step(&mut self, log_epoch: Option<u64>) -> LockStep {
+        self.log_epoch = log_epoch;
         let step = self.choose_step();
         // A read that works proves little: the store may still refuse every write.
         self.failing_since.take_if(|_| matches!(step, LockStep::Sleep(_)));
@@ -183,7 +238,8 @@ impl LockState {
         self.steps += 1;
         self.expire_tickets(now);
         self.adopt_notice(now);
-        let needs_proof = self.settle();
+        self.review_keeping(now);
+        let lacks = self.settle();
         if self.tickets.iter().any(Ticket::is_waiting) {
             let entries = self.view.iter().flat_map(|view| &view.record.entries);
             self.watch_until =
@@ -195,20 +251,21 @@ impl LockState {
             let until = *self.idle_since.get_or_insert(now) + LINGER;
             return if now < until { LockStep::Sleep(until) } else { LockStep::Exit };
         }
-        let Some(view) = self.view.as_ref().filter(|_| !self.is_outdated) else {
+        if self.view.is_none() || std::mem::take(&mut self.is_outdated) {
             self.is_outdated = false;
             return LockStep::Peek;
-        };
-        let poll_at =
-            self.tickets.iter().any(Ticket::is_waiting).then_some(view.seen + self.client.poll);
-        match self.revise(now) {
+        }
+        let step = self.revise(now);
+        let poll_at = self.next_poll(now);
+        match step {
             Some(LockStep::Write(write, _))
-                if needs_proof && write.durability == Durability::Relaxed =>
+                if lacks.proof && write.durability == Durability::Relaxed =>
             {
                 LockStep::Confirm
             }
             Some(step) => step,
-            None if needs_proof => LockStep::Confirm,
+            None if lacks.floor => LockStep::ReadFloor,
+            None if lacks.proof => LockStep::Confirm,
             None if poll_at.is_some_and(|at| at <= now) => LockStep::Peek,
             None if self.watch_until.take_if(|until| *until <= now).is_some() => {
                 LockStep::Sleep(now)
@@ -223,10 +280,24 @@ impl LockState {
         }
     }
 
+    /// When to read the record again, if anybody depends on what others do to it.
+    fn next_poll(&self, now: Duration) -> Option<Duration> {
+        let pause = |ticket: &Ticket| match ticket.phase {
+            Phase::Waiting(_) if ticket.awaited.is_some() => Some(kept_pause(now - ticket.asked)),
+            Phase::Waiting(_) => Some(self.pace.pause().unwrap_or(self.client.poll)),
+            _ => ticket.keeping_since.map(|_| kept::LOOK_EVERY),
+        };
+        Some(
+            self.view.as_ref()?.seen
+                + self.tickets.iter().filter_map(pause).min()?.min(self.client.poll),
+        )
+    }
+
     /// The times ahead at which the passing of time alone calls for a step.
     fn next_alarm(&self, now: Duration) -> impl Iterator<Item = Duration> {
         let own = self.tickets.iter().flat_map(|ticket| {
-            [ticket.renew_at(), ticket.give_up_at(), Some(ticket.asked + self.client.poll)]
+            let wants_notices_at = Some(ticket.asked + self.client.poll);
+            [ticket.renew_at(), ticket.give_up_at(), ticket.keeps_until(), wants_notices_at]
         });
         let entries = self.view.iter().flat_map(|view| &view.record.entries);
         own.flatten()
@@ -244,18 +315,21 @@ impl LockState {
             is_committed,
             step: self.steps,
             was_read: true,
+            is_assumed: false,
             seen,
         });
         Ok(())
     }
 
+    /// Takes in the outcome of a write. A record that was discarded has no version.
     pub(super) fn on_written(
         &mut self,
-        outcome: WriteOutcome<Version>,
+        outcome: WriteOutcome<Option<Version>>,
         record: LockRecord,
         durability: Durability,
     ) {
         let before = self.view.take();
+        let is_private = std::mem::take(&mut self.is_private);
         self.failing_since = None;
         if let WriteOutcome::Applied(version) = outcome {
             self.on_detached_ops_written();
@@ -263,13 +337,15 @@ impl LockState {
             let is_committed = durability == Durability::Durable;
             let seen = self.client.clock.now();
             self.observe(CachedRecord {
-                version: Some(version),
+                version,
                 record,
                 is_committed,
                 step: self.steps,
                 was_read: false,
+                is_assumed: false,
                 seen,
             });
+            self.is_private = is_private;
         }
     }
 
@@ -285,14 +361,15 @@ impl LockState {
         }
     }
 
-    /// Notes that a write was not answered, or not as hoped.
-    pub(super) fn on_doubt(&mut self, expected: Option<Version>) {
-        self.in_doubt = Some(expected);
+    /// Notes that a write of `record` was not answered, or not as hoped.
+    pub(super) fn on_doubt(&mut self, expected: Option<Version>, record: &LockRecord) {
+        match expected {
+            Some(_) => self.in_doubt = expected,
+            None => self.doubted_token = self.doubted_token.max(record.last_token),
+        }
+        // Whatever a later read shows may be from another epoch.
+        self.tickets.iter_mut().filter(|own| own.is_waiting()).for_each(|own| own.log_epoch = None);
         self.on_detached_ops_in_doubt();
-    }
-
-    pub(super) fn on_floor(&mut self, floor: u64) {
-        self.floor = self.view.as_ref().and_then(|view| Some((view.version?, floor)));
     }
 
     pub(super) fn on_fence_deleted(&mut self, fence: u64) {
@@ -315,6 +392,8 @@ impl LockState {
         let now = self.client.clock.now();
         let failing_since = *self.failing_since.get_or_insert(now);
         self.view = None;
+        self.is_private = false;
+        self.stop_keeping();
         self.watches_detached &= error.is_transient();
         self.watch_until.take_if(|until| !error.is_transient() || *until <= now);
         let gives_up = |op: &mut DetachedOp| !error.is_transient() || now >= op.asked + timeout;
@@ -343,10 +422,23 @@ impl LockState {
         self.watches_detached = entries.iter().any(|entry| is_own(entry) && is_detached(entry));
         let watched = entries.iter().filter(|entry| !is_own(entry) || is_detached(entry));
         self.heartbeats.observe(watched.map(|entry| (entry.ticket, entry.beat)), view.seen);
-        self.deleted_fences
-            .retain(|fence| view.record.entries.iter().any(|entry| entry.fence == Some(*fence)));
-        self.in_doubt.take_if(|expected| *expected != view.version);
+        self.deleted_fences.retain(|fence| {
+            entries.iter().any(|entry| [entry.fence, entry.shared].contains(&Some(*fence)))
+        });
+        self.in_doubt.take_if(|expected| Some(*expected) != view.version);
+        self.is_private &= self.view.as_ref().is_some_and(|before| before.version == view.version);
+        if self.client.has_round_trips {
+            self.pace.observe(self.rivals_ahead(&view.record), view.seen);
+        }
         self.view = Some(view);
+    }
+
+    /// How many entries are ahead of this process's first, if that waits or has just been granted.
+    fn rivals_ahead(&self, record: &LockRecord) -> Option<u32> {
+        let mut entries = (0..).zip(&record.entries);
+        let (place, first) = entries.find(|(_, entry)| entry.client == self.client.id)?;
+        let waits = self.tickets.iter().any(|own| own.id == first.ticket && own.is_waiting());
+        waits.then_some(if first.token.is_some() { 0 } else { place })
     }
 
     fn adopt_notice(&mut self, now: Duration) {
@@ -362,6 +454,7 @@ impl LockState {
                 is_committed: true,
                 step,
                 was_read: false,
+                is_assumed: false,
                 seen: now,
             });
             self.notice = None;
@@ -381,6 +474,8 @@ impl LockState {
                 Phase::Leaving { .. } => ticket.was_sent,
                 _ if is_over => {
                     log_if_lost(&self.client, &self.id, ticket);
+                    // Its holder may know nothing of this, so the store must stop its writes.
+                    ticket.aftermath = Aftermath::Unsettled;
                     ticket.leave(now, None);
                     true
                 }
@@ -395,10 +490,16 @@ impl LockState {
     }
 
     /// Whether nobody who looks alive is in a waiting ticket's way, if its place is known.
-    pub(super) fn is_behind_only_expired(&self, ticket: u64) -> Option<bool> {
+    pub(super) fn is_behind_only_expired(&self, caller: u64) -> Option<bool> {
         let entries = &self.view.as_ref()?.record.entries;
         let wall = self.client.clock.wall();
-        let (place, own) = entries.iter().enumerate().find(|(_, entry)| entry.ticket == ticket)?;
+        let ticket = self.tickets.iter().find(|own| own.caller == caller)?;
+        let (place, own) =
+            entries.iter().enumerate().find(|(_, entry)| entry.ticket == ticket.id)?;
+        // The lock may be free although the caller has yet to be told.
+        if place == 0 || place == 1 && self.may_be_released(&entries[0], self.client.clock.now()) {
+            return None;
+        }
         Some(
             own.mode.fits_beside(
                 entries.iter().take(place).filter(|entry| self.looks_alive(entry, wall)),
@@ -418,9 +519,9 @@ impl LockState {
 
 /// Every hold ends by leaving, so a loss is logged then, and once.
 fn log_if_lost(client: &Client, id: &LeaseId, ticket: &Ticket) {
-    if let Phase::Holding { token, deadline, .. } = &ticket.phase
+    if let Phase::Holding { fence, deadline, .. } = &ticket.phase
         && deadline.remaining().is_zero()
     {
-        tracing::info!(namespace = %client.namespace, lock = id.key(), token, "a lock was lost");
+        tracing::info!(namespace = %client.namespace, lock = id.key(), token = fence.token(), "a lock was lost");
     }
 }

@@ -5,37 +5,39 @@ use std::{
     time::Duration,
 };
 
-use lockstead_core::{
-    Error,
-    seam::{Durability, RecordWrite},
-};
+use lockstead_core::Error;
 
-use super::{CachedRecord, Intent, LockState, LockStep, Phase, Ticket};
+use super::{CachedRecord, Intent, LockState, LockStep, Phase, Ticket, detached::Resumption};
 use crate::{
-    context::{encode, micros, millis},
-    lease::{LeaseId, Removal, next_removal},
+    context::{micros, millis},
+    lease::{Aftermath, LeaseId, Removal, next_removal},
     lock::{
         MAX_QUEUE, Mode, busy,
-        record::{LockEntry, LockRecord, topic},
+        record::{LockEntry, LockRecord},
     },
 };
 
 /// A revision in the making.
 pub(super) struct Draft {
     pub record: LockRecord,
-    /// Whether anybody's safety will rest on it: it grants, renews or revokes.
+    /// Whether anybody's safety will rest on it: it makes a token, renews or revokes.
     pub needs_durability: bool,
     /// The clients that it grants to or revokes.
-    concerned: BTreeSet<u64>,
+    pub concerned: BTreeSet<u64>,
+    /// Whether it grants a free lock from this process's range, and so not by the clock.
+    pub is_in_range: bool,
     pub now: Duration,
     pub wall: Duration,
 }
 
 impl Draft {
-    fn grant(&mut self) {
-        for place in self.record.grant(self.wall) {
-            self.needs_durability = true;
+    fn grant(&mut self, before: &LockRecord) {
+        let last_token = self.record.last_token;
+        let token_time = if self.is_in_range { Duration::ZERO } else { self.wall };
+        for place in self.record.grant(token_time, self.wall) {
             self.concerned.extend(self.record.entries.get(place).map(|entry| entry.client));
+            self.needs_durability |=
+                self.record.last_token != last_token || self.record.removals != before.removals;
         }
     }
 }
@@ -44,6 +46,8 @@ impl Draft {
 enum Admission {
     Join,
     Watch,
+    /// Wait briefly for this kept entry to go.
+    Await(u64),
     Refuse(Error),
     Done,
 }
@@ -51,20 +55,41 @@ enum Admission {
 impl LockState {
     /// The step that brings the record closer to what the tickets want, if it is not there yet.
     pub(super) fn revise(&mut self, now: Duration) -> Option<LockStep> {
+        let is_in_doubt = self.is_in_doubt();
         let view = self.view.take()?;
-        let step = self.revise_from(&view, now);
+        let assumed = self.assume_free(&view).filter(|_| !is_in_doubt);
+        let step = self.revise_from(assumed.as_ref().unwrap_or(&view), is_in_doubt, now);
         self.view = Some(view);
         step
     }
 
-    fn revise_from(&mut self, view: &CachedRecord, now: Duration) -> Option<LockStep> {
-        let wall = self.client.clock.wall();
+    /// What to write upon without a read, if the lock was free when it was last seen or never was.
+    fn assume_free(&self, view: &CachedRecord) -> Option<CachedRecord> {
+        let is_newcomer = |ticket: &Ticket| {
+            ticket.is_waiting()
+                && ticket.request.intent != Intent::Reap
+                && view.step <= ticket.after_step
+        };
+        let may_assume = view.record.entries.is_empty()
+            && self.detached_ops.is_empty()
+            && self.doubted_token == 0
+            && self.tickets.iter().any(is_newcomer);
+        may_assume.then(|| CachedRecord { record: view.record.clone(), is_assumed: true, ..*view })
+    }
+
+    fn revise_from(
+        &mut self,
+        view: &CachedRecord,
+        is_in_doubt: bool,
+        now: Duration,
+    ) -> Option<LockStep> {
         let mut draft = Draft {
             record: view.record.clone(),
             needs_durability: false,
             concerned: BTreeSet::new(),
+            is_in_range: false,
             now,
-            wall,
+            wall: self.client.clock.wall(),
         };
         if let Some(first) = self.draft_detached_ops(&mut draft, view) {
             return Some(first);
@@ -72,31 +97,19 @@ impl LockState {
         if let Some(fence) = self.remove_departed(&mut draft) {
             return Some(LockStep::DeleteFence(fence));
         }
-
-        let wants_grant = self
-            .tickets
-            .iter()
-            .any(|ticket| ticket.is_waiting() && ticket.request.intent != Intent::Reap);
-        if wants_grant && view.version.is_some() && draft.record.last_token.is_none() {
-            // Only a floor read after the record appeared covers every record swept before it.
-            match self.floor.filter(|(version, _)| Some(*version) == view.version) {
-                Some((_, floor)) => draft.record.last_token = Some(floor),
-                None => return Some(LockStep::ReadFloor),
-            }
+        if is_in_doubt {
+            draft.record.last_token = draft.record.last_token.max(self.doubted_token);
         }
-        draft.grant();
-        if !self.admit_newcomers(&mut draft, view) {
-            return Some(LockStep::Peek);
+        self.replace_low_tokens(&mut draft);
+        draft.grant(&view.record);
+        if let Some(first) = self.admit_newcomers(&mut draft, view) {
+            return Some(first);
         }
+        self.draft_keeping(&mut draft);
 
         draft.needs_durability |=
             self.tickets.iter().any(|ticket| ticket.renew_at().is_some_and(|at| at <= now));
-        let must_create = view.version.is_none() && self.tickets.iter().any(Ticket::is_waiting);
-        if draft.record == view.record
-            && !draft.needs_durability
-            && !must_create
-            && self.in_doubt.is_none()
-        {
+        if draft.record == view.record && !draft.needs_durability && !is_in_doubt {
             // Tickets that were turned away just now have yet to be cleared.
             return self
                 .tickets
@@ -104,7 +117,26 @@ impl LockState {
                 .any(|t| t.is_leaving() && !t.was_sent)
                 .then_some(LockStep::Sleep(now));
         }
-        Some(self.write(draft, view))
+        Some(self.write(draft, view, is_in_doubt))
+    }
+
+    /// Replaces a granted token that has turned out not to be above the floor.
+    fn replace_low_tokens(&mut self, draft: &mut Draft) {
+        for place in 0..draft.record.holders().count() {
+            let entry = &draft.record.entries[place];
+            let is_its = |own: &&mut Ticket| own.id == entry.ticket && own.is_waiting();
+            if let Some(ticket) = self.tickets.iter_mut().find(is_its)
+                && let Some(least) =
+                    ticket.least_token(entry).filter(|least| entry.token <= Some(*least))
+            {
+                // The entry may be from a write that landed late, so the floor is checked anew.
+                ticket.queued_at = None;
+                ticket.log_epoch = None;
+                ticket.keeping_since = None;
+                draft.record.replace_token(place, least, draft.wall);
+                draft.needs_durability = true;
+            }
+        }
     }
 
     /// Drops the entries that have left or expired. Returns a fence that must be deleted first.
@@ -116,62 +148,104 @@ impl LockState {
             .iter()
             .any(|ticket| ticket.is_waiting() && ticket.request.intent == Intent::Preempt);
         let mut fence_to_delete = None;
+        let mut removals = 0;
         draft.record.entries.retain_mut(|entry| {
             let is_detached = entry.request.is_some() && !tickets.contains_key(&entry.ticket);
             let is_own = entry.client == self.client.id && !is_detached;
-            let has_departed = match tickets.get(&entry.ticket).map(|ticket| &ticket.phase) {
+            let ticket = tickets.get(&entry.ticket).filter(|_| is_own);
+            let has_departed = match ticket.map(|ticket| &ticket.phase) {
                 _ if !is_own => preempts || self.expiry(entry).is_some_and(|at| at <= draft.now),
                 None | Some(Phase::Leaving { .. }) => true,
                 // Revoked before its caller heard of the grant, so it simply queues again.
                 Some(Phase::Waiting(_)) => entry.revoked,
-                Some(Phase::Holding { .. }) => false,
+                Some(Phase::Holding { .. } | Phase::Kept { .. }) => false,
             };
             if !has_departed {
                 return true;
             }
-            let fence = entry.fence.filter(|fence| !self.deleted_fences.contains(fence));
-            match next_removal(fence, !is_own && !entry.revoked) {
+            let exists = |fence: &u64| !self.deleted_fences.contains(fence);
+            let may_write = ticket.is_none_or(|ticket| ticket.aftermath == Aftermath::Unsettled);
+            // A holder that renews after all can do without its shared record, so that needs no revocation.
+            if let Some(shared) = entry.shared.filter(exists).filter(|_| may_write) {
+                fence_to_delete = Some(shared);
+                return true;
+            }
+            match next_removal(entry.fence.filter(exists), !is_own && !entry.revoked) {
                 Removal::Revoke => {
                     entry.revoked = true;
                     draft.needs_durability = true;
                     draft.concerned.insert(entry.client);
                 }
                 Removal::DeleteFence(fence) => fence_to_delete = Some(fence),
-                Removal::Remove => return false,
+                Removal::Remove => {
+                    removals +=
+                        u64::from(!ticket.is_some_and(|own| own.has_left_with(Aftermath::None)));
+                    return false;
+                }
             }
             true
         });
+        draft.record.removals += removals;
         fence_to_delete
     }
 
-    /// Gives entries to the waiting tickets that lack one, or turns them away. False if that takes
-    /// a fresher view.
-    fn admit_newcomers(&mut self, draft: &mut Draft, view: &CachedRecord) -> bool {
+    /// Gives entries to the waiting tickets that lack one, or turns them away. Returns the step that
+    /// must come first, if any.
+    fn admit_newcomers(&mut self, draft: &mut Draft, view: &CachedRecord) -> Option<LockStep> {
         let present: HashSet<u64> = draft.record.entries.iter().map(|entry| entry.ticket).collect();
         for place in 0..self.tickets.len() {
             let ticket = &self.tickets[place];
             if !ticket.is_waiting() || present.contains(&ticket.id) {
                 continue;
             }
-            let admission = match self.resume(place, draft) {
-                Some(Ok(())) => continue,
-                Some(Err(error)) => Admission::Refuse(error),
+            let admission = match self.resume(place, draft, view) {
+                Some(Resumption::Done) => continue,
+                Some(Resumption::NeedsFloor) => return Some(LockStep::ReadFloor),
+                Some(Resumption::Refused(error)) => Admission::Refuse(error),
                 None => self.admission(&self.tickets[place], draft),
             };
-            self.tickets[place].is_borrowed = false;
-            let ticket = &self.tickets[place];
+            let ticket = &mut self.tickets[place];
+            ticket.is_borrowed = false;
             match admission {
                 Admission::Join => {
-                    draft.record.entries.push(self.entry_for(ticket, draft));
-                    draft.grant();
+                    // The turn to manage storage fences nothing.
+                    if ticket.request.id.is_none() && !matches!(self.id, LeaseId::Turn(_)) {
+                        ticket.shared_fence = self.client.shared_fence.get();
+                        if ticket.shared_fence.is_none() {
+                            return Some(LockStep::CreateSharedFence);
+                        }
+                    }
+                    self.enter(place, draft);
+                    draft.grant(&view.record);
                 }
-                _ if view.step <= ticket.after_step => return false,
-                Admission::Watch => {}
-                Admission::Refuse(error) => self.tickets[place].fail(error, draft.now),
-                Admission::Done => drop(self.tickets[place].leave(draft.now, None)),
+                _ if view.step <= ticket.after_step => return Some(LockStep::Peek),
+                Admission::Await(entry) => ticket.awaited = Some(entry),
+                Admission::Watch => ticket.awaited = None,
+                Admission::Refuse(error) => ticket.fail(error, draft.now),
+                Admission::Done => drop(ticket.leave(draft.now, None)),
             }
         }
-        true
+        None
+    }
+
+    /// Puts a ticket at the end of the queue. What it knew of an earlier entry no longer counts.
+    fn enter(&mut self, place: usize, draft: &mut Draft) {
+        let ticket = &mut self.tickets[place];
+        let mut floor = self.client.floor.lock();
+        if draft.record.entries.is_empty() {
+            draft.is_in_range = floor.has_room_above(draft.record.last_token, draft.now);
+        }
+        draft.record.last_token = draft.record.last_token.max(floor.lower_bound());
+        ticket.floor = floor.reading;
+        drop(floor);
+        ticket.queued_at = None;
+        ticket.proof = None;
+        ticket.log_epoch = None;
+        ticket.awaited = None;
+        ticket.refuses_through = self.doubted_token;
+        // Its token is reserved as it joins, so that its turn needs no flush.
+        draft.needs_durability |= ticket.request.id.is_none() && self.id.is_relayed();
+        draft.record.entries.push(self.entry_for(&self.tickets[place], draft));
     }
 
     fn admission(&self, ticket: &Ticket, draft: &Draft) -> Admission {
@@ -196,8 +270,14 @@ impl LockState {
             }
             _ if entries.len() >= MAX_QUEUE => Admission::Watch,
             Intent::Wait | Intent::Preempt => Admission::Join,
-            Intent::Try if draft.record.last_token.is_some() && mode.fits_beside(entries) => {
-                Admission::Join
+            Intent::Try if mode.fits_beside(entries) => Admission::Join,
+            // A kept entry that has come since the first look was granted during the call.
+            Intent::Try
+                if let [only] = entries.as_slice()
+                    && self.may_be_released(only, draft.now)
+                    && ticket.awaited.is_none_or(|awaited| awaited == only.ticket) =>
+            {
+                Admission::Await(only.ticket)
             }
             Intent::Try => match living().next().filter(|_| !mode.fits_beside(living())) {
                 Some(LockEntry { host, pid, .. }) => Admission::Refuse(busy(
@@ -225,56 +305,11 @@ impl LockState {
             since: millis(draft.wall),
             token: None,
             reserved: None,
+            kept_through: None,
+            unchecked: ticket.request.id.is_some(),
+            shared: ticket.shared_fence,
             fence: None,
             revoked: false,
         }
-    }
-
-    fn write(&mut self, mut draft: Draft, view: &CachedRecord) -> LockStep {
-        // Observers of an election hear of every change of leader, a resignation included.
-        let tokens =
-            |record: &LockRecord| record.holders().map(|entry| entry.token).collect::<Vec<_>>();
-        let announces = matches!(self.id, LeaseId::Election(_))
-            && tokens(&draft.record) != tokens(&view.record);
-        let is_durable = draft.needs_durability || announces;
-
-        // A durable write learns of a conflict only after the disk, so among rivals it looks first.
-        let has_rivals = view.record.entries.iter().any(|entry| entry.client != self.client.id);
-        if is_durable && has_rivals && !(view.was_read && view.step + 1 == self.steps) {
-            return LockStep::Peek;
-        }
-
-        // Other kinds of lock always hand out their fence, and so are never relayed.
-        if is_durable && matches!(self.id, LeaseId::Named(_)) {
-            let is_local =
-                |entry: &LockEntry| entry.client == self.client.id && entry.request.is_none();
-            draft.record.reserve(is_local, draft.wall);
-        }
-        let mut tickets: HashMap<u64, &mut Ticket> =
-            self.tickets.iter_mut().map(|ticket| (ticket.id, ticket)).collect();
-        for entry in &mut draft.record.entries {
-            let Some(ticket) = tickets.get_mut(&entry.ticket) else { continue };
-            ticket.was_sent = true;
-            // Renewing costs nothing extra in a write that waits for the disk anyway.
-            if is_durable && ticket.renew_at().is_some() {
-                entry.beat = micros(draft.now);
-                entry.renewed = millis(draft.wall);
-            }
-        }
-        draft.record.writes += 1;
-        draft.concerned.remove(&self.client.id);
-        let write = RecordWrite {
-            key: self.id.key(),
-            expect: view.version,
-            value: encode(&draft.record),
-            durability: if is_durable { Durability::Durable } else { Durability::Relaxed },
-            notify: draft
-                .concerned
-                .into_iter()
-                .map(topic)
-                .chain(announces.then(|| self.id.key()))
-                .collect(),
-        };
-        LockStep::Write(write, draft.record)
     }
 }

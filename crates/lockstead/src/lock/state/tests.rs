@@ -1,7 +1,7 @@
 //! Processes that step through the protocol on one record, with time and faults under control.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     rc::Rc,
     sync::{Arc, atomic::AtomicU64},
 };
@@ -11,8 +11,9 @@ use lockstead_core::{ErrorKind, time::Clock};
 
 use super::*;
 use crate::{
-    context::{encode, millis},
+    context::{durable_write, millis, random_id},
     lease::{DEFAULT_LEASE, grace},
+    lock::floor::{Floor, NOTICE},
 };
 
 const LEASE: Duration = DEFAULT_LEASE;
@@ -41,7 +42,7 @@ impl Clock for ManualClock {
 struct World {
     clock: Arc<ManualClock>,
     record: Rc<RefCell<Option<Record>>>,
-    floor: u64,
+    floor: Rc<Cell<u64>>,
 }
 
 impl World {
@@ -57,7 +58,11 @@ impl World {
             clock: self.clock.clone(),
             poll: Duration::from_secs(1),
             deposed: Arc::default(),
+            has_round_trips: true,
+            floor: Default::default(),
+            shared_fence: Arc::default(),
         };
+        client.shared_fence.set(100 + id);
         let state = LockState::new(LeaseId::Named("l".into()), client.into());
         Process { world: self.clone(), state, loses_next_reply: false }
     }
@@ -66,22 +71,22 @@ impl World {
         LockRecord::decode(self.record.borrow().as_ref()).unwrap()
     }
 
-    fn put(&self, expect: Option<Version>, value: String) -> WriteOutcome<Version> {
+    fn put(&self, write: RecordWrite) -> WriteOutcome<Version> {
         let mut record = self.record.borrow_mut();
-        if record.as_ref().map(|record| record.version) != expect {
+        if !write.accepts(record.as_ref()) {
             return WriteOutcome::Conflict;
         }
-        let version = Version(expect.map_or(1, |version| version.0 + 1));
-        *record = Some(Record { key: "l".into(), version, value });
+        let version = Version(random_id());
+        *record = Some(Record { key: write.key, version, value: write.value });
         WriteOutcome::Applied(version)
     }
 
-    /// Does to the record what a holder's first fenced write does.
+    /// Does to the record what arming a fence does.
     fn arm_fence(&self, id: u64) {
         let mut lock = self.lock();
         lock.entries[0].fence = Some(id);
         let version = self.record.borrow().as_ref().map(|record| record.version);
-        assert_ne!(self.put(version, encode(&lock)), WriteOutcome::Conflict);
+        assert_ne!(self.put(durable_write("l", version, &lock)), WriteOutcome::Conflict);
     }
 }
 
@@ -128,12 +133,18 @@ impl Process {
     /// Takes one step as the driver would, and names it. `None` if there is nothing to do now.
     fn step(&mut self) -> Option<&'static str> {
         let record = self.world.record.borrow().clone();
-        Some(match self.state.next_step() {
+        Some(match self.state.next_step(Some(0)) {
             LockStep::Peek => self.state.on_read(record, false).map(|()| "peek").unwrap(),
             LockStep::Confirm => self.state.on_read(record, true).map(|()| "confirm").unwrap(),
             LockStep::ReadFloor => {
-                self.state.on_floor(self.world.floor);
+                self.read_floor();
                 "read floor"
+            }
+            LockStep::CreateSharedFence => unreachable!("each process starts with one"),
+            LockStep::Discard(_, record) => {
+                *self.world.record.borrow_mut() = None;
+                self.state.on_written(WriteOutcome::Applied(None), record, Durability::Relaxed);
+                "discard"
             }
             LockStep::DeleteFence(id) => {
                 self.state.on_fence_deleted(id);
@@ -146,18 +157,44 @@ impl Process {
     }
 
     fn write(&mut self, write: RecordWrite, record: LockRecord) -> &'static str {
-        let outcome = self.world.put(write.expect, write.value);
+        let RecordWrite { expect, durability, .. } = write;
+        let outcome = self.world.put(write);
         if std::mem::take(&mut self.loses_next_reply) {
-            self.state.on_doubt(write.expect);
+            self.state.on_doubt(expect, &record);
             self.state.on_failure(&Error::outcome_unknown("lost"), LEASE);
             return "lost reply";
         }
-        self.state.on_written(outcome, record, write.durability);
-        match (outcome, write.durability) {
+        self.state.on_written(outcome.map(Some), record, durability);
+        match (outcome, durability) {
             (WriteOutcome::Conflict, _) => "conflict",
             (_, Durability::Durable) => "durable write",
             _ => "write",
         }
+    }
+
+    fn read_floor(&self) {
+        let mut floor = Floor::default();
+        floor.raise(self.world.floor.get());
+        let Client { id, clock, floor: known, .. } = &*self.state.client;
+        known.lock().learn(&floor, *id, false, [clock.now(); 2]);
+    }
+
+    /// Takes the lock and releases it, a moment later, and returns the token and the steps.
+    fn cycle(&mut self) -> (u64, Vec<&'static str>) {
+        self.world.pass(MOMENT);
+        let mut caller = self.wait();
+        let mut steps = self.run();
+        let token = caller.grant().unwrap().fence.token();
+        self.state.leave(caller.ticket, None);
+        steps.extend(self.run());
+        (token, steps)
+    }
+
+    /// Cycles until the grant is kept, and returns the last token.
+    fn keep(&mut self) -> u64 {
+        let token = (0..4).map(|_| self.cycle().0).max().unwrap();
+        assert!(self.world.lock().entries[0].kept_through.is_some());
+        token
     }
 
     /// Takes steps until there is nothing to do now.
@@ -169,47 +206,145 @@ impl Process {
 }
 
 #[test]
-fn a_new_lock_is_granted_durably_above_the_floor() {
-    let world = World { floor: 700, ..World::default() };
+fn a_free_lock_is_granted_by_one_write_whether_or_not_it_has_a_record() {
+    let world = World::default();
+    world.floor.set(7000);
+    for (id, token) in [(1, 7001), (2, 9000)] {
+        let mut process = world.process(id);
+        process.read_floor();
+        assert_eq!(process.cycle(), (token, vec!["durable write", "write"]));
+        world.pass(7 * MOMENT);
+    }
+}
+
+#[test]
+fn a_token_is_replaced_if_the_floor_has_passed_it_unseen() {
+    let world = World::default();
     let mut process = world.process(1);
-    let mut caller = process.wait();
-    assert_eq!(process.run(), ["peek", "write", "read floor", "durable write"]);
-    assert_eq!(caller.grant().unwrap().token, 701);
+    process.read_floor();
+    world.floor.set(1 << 40);
+    world.pass(NOTICE);
+    let (token, steps) = process.cycle();
+    assert_eq!(steps, ["durable write", "read floor", "durable write", "write"]);
+    assert_eq!(token, (1 << 40) + 1);
+}
+
+#[test]
+fn a_provisional_grant_needs_no_flush_and_leaves_no_record() {
+    let mut process = World::default().process(1);
+    process.read_floor();
+    let mut caller = process.ask(LockRequest { is_provisional: true, ..LockRequest::default() });
+    assert_eq!(process.run(), ["write"]);
+    assert!(caller.grant().unwrap().fence.is_provisional());
+    process.state.leave(caller.ticket, None);
+    assert_eq!(process.run(), ["discard"]);
 }
 
 #[test]
 fn a_lock_that_was_just_used_costs_one_write_each_way() {
     let mut process = World::default().process(1);
     let (first, earlier) = process.hold();
-    process.state.leave(first.ticket, false, None);
+    process.state.leave(first.ticket, None);
     assert_eq!(process.run(), ["write"]);
 
     let mut second = process.wait();
     assert_eq!(process.run(), ["durable write"]);
-    assert!(second.grant().unwrap().token > earlier.token);
+    assert!(second.grant().unwrap().fence.token() > earlier.fence.token());
 }
 
 #[test]
-fn a_release_grants_to_the_head_of_the_queue_which_must_confirm_it() {
+fn a_hand_over_needs_no_flush_unless_the_fence_has_left_its_process() {
+    for (is_exposed, release, wait) in
+        [(false, "write", &["peek"][..]), (true, "durable write", &["peek", "confirm"])]
+    {
+        let world = World::default();
+        let [mut holder, mut second, mut third] = [1, 2, 3].map(|id| world.process(id));
+        let (caller, held) = holder.hold();
+        let mut next = second.wait();
+        second.run();
+        let mut last = third.wait();
+        third.run();
+
+        let _text = is_exposed.then(|| held.fence.to_string());
+        holder.state.leave(caller.ticket, None);
+        assert_eq!(holder.run().last(), Some(&release));
+        second.state.on_notice(None);
+        third.state.on_notice(None);
+        assert_eq!(second.run(), wait);
+        third.run();
+        assert!(next.grant().is_some());
+        assert!(last.grant().is_none());
+    }
+}
+
+#[test]
+fn a_hand_over_that_a_failover_takes_back_lets_nobody_else_in() {
     let world = World::default();
-    let [mut holder, mut second, mut third] = [1, 2, 3].map(|id| world.process(id));
-    let (caller, _) = holder.hold();
+    let [mut first, mut second, mut third] = [1, 2, 3].map(|id| world.process(id));
+    let (caller, _) = first.hold();
     let mut next = second.wait();
     second.run();
-    let mut last = third.wait();
-    third.run();
-
-    holder.state.leave(caller.ticket, false, None);
-    assert_eq!(holder.run().last(), Some(&"durable write"));
+    let durable = world.record.borrow().clone();
+    first.state.leave(caller.ticket, None);
+    first.run();
     second.state.on_notice(None);
-    third.state.on_notice(None);
-    assert_eq!(second.step(), Some("peek"));
-    assert_eq!(second.step(), Some("confirm"));
-    assert!(next.grant().is_none(), "a peek proves nothing");
     second.run();
-    third.run();
-    assert!(next.grant().is_some());
-    assert!(last.grant().is_none());
+    let held = next.grant().unwrap();
+
+    *world.record.borrow_mut() = durable;
+    let mut last = third.wait();
+    for _ in 0..8 {
+        third.run();
+        world.pass(LEASE / 4);
+        second.run();
+    }
+    assert!(last.grant().is_none() && !held.deadline.remaining().is_zero());
+    assert_eq!(world.lock().entries[0].token, Some(held.fence.token()));
+}
+
+#[test]
+fn a_lock_that_is_taken_over_and_over_is_kept_and_soon_given_back() {
+    let world = World::default();
+    let mut process = world.process(1);
+    let token = process.keep();
+    assert_eq!(process.cycle(), (token + 1, vec![]));
+    world.pass(3 * MOMENT);
+    assert_eq!(process.run(), ["write"]);
+    assert_eq!(world.lock().entries, []);
+}
+
+#[test]
+fn a_keeper_that_goes_on_taking_the_lock_makes_way_for_a_rival() {
+    let world = World::default();
+    let [mut keeper, mut rival] = [1, 2].map(|id| world.process(id));
+    keeper.keep();
+    let mut waiter = rival.wait();
+    rival.run();
+    let mut last = 0;
+    for _ in 0..5 {
+        last = keeper.cycle().0;
+    }
+    rival.state.on_notice(None);
+    rival.run();
+    assert!(waiter.grant().unwrap().fence.token() > last);
+}
+
+#[test]
+fn a_try_waits_for_a_kept_lock_and_is_refused_only_if_that_is_held() {
+    for is_held in [false, true] {
+        let world = World::default();
+        let [mut keeper, mut rival] = [1, 2].map(|id| world.process(id));
+        keeper.keep();
+        let _holder = is_held.then(|| keeper.wait());
+        let mut caller = rival.ask(LockRequest { intent: Intent::Try, ..LockRequest::default() });
+        for _ in 0..70 {
+            rival.run();
+            world.pass(MOMENT);
+            keeper.run();
+        }
+        let answer = caller.answer.try_recv().unwrap();
+        assert_eq!(answer.err().map(|error| error.kind()), is_held.then_some(ErrorKind::Busy));
+    }
 }
 
 #[test]
@@ -228,7 +363,7 @@ fn a_holder_stops_relying_on_its_lease_before_a_waiter_takes_over() {
 
     world.pass(MOMENT);
     rival.run();
-    assert!(waiter.grant().unwrap().token > held.token);
+    assert!(waiter.grant().unwrap().fence.token() > held.fence.token());
     assert_eq!(rival.state.client.deposed.load(Ordering::Relaxed), 1);
 }
 
@@ -257,7 +392,10 @@ fn a_takeover_revokes_then_deletes_the_fence_and_only_then_grants() {
     rival.run();
 
     world.pass(LEASE);
-    while rival.step().unwrap() != "delete fence" {}
+    while !rival.state.deleted_fences.contains(&9) {
+        rival.step().unwrap();
+    }
+    assert!(rival.state.deleted_fences.contains(&101), "the holder's shared record");
     let lock = world.lock();
     assert!(lock.entries[0].revoked);
     assert_eq!(lock.holders().map(|holder| holder.client).collect::<Vec<_>>(), [1]);
@@ -272,7 +410,7 @@ fn a_holder_that_releases_deletes_its_own_fence_first() {
     let mut holder = world.process(1);
     let (caller, _) = holder.hold();
     world.arm_fence(9);
-    holder.state.leave(caller.ticket, true, None);
+    holder.state.leave(caller.ticket, None);
     assert_eq!(holder.run(), ["conflict", "peek", "delete fence", "write"]);
     assert_eq!(world.lock().entries, []);
 }
@@ -282,35 +420,36 @@ fn a_grant_whose_reply_is_lost_is_read_back_and_not_made_twice() {
     let world = World::default();
     let mut process = world.process(1);
     let (first, _) = process.hold();
-    process.state.leave(first.ticket, false, None);
+    process.state.leave(first.ticket, None);
     process.run();
 
     let mut caller = process.wait();
     process.loses_next_reply = true;
     assert_eq!(process.run(), ["lost reply", "peek", "confirm"]);
     let tokens: Vec<_> = world.lock().entries.iter().map(|entry| entry.token).collect();
-    assert_eq!(tokens, [Some(caller.grant().unwrap().token)]);
+    assert_eq!(tokens, [Some(caller.grant().unwrap().fence.token())]);
 }
 
 #[test]
-fn a_try_is_refused_by_a_live_holder_and_writes_nothing() {
+fn a_try_is_refused_by_a_live_holder_and_leaves_nothing() {
     let world = World::default();
     let _held = world.process(1).hold();
     let mut rival = world.process(2);
     let mut caller = rival.ask(LockRequest { intent: Intent::Try, ..LockRequest::default() });
-    assert_eq!(rival.run(), ["peek"]);
+    assert_eq!(rival.run(), ["conflict", "peek"]);
     assert_eq!(caller.refusal(), Some(ErrorKind::Busy));
 }
 
 #[test]
-fn the_lock_is_relayed_within_a_process_unless_a_fence_may_be_in_use() {
-    for may_have_fence in [false, true] {
+fn the_lock_is_relayed_within_a_process_unless_its_fence_has_left_it() {
+    for is_exposed in [false, true] {
         let mut process = World::default().process(1);
-        let first = process.wait();
+        let mut first = process.wait();
         let mut second = process.wait();
         process.run();
-        process.state.leave(first.ticket, may_have_fence, None);
-        assert_eq!(second.grant().is_some(), !may_have_fence);
+        let _text = is_exposed.then(|| first.grant().unwrap().fence.to_string());
+        process.state.leave(first.ticket, None);
+        assert_eq!(second.grant().is_some(), !is_exposed);
     }
 }
 
@@ -338,7 +477,7 @@ fn a_detached_grant_is_renewed_and_released_through_another_process() {
     let [mut first, mut second] = [1, 2].map(|id| world.process(id));
     let mut caller = first.ask(LockRequest { id: Some("r".into()), ..LockRequest::default() });
     first.run();
-    let token = caller.grant().unwrap().token;
+    let token = caller.grant().unwrap().fence.token();
 
     let mut send = |action| {
         let mut answer = second.state.queue_detached_op(action, token);

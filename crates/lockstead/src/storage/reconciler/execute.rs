@@ -146,6 +146,7 @@ impl Round<'_> {
             match &item.action {
                 Some(Action::Publish { key, value, over }) => {
                     let write = RecordWrite {
+                        or_within: None,
                         key: key.clone(),
                         expect: over.as_ref().map(|record| record.version),
                         value: value.clone(),
