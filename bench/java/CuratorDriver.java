@@ -17,6 +17,7 @@ import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicIntegerArray;
 import org.apache.curator.framework.CuratorFramework;
 import org.apache.curator.framework.CuratorFrameworkFactory;
@@ -42,6 +43,10 @@ public final class CuratorDriver {
 
     /** What one process of an application would have. */
     private record Connections(CuratorFramework session, MongoClient mongo) {}
+
+    /** What the tasks of one run share. */
+    private record Run(
+            Document request, AtomicIntegerArray occupied, AtomicInteger lastTask, long deadline) {}
 
     private CuratorDriver(String zooKeeperAddress, String mongoUrl) {
         this.zooKeeperAddress = zooKeeperAddress;
@@ -82,13 +87,14 @@ public final class CuratorDriver {
     private List<String> contest(Document request) throws Exception {
         int processCount = request.getInteger("processes");
         connect(processCount);
-        AtomicIntegerArray occupied = new AtomicIntegerArray(OBJECTS);
         long deadline =
                 System.nanoTime() + TimeUnit.MILLISECONDS.toNanos(request.getInteger("milliseconds"));
+        Run run = new Run(request, new AtomicIntegerArray(OBJECTS), new AtomicInteger(), deadline);
         List<Callable<String>> tasks = new ArrayList<>();
         for (int task = 0; task < request.getInteger("tasks"); task++) {
             Connections process = processes.get(task % processCount);
-            tasks.add(() -> contend(request, process, occupied, deadline));
+            int number = task;
+            tasks.add(() -> contend(run, number, process));
         }
         List<String> tallies = new ArrayList<>();
         for (Future<String> tally : threads.invokeAll(tasks)) {
@@ -97,15 +103,17 @@ public final class CuratorDriver {
         return tallies;
     }
 
-    private static String contend(
-            Document request, Connections process, AtomicIntegerArray occupied, long deadline)
-            throws Exception {
+    private static String contend(Run run, int task, Connections process) throws Exception {
+        Document request = run.request();
+        AtomicIntegerArray occupied = run.occupied();
+        long deadline = run.deadline();
         MongoCollection<Document> objects = process.mongo()
                 .getDatabase(request.getString("database"))
                 .getCollection(request.getString("collection"));
         boolean writes = !request.getString("work").equals("lock");
         String names = request.getString("names");
         String prefix = "/" + request.getString("prefix") + "-";
+        boolean isHandover = names.equals("one") && request.getInteger("processes") > 1;
         int timed = 0;
         int all = 0;
         long worstWait = 0;
@@ -117,12 +125,14 @@ public final class CuratorDriver {
                 default -> ThreadLocalRandom.current().nextInt(OBJECTS);
             };
             InterProcessMutex mutex = new InterProcessMutex(process.session(), prefix + number);
+            boolean counts;
             mutex.acquire();
             try {
                 worstWait = Math.max(worstWait, System.nanoTime() - asked);
                 if (occupied.getAndSet(number % OBJECTS, 1) == 1) {
                     throw new IllegalStateException("two tasks held one lock at once");
                 }
+                counts = !isHandover || run.lastTask().getAndSet(task) != task;
                 if (writes) {
                     raiseCounter(objects, number);
                 }
@@ -132,7 +142,7 @@ public final class CuratorDriver {
             }
             asked = System.nanoTime();
             all++;
-            timed += asked - deadline < 0 ? 1 : 0;
+            timed += counts && asked - deadline < 0 ? 1 : 0;
         }
         return new Document("timed", timed)
                 .append("all", all)

@@ -27,6 +27,11 @@ struct Tenure {
     is_let_go: bool,
 }
 
+/// Whether grants of these two kinds are never held together.
+fn excludes(room: usize, other_room: usize) -> bool {
+    room == 1 || room != other_room
+}
+
 fn tenures(history: &[Event]) -> BTreeMap<&Grant, Tenure> {
     let mut tenures = BTreeMap::new();
     for event in history {
@@ -105,16 +110,28 @@ impl Verdict {
         let mut in_order: Vec<_> = tenures.iter().collect();
         in_order.sort_by_key(|(grant, tenure)| (&grant.lock, tenure.from));
         for of_one_lock in in_order.chunk_by(|a, b| a.0.lock == b.0.lock) {
-            for ((earlier, before), (later, after)) in of_one_lock.iter().zip(&of_one_lock[1..]) {
-                // If any two overlap, so do two that began one after the other.
-                if after.from < before.until && earlier.epoch == later.epoch {
+            let mut current: Vec<(&Grant, Time)> = Vec::new();
+            // The highest token so far, for each kind of grant.
+            let mut highest = BTreeMap::<usize, u64>::new();
+            for (later, after) in of_one_lock {
+                current
+                    .retain(|(earlier, until)| after.from < *until && earlier.epoch == later.epoch);
+                if current.len() >= later.room
+                    || current.iter().any(|(one, _)| one.room != later.room)
+                {
                     self.violations
-                        .push(format!("valid guards overlap: {earlier:?} and {later:?}"));
+                        .push(format!("valid guards overlap: {current:?} and {later:?}"));
                 }
-                if later.token <= earlier.token {
-                    self.violations
-                        .push(format!("a token did not rise: {later:?} after {earlier:?}"));
+                let mut excluded = highest.iter().filter(|(room, _)| excludes(**room, later.room));
+                if let Some((_, token)) = excluded.find(|(_, token)| **token >= later.token) {
+                    self.violations.push(format!("a token did not rise: {later:?} after {token}"));
                 }
+                if !current.is_empty() {
+                    self.count("grants beside another");
+                }
+                current.push((later, after.until));
+                let token = highest.entry(later.room).or_default();
+                *token = later.token.max(*token);
             }
         }
         for tenure in tenures.values() {
@@ -138,7 +155,9 @@ impl Verdict {
                         .range::<&Grant, _>(&grant..)
                         .take_while(|(other, _)| other.lock == grant.lock);
                     if later
-                        .find(|(other, _)| other.token > grant.token)
+                        .find(|(other, _)| {
+                            other.token > grant.token && excludes(grant.room, other.room)
+                        })
                         .is_some_and(|(_, successor)| successor.from < *at)
                     {
                         self.count("fenced writes sent after a successor's grant");
@@ -166,6 +185,7 @@ impl Verdict {
                 Event::Refused { id } if store.writes.contains(id) => {
                     self.violations.push(format!("a refused write committed: {id}"));
                 }
+                Event::Kept => self.count("grants that were kept"),
                 Event::Lost { .. } => self.count(LOST),
                 Event::Applied { collection } => {
                     self.count("applies");
@@ -248,7 +268,12 @@ mod tests {
 
     #[test]
     fn each_kind_of_violation_is_reported() {
-        let grant = |token| Grant { lock: "l".into(), token, epoch: 0 };
+        let grant = |token| Grant { lock: "l".into(), token, epoch: 0, room: 1 };
+        let permit = |token, at| Event::Holds {
+            grant: Grant { lock: "pool".into(), room: 2, ..grant(token) },
+            at,
+            until: 50,
+        };
         let holds = |token, at, until| Event::Holds { grant: grant(token), at, until };
         let id = String::from("w");
         let run = String::from("r");
@@ -272,6 +297,8 @@ mod tests {
             holds(1, 0, 50),
             Event::LetsGo { grant: grant(1), at: 10 },
             holds(2, 20, 70),
+            permit(2, 0),
+            permit(1, 5),
             Event::Sends { id: id.clone(), grant: grant(1), at: 5 },
             Event::Submitted { run: run.clone() },
             starts(json!({ "a": 1 })),
@@ -291,6 +318,7 @@ mod tests {
         );
         for (event, violation) in [
             (holds(3, 60, 99), "valid guards overlap"),
+            (permit(3, 9), "valid guards overlap"),
             (holds(0, 80, 99), "a token did not rise"),
             (
                 Event::Sends { id: id.clone(), grant: grant(1), at: 21 },

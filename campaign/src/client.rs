@@ -61,7 +61,7 @@ pub async fn connect(url: &str, sabotage: Option<Sabotage>) -> Result<Store> {
     Ok(Store::builder().on(faulty))
 }
 
-async fn pause(most_millis: u64) {
+pub async fn pause(most_millis: u64) {
     sleep(Duration::from_millis(rand::random_range(0..=most_millis))).await;
 }
 
@@ -92,6 +92,12 @@ impl Client {
         // Several, so that one that waits does not keep the others from the moments that matter.
         loops.extend((0..2).map(|_| repeat(200, || self.read_tallies()).boxed_local()));
         loops.extend((0..3).map(|_| repeat(20, || self.hold_unfenced()).boxed_local()));
+        loops.extend([
+            repeat(1500, || self.take_over_and_over()).boxed_local(),
+            repeat(1000, || self.write_many_objects()).boxed_local(),
+            repeat(300, || self.share()).boxed_local(),
+            repeat(300, || self.transact()).boxed_local(),
+        ]);
         join_all(loops).await;
     }
 
@@ -99,12 +105,12 @@ impl Client {
         repeat(0, || self.work()).await;
     }
 
-    fn fresh_id(&self) -> String {
+    pub fn fresh_id(&self) -> String {
         format!("{}-{}", self.name, self.serial.fetch_add(1, Ordering::Relaxed))
     }
 
-    fn grant(&self, lock: &str, token: u64) -> Grant {
-        Grant { lock: lock.into(), token, epoch: self.epoch }
+    pub fn grant(&self, lock: &str, token: u64) -> Grant {
+        Grant { lock: lock.into(), token, epoch: self.epoch, room: 1 }
     }
 
     /// The time is read first, so a pause in between claims too little and never too much.
@@ -121,7 +127,7 @@ impl Client {
     }
 
     /// Notes the end when it is dropped, which is before the guard that was made before it.
-    fn holding(&self, grant: &Grant, remaining: impl Fn() -> Duration) -> impl Drop {
+    pub fn holding(&self, grant: &Grant, remaining: impl Fn() -> Duration) -> impl Drop {
         struct Holding<'a>(&'a Log, Grant);
         impl Drop for Holding<'_> {
             fn drop(&mut self) {
@@ -132,11 +138,8 @@ impl Client {
         Holding(&self.log, grant.clone())
     }
 
-    /// Commits under a fence, without a look at whether the lock is still held. Says whether it was.
-    async fn commit(&self, batch: Batch, grant: &Grant, fence: &Fence) -> Result<bool> {
-        let id = self.fresh_id();
-        let mut batch =
-            batch.insert(&self.service.collection("writes")?, &id, json!({})).fenced(fence);
+    /// [Sends](Self::send) a commit under an exclusive grant, with what shows its place among the lock's.
+    pub async fn commit(&self, mut batch: Batch, grant: &Grant, fence: &Fence) -> Result<bool> {
         // Blind writes show the order of commits in the store, however stale this read is.
         let marks = self.service.collection("marks")?;
         let latest = self.service.collection("latest")?;
@@ -148,12 +151,22 @@ impl Client {
         if let Some(mark) = &erased {
             batch = batch.upsert(&marks, mark, json!({ "is_set": false }));
         }
+        let is_committed = self.send(batch, grant, fence).await?;
+        if is_committed {
+            self.note_written(format!("latest/{}", grant.lock), grant.token);
+            erased.into_iter().for_each(|mark| self.log.record(&Event::Erased { mark }));
+        }
+        Ok(is_committed)
+    }
+
+    /// Commits under a fence, without a look at whether the lock is still held. Says whether it was.
+    pub async fn send(&self, batch: Batch, grant: &Grant, fence: &Fence) -> Result<bool> {
+        let id = self.fresh_id();
+        let batch = batch.insert(&self.service.collection("writes")?, &id, json!({})).fenced(fence);
         self.log.record(&Event::Sends { id: id.clone(), grant: grant.clone(), at: now() });
         match batch.commit().await {
             Ok(_) => {
                 self.log.record(&Event::Acknowledged { id, at: now() });
-                self.note_written(format!("latest/{}", grant.lock), grant.token);
-                erased.into_iter().for_each(|mark| self.log.record(&Event::Erased { mark }));
                 Ok(true)
             }
             Err(error) if error.kind() == ErrorKind::LockLost => {
@@ -171,8 +184,10 @@ impl Client {
             self.service.lock("accounts").lease(self.lease).label(&self.name).acquire().await?;
         let grant = self.grant("accounts", guard.token());
         let _holding = self.holding(&grant, || guard.remaining());
-        // A fence's first use asks the lock, and only later ones leave it all to the store.
-        self.commit(self.service.batch(), &grant, guard.fence()).await?;
+        // A fence as text asks the lock at its first use, and only later leaves it all to the store.
+        let fence =
+            if rand::random() { guard.fence().to_string().parse()? } else { guard.fence().clone() };
+        self.commit(self.service.batch(), &grant, &fence).await?;
         let from = rand::random_range(0..ACCOUNTS);
         let amount = rand::random_range(1..100);
         let mut batch = self.service.batch();
@@ -186,7 +201,7 @@ impl Client {
         }
         pause(200).await;
         self.note(&grant, || guard.remaining());
-        if self.commit(batch, &grant, guard.fence()).await? {
+        if self.commit(batch, &grant, &fence).await? {
             for account in [from, to] {
                 self.note_written(format!("accounts/{account}"), grant.token);
             }
@@ -215,7 +230,7 @@ impl Client {
         Ok(())
     }
 
-    /// Several tasks that never ask for the fence, and so relay the lock among themselves.
+    /// Several tasks that relay the lock among themselves.
     async fn hold_unfenced(&self) -> Result<()> {
         let guard = self.service.lock("mixed").lease(self.lease).acquire().await?;
         let grant = self.grant("mixed", guard.token());

@@ -24,6 +24,8 @@ pub struct Grant {
     pub token: u64,
     /// How many promotions the store had been through. Each drops all grants.
     pub epoch: u64,
+    /// How many grants like it may be held together.
+    pub room: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,6 +64,8 @@ pub enum Event {
         value: u64,
         began: Time,
     },
+    /// A grant came at once, so its process had kept the lock.
+    Kept,
     /// A holder that never lets go has lost its lock.
     Lost {
         grant: Grant,

@@ -1,5 +1,6 @@
 //! The fault campaign. Start it with `scripts/campaign`; `docs/guarantees.md` has the method.
 
+mod busy;
 mod checker;
 mod client;
 mod embedded;

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
@@ -25,7 +25,7 @@ pub trait Contender: Send + 'static {
 /// What one task got in one run.
 #[derive(Default, serde::Deserialize)]
 pub struct Tally {
-    /// The cycles that ended within the run's time.
+    /// The cycles that ended within the run's time. Among processes, only hand-overs count.
     pub timed: u64,
     pub all: u64,
     pub worst_wait_ms: f64,
@@ -45,6 +45,7 @@ pub fn cycles(tallies: &[Tally]) -> u64 {
 struct Section {
     is_occupied: AtomicBool,
     last_token: AtomicU64,
+    last_task: AtomicUsize,
 }
 
 /// One use of one lock.
@@ -52,7 +53,9 @@ pub struct Cycle<'a> {
     pub lock: String,
     pub key: String,
     section: &'a Section,
+    task: usize,
     is_contended: bool,
+    follows_another: bool,
     granted: Instant,
 }
 
@@ -65,6 +68,7 @@ impl Cycle<'_> {
     ) -> Result<()> {
         self.granted = Instant::now();
         ensure!(!self.section.is_occupied.swap(true, SeqCst), "two tasks held one lock at once");
+        self.follows_another = self.section.last_task.swap(self.task, SeqCst) != self.task;
         if let Some(token) = token {
             let last = self.section.last_token.swap(token, SeqCst);
             ensure!(token > last, "token {token} was granted after token {last}");
@@ -95,15 +99,15 @@ pub async fn run(
     let sections = (0..OBJECTS).map(|_| Section::default()).collect();
     let deadline = Instant::now() + length;
     let contest = Arc::new(Contest { shape, prefix: objects::unique(), sections, deadline });
-    let tasks = contenders.into_iter().map(|contender| {
-        let task = tokio::spawn(Arc::clone(&contest).contend(contender));
+    let tasks = contenders.into_iter().enumerate().map(|(task, contender)| {
+        let task = tokio::spawn(Arc::clone(&contest).contend(task, contender));
         async { task.await? }
     });
     try_join_all(tasks).await
 }
 
 impl Contest {
-    async fn contend(self: Arc<Self>, mut contender: impl Contender) -> Result<Tally> {
+    async fn contend(self: Arc<Self>, task: usize, mut contender: impl Contender) -> Result<Tally> {
         let mut tally = Tally::default();
         let mut asked = Instant::now();
         while asked < self.deadline {
@@ -121,6 +125,8 @@ impl Contest {
                     _ => &self.sections[number],
                 },
                 is_contended: self.shape.names == Names::One && self.shape.tasks > 1,
+                task,
+                follows_another: false,
                 granted: asked,
             };
             contender.run(&mut cycle).await?;
@@ -129,7 +135,8 @@ impl Contest {
             tally.worst_wait_ms = tally.worst_wait_ms.max(wait_ms);
             asked = Instant::now();
             tally.all += 1;
-            tally.timed += u64::from(asked < self.deadline);
+            let counts = cycle.follows_another || !self.shape.is_handover();
+            tally.timed += u64::from(counts && asked < self.deadline);
         }
         Ok(tally)
     }

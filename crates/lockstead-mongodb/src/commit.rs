@@ -81,7 +81,7 @@ impl MongoBackend {
                     freshness.prove().await?;
                 }
                 CommitAttempt::Failed(TransactionError::Refused(error)) => return Err(error),
-                CommitAttempt::Failed(TransactionError::NeedsStoredKey) => {
+                CommitAttempt::Failed(TransactionError::NeedsLongerWay) => {
                     key_source = KeySource::Stored
                 }
                 CommitAttempt::Failed(TransactionError::Failover(cause)) => {

@@ -214,6 +214,14 @@ pub(crate) fn of_write(error: driver::Error) -> Error {
     caused_by(translated, error)
 }
 
+/// Whether the server is too old for a command, is held to an older version's features, or is
+/// behind a proxy that refuses it.
+pub(crate) fn is_unknown_command(error: &driver::Error) -> bool {
+    const COMMAND_NOT_FOUND: i32 = 59;
+    const COMMAND_NOT_SUPPORTED: i32 = 115;
+    matches!(code(error), Some(COMMAND_NOT_FOUND | COMMAND_NOT_SUPPORTED | ATLAS))
+}
+
 pub(crate) fn is_failover_code(code: i32) -> bool {
     FAILOVER.contains(&code)
 }

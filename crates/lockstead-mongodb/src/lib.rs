@@ -6,6 +6,7 @@
 #![warn(missing_debug_implementations, unnameable_types)]
 
 mod admin;
+mod bulk;
 mod commit;
 mod connect;
 mod convert;

@@ -79,6 +79,11 @@ fn find(key: &str) -> RawDocumentBuf {
     rawdoc! { "find": COLLECTION, "filter": { "_id": key }, "limit": 1, "singleBatch": true }
 }
 
+/// The update by which a commit changes its fence record.
+pub(crate) fn count_commit() -> RawDocumentBuf {
+    rawdoc! { "$inc": { "commits": 1_i64 } }
+}
+
 fn between(after: &str, before: &str) -> RawDocumentBuf {
     rawdoc! { "_id": { "$gt": after, "$lt": before } }
 }

@@ -1,6 +1,6 @@
 //! The command that carries out one change, and what its reply means. Pure.
 
-use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
+use bson::{RawArrayBuf, RawBson, RawDocumentBuf, rawbson, rawdoc};
 use lockstead_core::{
     Body, Error, Key, Result,
     seam::{Change, Expect},
@@ -81,18 +81,25 @@ pub(crate) fn update(
     body: &Body,
     key_source: KeySource,
 ) -> Result<RawDocumentBuf> {
-    let selector = selector(&change.key)?;
-    let upsert = change.expect != Expect::Present;
+    let replacement = replacement(change, body, key_source)?;
+    Ok(rawdoc! { "q": selector(&change.key)?, "u": replacement, "upsert": may_create(change) })
+}
+
+pub(crate) fn may_create(change: &Change) -> bool {
+    change.expect != Expect::Present
+}
+
+/// The document, or the pipeline, that takes a stored document's place.
+pub(crate) fn replacement(change: &Change, body: &Body, key_source: KeySource) -> Result<RawBson> {
     // Equal numbers are one key, and the stored one must keep its type.
     let may_differ = matches!(value::Kind::of(change.key.value()), Kind::Number | Kind::Object);
     // A replacement may not have a name such as `$schema` at its top, but a literal may.
     if key_source == KeySource::Change && !may_differ && !has_dollar_field(body)? {
-        let replacement = convert::to_raw(Some(&change.key), body)?;
-        return Ok(rawdoc! { "q": selector, "u": replacement, "upsert": upsert });
+        return Ok(convert::to_raw(Some(&change.key), body)?.into());
     }
     let fields = convert::to_raw(None, body)?;
     let whole = rawdoc! { "$mergeObjects": [{ "_id": "$_id" }, { "$literal": fields }] };
-    Ok(rawdoc! { "q": selector, "u": [{ "$replaceWith": whole }], "upsert": upsert })
+    Ok(rawbson!([{ "$replaceWith": whole }]))
 }
 
 fn has_dollar_field(body: &Body) -> Result<bool> {

@@ -1,6 +1,9 @@
 //! The statements of one transaction, up to its commit.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering},
+};
 
 use bson::{RawArrayBuf, RawDocumentBuf, Timestamp, oid::ObjectId, rawdoc};
 use lockstead_core::{
@@ -14,7 +17,7 @@ use mongodb::{
 };
 
 use crate::{
-    convert, error,
+    bulk, convert, error,
     link::{Link, TIME_LIMIT, Written, first_batch, with_time_limit},
     register,
     statement::{self, KeySource},
@@ -28,8 +31,8 @@ pub(crate) enum TransactionError {
     Conflict,
     /// Its server has gone.
     Failover(Error),
-    /// See [`statement::needs_stored_key`].
-    NeedsStoredKey,
+    /// It takes the longer way: a command for each write, with the [stored key](statement::needs_stored_key).
+    NeedsLongerWay,
     /// The commits at these places of a group must go by themselves.
     Declined(Vec<usize>),
 }
@@ -78,6 +81,12 @@ pub(crate) async fn stage(
 ) -> Result<Staged, TransactionError> {
     let mut main = Transaction::begin(&database, after).await?;
     let holder = async {
+        if let ([fence], [change], KeySource::Change) =
+            (&*commit.fences, &*commit.changes, key_source)
+            && main.suits_bulk_write(&link, change).await?
+        {
+            return main.apply_fenced(&link, &commit, fence, change).await.map(|()| None);
+        }
         if !main.touch_fences(&commit.fences).await? || !main.is_in_epoch(&link, &commit) {
             return Err(Commit::fence_refused().into());
         }
@@ -134,6 +143,17 @@ async fn hold(
 pub(crate) async fn abort(mut session: ClientSession) {
     // If the abort is lost, the transaction is cleared as a stalled one.
     let _ = session.abort_transaction().await;
+}
+
+fn check(
+    change: &Change,
+    written: &Written,
+    key_source: KeySource,
+) -> Result<(), TransactionError> {
+    if statement::needs_stored_key(written, key_source) {
+        return Err(TransactionError::NeedsLongerWay);
+    }
+    Ok(statement::check(change, written)?)
 }
 
 pub(crate) struct Transaction<'a> {
@@ -203,7 +223,8 @@ impl<'a> Transaction<'a> {
             Some(only) if keys.len() == 1 => rawdoc! { "_id": *only },
             Some(_) => rawdoc! { "_id": { "$in": RawArrayBuf::from_iter(keys.iter().copied()) } },
         };
-        let touch = rawdoc! { "q": selector, "u": { "$inc": { "commits": 1_i64 } }, "multi": keys.len() > 1 };
+        let touch =
+            rawdoc! { "q": selector, "u": register::count_commit(), "multi": keys.len() > 1 };
         let command = rawdoc! { "update": register::COLLECTION, "updates": [touch] };
         Ok(self.write(command).await?.counted()? == keys.len())
     }
@@ -228,11 +249,61 @@ impl<'a> Transaction<'a> {
             }
         }
         let written = self.write(statement::command(change, key_source)?).await?;
-        if statement::needs_stored_key(&written, key_source) {
-            return Err(TransactionError::NeedsStoredKey);
-        }
-        statement::check(change, &written)?;
+        check(change, &written, key_source)?;
         Ok(written.has_changed())
+    }
+
+    /// Whether only the write itself is left to do for a change, and the server can take it with
+    /// its fence.
+    async fn suits_bulk_write(
+        &mut self,
+        link: &Link,
+        change: &Change,
+    ) -> Result<bool, TransactionError> {
+        Ok(match change.expect {
+            _ if link.lacks_bulk_write().load(Ordering::Relaxed) => false,
+            Expect::Revision(expected) => {
+                change.body.as_ref().map(convert::revision) != Some(expected)
+                    && self.revision_of(change).await? == Some(expected)
+            }
+            _ => true,
+        })
+    }
+
+    /// Touches a fence record and carries out a change, with one command.
+    async fn apply_fenced(
+        &mut self,
+        link: &Link,
+        commit: &Commit,
+        fence: &str,
+        change: &Change,
+    ) -> Result<(), TransactionError> {
+        let command = bulk::command(self.database.name(), fence, change)?;
+        let admin = self.database.client().database("admin");
+        let request = admin.run_raw_command(with_time_limit(command, TIME_LIMIT));
+        let reply = match request.session(&mut self.session).as_raw().await {
+            Ok(reply) => reply,
+            Err(failure) if error::is_unknown_command(&failure) => {
+                link.lacks_bulk_write().store(true, Ordering::Relaxed);
+                return Err(TransactionError::NeedsLongerWay);
+            }
+            // The longer way gives a refusal its usual words.
+            Err(failure) => {
+                return Err(match failure.into() {
+                    TransactionError::Refused(_) => TransactionError::NeedsLongerWay,
+                    other => other,
+                });
+            }
+        };
+        let [touched, written] = &*bulk::replies(&reply)? else {
+            return Err(TransactionError::NeedsLongerWay);
+        };
+        self.term = touched.election_id;
+        self.has_changed = true;
+        if touched.counted()? == 0 || !self.is_in_epoch(link, commit) {
+            return Err(Commit::fence_refused().into());
+        }
+        check(change, written, KeySource::Change)
     }
 
     async fn revision_of(&mut self, change: &Change) -> Result<Option<Revision>, TransactionError> {

@@ -25,6 +25,8 @@ const FORMAT: i32 = 1;
 
 /// SQLite's own backoff grows to 100 ms, which would miss every gap that a busy writer leaves.
 pub(crate) const BUSY_RETRY: Duration = Duration::from_micros(500);
+/// Most transactions are over sooner than that, so the first retries come quickly.
+const QUICK_RETRIES: i32 = 8;
 const BUSY_RETRIES: i32 = 30_000;
 
 /// Closing a descriptor of our own drops SQLite's locks on the file, in the whole process. So no
@@ -180,7 +182,7 @@ pub(crate) fn tidy_on_close(connection: &Connection) -> SqlResult<()> {
 }
 
 fn retry(attempt: i32) -> bool {
-    std::thread::sleep(BUSY_RETRY);
+    std::thread::sleep(if attempt < QUICK_RETRIES { BUSY_RETRY / 10 } else { BUSY_RETRY });
     attempt < BUSY_RETRIES
 }
 

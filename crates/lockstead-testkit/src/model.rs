@@ -42,6 +42,7 @@ struct Collection {
 struct State {
     writes: u64,
     failovers: u64,
+    document_writes: usize,
     records: BTreeMap<Place, Record>,
     collections: BTreeMap<(Namespace, CollectionName), Collection>,
     history: Vec<Event>,
@@ -88,7 +89,7 @@ impl Model {
 
     /// How many documents have been written.
     pub fn document_writes(&self) -> usize {
-        self.state().history.iter().filter(|event| matches!(event, Event::Document(_))).count()
+        self.state().document_writes
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -312,7 +313,10 @@ impl Documents for Model {
         });
         let revisions: Result<_> = revisions.collect();
         match (&revisions, before) {
-            (Ok(_), _) => state.history.extend(commit.changes.into_iter().map(Event::Document)),
+            (Ok(_), _) => {
+                state.document_writes += commit.changes.len();
+                state.history.extend(commit.changes.into_iter().map(Event::Document));
+            }
             (Err(_), Some(before)) => state.collections = before,
             (Err(_), None) => {}
         }

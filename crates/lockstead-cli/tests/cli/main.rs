@@ -12,6 +12,7 @@ mod managing;
 mod mongodb;
 mod output;
 mod real_data;
+mod released;
 mod replication;
 mod shell;
 mod supervision;
@@ -45,14 +46,22 @@ fn main() -> ExitCode {
     ]
     .concat();
     on_each_store.extend(http::ON_EACH_STORE.concat());
-    if real_data::folder().is_dir() {
-        on_each_store.extend(real_data::CASES);
-    } else {
-        for (name, _) in real_data::CASES {
-            suite.skip(
-                format!("real_data::{name}"),
-                "real_data needs the data sets that docs/testing.md lists",
-            );
+    for (group, cases, is_there, needs) in [
+        ("real_data", real_data::CASES, real_data::folder().is_dir(), "the data sets"),
+        (
+            "released",
+            released::CASES,
+            std::env::var_os(released::VARIABLE).is_some(),
+            "the command",
+        ),
+    ] {
+        if is_there {
+            on_each_store.extend(cases);
+            continue;
+        }
+        for (name, _) in cases {
+            let reason = format!("{group} needs {needs} that docs/testing.md describes");
+            suite.skip(format!("{group}::{name}"), &reason);
         }
     }
     for (name, case) in on_each_store {

@@ -187,7 +187,7 @@ impl Link {
         }
         let link = self.clone();
         tokio::spawn(async move {
-            tokio::time::sleep(Duration::from_millis(1)).await;
+            tokio::time::sleep(Duration::from_millis(2)).await;
             if link.0.owes_flush.swap(false, Ordering::Relaxed) {
                 link.flush_journal(&database).await;
             }

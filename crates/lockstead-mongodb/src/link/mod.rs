@@ -29,7 +29,7 @@ use tokio::sync::watch;
 pub(crate) use self::{
     read::{Cursor, Level, first_batch},
     send::{Needs, Sent},
-    write::{Written, with_time_limit},
+    write::{Refusal, Written, with_time_limit},
 };
 use self::{topology::Topology, trust::Trust, write::WriteSession};
 use crate::error;
@@ -53,6 +53,8 @@ struct Shared {
     is_renewing_trust: AtomicBool,
     /// Whether a relaxed write that notifies is still waiting for a flush of the journal.
     owes_flush: AtomicBool,
+    /// Whether a server has said that it has no `bulkWrite`.
+    lacks_bulk_write: AtomicBool,
     write_sessions: Arc<Mutex<Vec<WriteSession>>>,
     blocked_writes: FenceTurns,
     is_closed: watch::Sender<bool>,
@@ -80,6 +82,7 @@ impl Link {
             routed_confirmations: Default::default(),
             is_renewing_trust: false.into(),
             owes_flush: false.into(),
+            lacks_bulk_write: false.into(),
             write_sessions: Default::default(),
             blocked_writes: Default::default(),
             is_closed: Default::default(),
@@ -89,6 +92,10 @@ impl Link {
     /// For naming databases and starting sessions. Requests go through the link.
     pub(crate) fn client(&self) -> &Client {
         &self.0.client
+    }
+
+    pub(crate) fn lacks_bulk_write(&self) -> &AtomicBool {
+        &self.0.lacks_bulk_write
     }
 
     /// Waits until some server has answered, or says why none did.

@@ -33,14 +33,14 @@ pub(crate) struct Written {
     #[serde(rename = "n")]
     pub count: usize,
     /// Only an update has this.
-    n_modified: Option<usize>,
+    pub n_modified: Option<usize>,
     #[serde(default)]
-    upserted: Vec<serde::de::IgnoredAny>,
+    pub upserted: Vec<serde::de::IgnoredAny>,
     /// The term of the primary. A router leaves it out.
     pub election_id: Option<ObjectId>,
     #[serde(default)]
     pub write_errors: Vec<Refusal>,
-    write_concern_error: Option<Refusal>,
+    pub write_concern_error: Option<Refusal>,
 }
 
 /// Why a statement failed, or a majority did not confirm it.

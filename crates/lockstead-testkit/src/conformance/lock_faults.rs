@@ -267,13 +267,12 @@ async fn a_wait_shorter_than_the_stores_answer_never_calls_a_free_lock_busy(worl
     client.faults.heal();
     waiting.await.unwrap().release().await.unwrap();
 
-    // A new lock's first write queues the caller, and only its second grants.
-    for (name, mut writes_left) in [("unheard", 0), ("queued", 1)] {
+    // A grant needs its write, and the floor.
+    for (name, refused) in [("unheard", "lock/named/unheard"), ("queued", "floor")] {
         let client = world.client().await;
-        client.faults.set(move |call| {
-            let fault = (writes_left == 0).then_some(Fault::Refuse);
-            writes_left -= usize::from(fault.is_none() && call.writes_lock());
-            fault
+        client.faults.set(move |call| match call {
+            Call::ReadRecord(key) | Call::WriteRecord(key) if key == refused => Some(Fault::Refuse),
+            _ => None,
         });
         let (refused, waited) = world.until(client.service.lock(name).acquire_within(POLL)).await;
         assert_fails(refused, Unavailable, "did not answer");

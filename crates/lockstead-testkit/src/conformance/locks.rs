@@ -198,7 +198,7 @@ async fn sweeping_shrinks_the_store_and_tokens_still_rise(world: &World) {
     };
     let before = tokens(&fast.service).await;
     world.settle().await;
-    assert_eq!(slow.service.sweep_locks().await.unwrap(), 600);
+    assert_eq!(world.until(slow.service.sweep_locks()).await.0.unwrap(), 600);
     assert_eq!(record_keys(world).await, ["floor"]);
     let after = tokens(&slow.service).await;
     assert!(before.iter().zip(&after).all(|(before, after)| before < after));
@@ -220,7 +220,7 @@ async fn idle_records_are_swept_unasked(world: &World) {
     let abandoned = dead.service.lock("abandoned").acquire().await.unwrap();
     dead.collection("work").fenced(&abandoned).upsert("k", json!({})).await.unwrap();
     dead.faults.cut_off();
-    assert_eq!(record_keys(world).await.len(), 4);
+    assert_eq!(record_keys(world).await.len(), 5);
     world.pass(Duration::from_secs(11 * 60)).await;
     assert_eq!(record_keys(world).await, ["floor"]);
 }

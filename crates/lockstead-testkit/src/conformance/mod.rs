@@ -1,5 +1,6 @@
 //! The conformance suite: what Lockstead promises, as tests that never ask which store they are on.
 
+mod busy;
 mod copy;
 mod detached;
 mod documents;
@@ -54,6 +55,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("locks", lock_faults::CASES),
     ("locks", detached::CASES),
     ("fences", fences::CASES),
+    ("busy", busy::CASES),
     ("transactions", transactions::CASES),
     ("election", election::CASES),
     ("workflows", workflows::CASES),

@@ -12,6 +12,8 @@ use crate::{named_async, world::World};
 pub(super) const CASES: Cases = named_async![
     a_write_applies_only_over_the_version_that_it_expects,
     one_of_many_racing_writers_wins,
+    each_of_several_writes_gets_its_own_answer,
+    a_watch_hears_of_a_relaxed_write,
     records_are_listed_in_byte_order,
     a_watch_hears_other_processes_on_its_topic,
     watches_do_not_hold_up_a_close,
@@ -68,6 +70,62 @@ async fn one_of_many_racing_writers_wins(world: &World) {
         let [Ok(WriteOutcome::Applied(version))] = outcomes[..] else { panic!("{outcomes:?}") };
         expect = Some(version);
     }
+}
+
+async fn each_of_several_writes_gets_its_own_answer(world: &World) {
+    let backend = world.backend().await;
+    let namespace = world.namespace();
+    let keys = ["$a", "b", "c", "d", "e", "f", "g"].map(String::from);
+    let first = keys[..5].iter().map(|key| write(key, None, key, &[])).collect();
+    let versions = backend.put_each(&namespace, first).await.into_iter().map(|written| {
+        let Ok(WriteOutcome::Applied(version)) = written else { panic!("{written:?}") };
+        version
+    });
+    let versions: Vec<_> = versions.collect();
+    let within = |key, low: &str, high: &str| RecordWrite {
+        or_within: Some(low.into()..high.into()),
+        ..write(key, None, "$new", &[])
+    };
+    let writes = vec![
+        write("$a", Some(versions[0]), "$new", &[]),
+        write("b", Some(Version(7777)), "$new", &[]),
+        within("c", "c", "d"),
+        within("d", "a", "d"),
+        write("e", None, "$new", &[]),
+        within("f", "x", "y"),
+        write("g", None, "$new", &[]),
+    ];
+    let outcomes = backend.put_each(&namespace, writes).await;
+    let found = backend.peek_each(&namespace, &keys).await.unwrap();
+    let found: Vec<_> = found.into_iter().map(Option::unwrap).collect();
+    let values: Vec<_> = found.iter().map(|record| &*record.value).collect();
+    assert_eq!(values, ["$new", "b", "$new", "d", "e", "$new", "$new"]);
+    for (outcome, record) in outcomes.into_iter().zip(&found) {
+        let applied = (record.value == "$new").then_some(WriteOutcome::Applied(record.version));
+        assert_eq!(outcome, Ok(applied.unwrap_or(WriteOutcome::Conflict)));
+    }
+
+    let stale_and_current = [(keys[0].clone(), versions[0]), (keys[1].clone(), versions[1])];
+    let discarded = backend.discard_each(&namespace, &stale_and_current).await;
+    assert_eq!(discarded, [Ok(WriteOutcome::Conflict), Ok(WriteOutcome::Applied(()))]);
+    let left = backend.peek_each(&namespace, &keys[..2]).await.unwrap();
+    assert_eq!(left, [Some(found[0].clone()), None]);
+}
+
+async fn a_watch_hears_of_a_relaxed_write(world: &World) {
+    let listener = world.backend().await;
+    let writer = world.backend().await;
+    let namespace = world.namespace();
+    let created = writer.put_record(&namespace, write("k", None, "", &[])).await.unwrap();
+    let WriteOutcome::Applied(version) = created else { panic!("the key was free") };
+    let mut notices = listener.watch(&namespace, "mine");
+    assert!(matches!(notices.next().await, Some(Notice::Missed)));
+    let relaxed = RecordWrite {
+        durability: Durability::Relaxed,
+        ..write("k", Some(version), "v", &["mine"])
+    };
+    assert_ne!(writer.put_record(&namespace, relaxed).await.unwrap(), WriteOutcome::Conflict);
+    assert!(matches!(notices.next().await, Some(Notice::Written(record)) if record.value == "v"));
 }
 
 async fn records_are_listed_in_byte_order(world: &World) {

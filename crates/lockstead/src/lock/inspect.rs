@@ -175,10 +175,12 @@ impl Lock {
 
 /// The holder with a token, or every holder.
 fn holders_with(record: &LockRecord, token: Option<u64>) -> Vec<LockEntry> {
+    // Only the first process can have relayed the lock to a waiter, ahead of the record.
+    let first = record.entries.first().map(|entry| entry.client);
+    let may_hold = |entry: &&LockEntry| entry.token.is_some() || Some(entry.client) == first;
     let is_meant = |entry: &&LockEntry| match token {
         Some(token) => entry.has_token(token),
-        // A waiter with a fence has been relayed the lock, and the record has yet to say so.
         None => entry.token.is_some() || entry.fence.is_some(),
     };
-    record.entries.iter().filter(is_meant).cloned().collect()
+    record.entries.iter().take_while(may_hold).filter(is_meant).cloned().collect()
 }

@@ -23,7 +23,7 @@ use super::{
     sweep,
 };
 use crate::{
-    context::{BatchedRecords, Connection, Context, HOST, random_id},
+    context::{BatchedRecords, Connection, Context, HOST, Timer, random_id},
     lease::{CurrentFence, DecodeGrants, FenceRecords, LeaseId},
 };
 
@@ -44,6 +44,8 @@ pub(super) struct Client {
     pub poll: Duration,
     pub deposed: Arc<AtomicU64>,
     pub has_round_trips: bool,
+    /// How quickly the lock passed on that was last waited for.
+    pub last_step: Mutex<Option<Duration>>,
     pub floor: Mutex<KnownFloor>,
     pub shared_fence: Arc<CurrentFence>,
 }
@@ -100,6 +102,15 @@ impl Drop for TicketHandle {
     }
 }
 
+/// The state of the one watch that serves all of a table's locks.
+#[derive(Clone, Copy, PartialEq)]
+enum Listener {
+    Stopped,
+    Wanted,
+    /// Nobody has asked for it since the last look at whether it is needed.
+    Unasked,
+}
+
 pub(crate) struct LockTable {
     pub(super) context: Context,
     pub(super) records: BatchedRecords,
@@ -111,7 +122,7 @@ pub(crate) struct LockTable {
     pub(super) reading_floor: tokio::sync::Mutex<()>,
     pub(super) is_prefetching_floor: AtomicBool,
     slots: Mutex<HashMap<String, Arc<LockSlot>>>,
-    listener: Once,
+    listener: Mutex<Listener>,
     sweeper: Once,
     /// Cancelled once no lock can be held here. A guard may outlive its service, and so its context.
     ended: CancellationToken,
@@ -131,6 +142,7 @@ impl LockTable {
             poll: context.timer.poll,
             deposed: Arc::clone(&settings.deposed),
             has_round_trips: context.backend.known_capabilities().has_round_trips,
+            last_step: Mutex::default(),
             floor: KnownFloor::new(context.timer.wall()).into(),
             shared_fence: Arc::clone(&fences.current),
         };
@@ -143,7 +155,7 @@ impl LockTable {
             reading_floor: tokio::sync::Mutex::default(),
             is_prefetching_floor: AtomicBool::new(false),
             slots: Mutex::default(),
-            listener: Once::new(),
+            listener: Mutex::new(Listener::Stopped),
             sweeper: Once::new(),
             ended: CancellationToken::new(),
             is_closed: AtomicBool::new(false),
@@ -207,14 +219,15 @@ impl LockTable {
         slot.state.lock().is_idle() && slots.remove(&slot.key).is_some()
     }
 
-    /// Starts the one watch that serves all of this table's locks, if it is not running.
+    /// Starts the watch, if it is not running.
     pub(super) fn listen(self: &Arc<Self>) {
-        if !self.is_closed() {
-            self.listener.call_once(|| {
-                let Context { backend, namespace, .. } = &self.context;
-                let notices = backend.watch(namespace, &topic(self.client.id));
-                self.spawn("lock notification", deliver(Arc::downgrade(self), notices));
-            });
+        let before = std::mem::replace(&mut *self.listener.lock(), Listener::Wanted);
+        if before == Listener::Stopped && !self.is_closed() {
+            let Context { backend, namespace, timer, .. } = &self.context;
+            let notices = backend.watch(namespace, &topic(self.client.id));
+            let unwanted = until_unwanted(Arc::downgrade(self), timer.clone());
+            let notices = notices.take_until(unwanted).boxed();
+            self.spawn("lock notification", deliver(Arc::downgrade(self), notices));
         }
     }
 
@@ -281,6 +294,21 @@ async fn end_holds_on_failure(table: Weak<LockTable>, backend: Connection) {
     let Some(table) = table.upgrade() else { return };
     for slot in table.slots.lock().values() {
         slot.update(|state| state.on_failure(&error, table.context.timeout));
+    }
+}
+
+/// Resolves once the watch is to stop, since an open one costs a server some work for every write.
+async fn until_unwanted(table: Weak<LockTable>, timer: Timer) {
+    loop {
+        timer.next_poll().await;
+        let Some(table) = table.upgrade() else { return };
+        let is_wanted = table.slots.lock().values().any(|slot| slot.state.lock().wants_notices());
+        let mut listener = table.listener.lock();
+        if !is_wanted && *listener == Listener::Unasked {
+            *listener = Listener::Stopped;
+            return;
+        }
+        *listener = Listener::Unasked;
     }
 }
 

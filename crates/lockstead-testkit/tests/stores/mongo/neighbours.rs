@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bson::{Document, doc};
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, future::join_all, stream::FuturesUnordered};
 use lockstead::{
-    ErrorKind::{Conflict, Invalid},
+    ErrorKind::{Conflict, Duplicate, Invalid},
     json,
     schema::State,
 };
@@ -19,6 +19,8 @@ use super::{Cases, Site, proxy};
 pub const CASES: Cases = named_async![
     a_write_that_waits_for_another_programs_transaction_holds_up_nothing,
     a_new_index_that_waits_for_another_programs_transaction_holds_up_nothing,
+    a_blocked_or_refused_write_holds_up_nobody_in_its_batch,
+    reads_that_share_a_request_honour_a_collation_and_any_size,
     a_change_stream_shows_no_document_that_is_unchanged,
     an_unchanged_document_cannot_change_until_its_commit_has_ended,
     a_replacement_keeps_the_stored_spelling_of_its_key,
@@ -75,6 +77,43 @@ async fn a_write_that_waits_for_another_programs_transaction_holds_up_nothing(si
     };
     tokio::join!(patient, commit).0.unwrap();
     assert_eq!(body(&items, "x").await, Some(json!({ "by": "patient" })));
+}
+
+async fn a_blocked_or_refused_write_holds_up_nobody_in_its_batch(site: &Site) {
+    let service =
+        site.service("", "indexes = [{ name = 'u', fields = ['u'], unique = true }]").await;
+    let items = service.collection("c").unwrap();
+    items.insert("x", json!({ "u": "taken" })).await.unwrap();
+    let guard = service.lock("l").acquire().await.unwrap();
+    let mut theirs = site.database.client().start_session().await.unwrap();
+    theirs.start_transaction().await.unwrap();
+    let collection = site.database.collection::<Document>("c");
+    let edit = collection.update_one(doc! { "_id": "x" }, doc! { "$set": { "by": "them" } });
+    edit.session(&mut theirs).await.unwrap();
+
+    for (round, items) in [items.fenced(&guard), items.clone()].into_iter().enumerate() {
+        let mut writes: FuturesUnordered<_> = (0..20)
+            .map(async |n| match n {
+                9 => items.upsert("x", json!({ "u": "taken", "round": round })).await,
+                13 | 14 => items.upsert(format!("{round} {n}"), json!({ "u": round })).await,
+                _ => items.upsert(format!("{round} {n}"), json!({})).await,
+            })
+            .collect();
+        let others: Vec<_> = writes.by_ref().take(19).collect().await;
+        let refusals: Vec<_> = others.iter().filter_map(|one| one.as_ref().err()).collect();
+        assert!(matches!(refusals[..], [only] if only.kind() == Duplicate), "{refusals:?}");
+    }
+    assert_eq!(export(&items).await.len(), 1 + 2 * 18);
+}
+
+async fn reads_that_share_a_request_honour_a_collation_and_any_size(site: &Site) {
+    site.run(doc! { "create": "c", "collation": { "locale": "en", "strength": 2 } }).await;
+    let items = site.service("", "").await.collection("c").unwrap();
+    items.insert("abc", json!({})).await.unwrap();
+    items.insert("large", json!({ "text": "x".repeat(1 << 20) })).await.unwrap();
+    let keys = ["first", "abc", "ABC", "large", "absent"];
+    let found = join_all(keys.map(async |key| items.get(key).await.unwrap().is_some())).await;
+    assert_eq!(found, [false, true, true, true, false]);
 }
 
 async fn a_new_index_that_waits_for_another_programs_transaction_holds_up_nothing(site: &Site) {

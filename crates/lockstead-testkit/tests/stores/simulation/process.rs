@@ -15,7 +15,7 @@ use lockstead_testkit::{
 use rand::{RngExt, rngs::StdRng};
 use tokio::time::{Instant, sleep_until};
 
-use super::{LEASE, up_to};
+use super::{Tempo, up_to};
 
 pub struct Process {
     pub service: Service,
@@ -58,7 +58,7 @@ impl Clock for Machine {
             while self.now() < deadline {
                 sleep_until(
                     Instant::now()
-                        + (deadline - self.now()).min(LEASE * 100).div_f64(self.rate)
+                        + (deadline - self.now()).min(Duration::from_secs(600)).div_f64(self.rate)
                         + Duration::from_micros(1),
                 )
                 .await;
@@ -69,9 +69,9 @@ impl Clock for Machine {
 }
 
 impl Process {
-    pub fn start(model: &Arc<Model>, mut rng: StdRng, enforces_fences: bool) -> Self {
+    pub fn start(model: &Arc<Model>, mut rng: StdRng, tempo: Tempo, enforces_fences: bool) -> Self {
         let booted = Instant::now();
-        let uptime = up_to(&mut rng, LEASE * 1000);
+        let uptime = up_to(&mut rng, Duration::from_secs(6000));
         let rate = rng.random_range(0.97..1.03);
         let clock = Arc::new(Machine {
             booted,
@@ -86,15 +86,17 @@ impl Process {
             faults.ignore_fences();
         }
         faults.set(move |_| {
-            let mut leg = |chance| {
-                let most = if rng.random_bool(chance) { LEASE * 2 } else { LEASE / 100 };
-                up_to(&mut rng, most)
+            let mut leg = || {
+                let is_slow = rng.random_bool(tempo.mishaps / 5.0);
+                let time = up_to(&mut rng, if is_slow { tempo.lease * 2 } else { tempo.latency });
+                // Tokio's timers round up to a millisecond.
+                if time < Duration::from_micros(500) { Duration::ZERO } else { time }
             };
-            let travel = Fault::Travel(machine.frozen_for() + leg(0.015), leg(0.015));
-            Some(match rng.random_range(0..100) {
+            let travel = Fault::Travel(machine.frozen_for() + leg(), leg());
+            Some(match rng.random::<f64>() / tempo.mishaps {
                 _ if !machine.frozen_for().is_zero() => travel,
-                0..3 => Fault::LoseReply,
-                3..5 => Fault::Refuse,
+                ..0.35 => Fault::LoseReply,
+                ..0.6 => Fault::Refuse,
                 _ => travel,
             })
         });

@@ -33,7 +33,7 @@ pub(super) use self::ticket::{GrantSender, Granted, LockRequest};
 use self::{
     detached::DetachedOp,
     kept::Streak,
-    pace::Pace,
+    pace::{Pace, Place},
     ticket::{Phase, Ticket},
 };
 use super::{
@@ -84,7 +84,7 @@ impl CachedRecord {
     /// Whether another look would probably show the same: it was read by the step before `step`, or
     /// written a moment ago.
     fn is_recent(&self, step: u64, now: Duration) -> bool {
-        const MOMENT: Duration = Duration::from_micros(200);
+        const MOMENT: Duration = Duration::from_millis(1);
         if self.was_read {
             self.step + 1 == step
         } else {
@@ -122,6 +122,8 @@ pub(super) struct LockState {
     log_epoch: Option<u64>,
     streak: Streak,
     pace: Pace,
+    /// When a holder is to look once, ahead of its release.
+    holder_looks_at: Option<Duration>,
     is_outdated: bool,
     steps: u64,
     failing_since: Option<Duration>,
@@ -130,6 +132,7 @@ pub(super) struct LockState {
 
 impl LockState {
     pub(super) fn new(id: LeaseId, client: Arc<Client>) -> Self {
+        let pace = Pace::new(*client.last_step.lock());
         Self {
             id,
             client,
@@ -146,7 +149,8 @@ impl LockState {
             is_private: false,
             log_epoch: None,
             streak: Streak::default(),
-            pace: Pace::default(),
+            pace,
+            holder_looks_at: None,
             is_outdated: false,
             steps: 0,
             failing_since: None,
@@ -287,10 +291,10 @@ impl LockState {
             Phase::Waiting(_) => Some(self.pace.pause().unwrap_or(self.client.poll)),
             _ => ticket.keeping_since.map(|_| kept::LOOK_EVERY),
         };
-        Some(
-            self.view.as_ref()?.seen
-                + self.tickets.iter().filter_map(pause).min()?.min(self.client.poll),
-        )
+        let seen = self.view.as_ref()?.seen;
+        let looks =
+            self.tickets.iter().filter_map(pause).map(|one| seen + one.min(self.client.poll));
+        looks.chain(self.holder_looks_at).min()
     }
 
     /// The times ahead at which the passing of time alone calls for a step.
@@ -427,18 +431,24 @@ impl LockState {
         });
         self.in_doubt.take_if(|expected| Some(*expected) != view.version);
         self.is_private &= self.view.as_ref().is_some_and(|before| before.version == view.version);
-        if self.client.has_round_trips {
-            self.pace.observe(self.rivals_ahead(&view.record), view.seen);
+        self.holder_looks_at = None;
+        if self.client.has_round_trips
+            && self.pace.observe(self.first_place(&view.record), view.seen)
+        {
+            *self.client.last_step.lock() = self.pace.step;
+            self.holder_looks_at = self.pace.holders_pause().map(|pause| view.seen + pause);
         }
         self.view = Some(view);
     }
 
-    /// How many entries are ahead of this process's first, if that waits or has just been granted.
-    fn rivals_ahead(&self, record: &LockRecord) -> Option<u32> {
+    /// The place of this process's first entry, if that waits or has just been granted.
+    fn first_place(&self, record: &LockRecord) -> Option<Place> {
         let mut entries = (0..).zip(&record.entries);
-        let (place, first) = entries.find(|(_, entry)| entry.client == self.client.id)?;
-        let waits = self.tickets.iter().any(|own| own.id == first.ticket && own.is_waiting());
-        waits.then_some(if first.token.is_some() { 0 } else { place })
+        let (ahead, first) = entries.find(|(_, entry)| entry.client == self.client.id)?;
+        self.tickets.iter().find(|own| own.id == first.ticket && own.is_waiting())?;
+        let since = Duration::from_millis(record.entries.first()?.since);
+        let ahead = if first.token.is_some() { 0 } else { ahead };
+        Some(Place { ahead, held_for: self.client.clock.wall().saturating_sub(since) })
     }
 
     fn adopt_notice(&mut self, now: Duration) {

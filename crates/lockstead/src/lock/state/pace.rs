@@ -1,7 +1,7 @@
-//! When a waiter reads for its turn. Pure.
+//! When to read the record of a lock that passes quickly from process to process. Pure.
 //!
-//! A server notifies of a hand-over only once that has reached the disk. Where a lock has been passing
-//! quickly, a waiter does better to sleep until it is about next, and then to read for a while.
+//! A server notifies of a hand-over only once that has reached the disk. A waiter does better to
+//! sleep until it is about to be next, and then to read for a while.
 
 use std::time::Duration;
 
@@ -11,47 +11,86 @@ const BRISK: Duration = Duration::from_millis(15);
 /// How often a waiter reads without seeing the queue move.
 const MAX_LOOKS: u32 = 32;
 
-#[derive(Default)]
+/// No timer is more exact.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+
 pub(super) struct Pace {
     /// The usual time from one holder to the next.
-    step: Option<Duration>,
+    pub step: Option<Duration>,
     wait: Option<Wait>,
 }
 
-/// The present wait of this process's first waiter.
+/// Where this process's first waiter stands.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    /// How many entries are ahead of it. There are none once it has been granted.
+    pub ahead: u32,
+    /// How long the holder has held, by wall clocks.
+    pub held_for: Duration,
+}
+
 struct Wait {
     began: Duration,
     ahead_at_first: u32,
-    ahead: u32,
+    place: Place,
     looks: u32,
 }
 
 impl Pace {
-    /// Takes in how many entries are ahead of the first waiter. With `None`, nobody waits.
-    pub(super) fn observe(&mut self, ahead: Option<u32>, now: Duration) {
-        match (&mut self.wait, ahead) {
-            (Some(wait), Some(0)) => {
-                let step = (now - wait.began) / wait.ahead_at_first;
-                // One slow round counts for little, so that a hiccup does not end the reading.
-                self.step = Some(self.step.map_or(step, |usual| (usual + step.min(4 * BRISK)) / 2));
-                self.wait = None;
-            }
-            (Some(wait), Some(ahead)) if ahead <= wait.ahead => {
-                wait.looks = if ahead < wait.ahead { 0 } else { wait.looks + 1 };
-                wait.ahead = ahead;
-            }
-            (_, ahead) => {
-                let begin = |ahead| Wait { began: now, ahead_at_first: ahead, ahead, looks: 0 };
-                self.wait = ahead.filter(|ahead| *ahead > 0).map(begin);
-            }
-        }
+    /// `step` is a guess, from other locks.
+    pub(super) fn new(step: Option<Duration>) -> Self {
+        Self { step, wait: None }
     }
 
-    /// How long after its last look the waiter should look again, if reading is worth it.
+    /// Takes in the first waiter's place, if anybody waits. Says whether that has ended a wait.
+    pub(super) fn observe(&mut self, place: Option<Place>, now: Duration) -> bool {
+        match (&mut self.wait, place) {
+            (Some(wait), Some(Place { ahead: 0, .. })) => {
+                let step = (now - wait.began) / wait.ahead_at_first;
+                // One slow round counts for little, so that a hiccup does not end the reading.
+                self.step = Some(self.step.map_or(step, |usual| (usual + step) / 2).min(2 * BRISK));
+                self.wait = None;
+                return true;
+            }
+            (Some(wait), Some(place)) if place.ahead <= wait.place.ahead => {
+                wait.looks = if place.ahead < wait.place.ahead { 0 } else { wait.looks + 1 };
+                wait.place = place;
+            }
+            (_, place) => {
+                let begin = |place: Place| Wait {
+                    began: now,
+                    ahead_at_first: place.ahead,
+                    place,
+                    looks: 0,
+                };
+                self.wait = place.filter(|place| place.ahead > 0).map(begin);
+            }
+        }
+        false
+    }
+
+    fn brisk_step(&self) -> Option<Duration> {
+        self.step.filter(|step| !step.is_zero() && *step < BRISK)
+    }
+
+    /// How long after its last look the waiter should look again, if reading is worth it. It aims
+    /// early, since a late look would lengthen the step that it goes by.
     pub(super) fn pause(&self) -> Option<Duration> {
-        let step = self.step.filter(|step| !step.is_zero() && *step < BRISK)?;
-        let wait = self.wait.as_ref().filter(|wait| wait.looks < MAX_LOOKS)?;
-        Some(step * (wait.ahead - 1) * 3 / 4)
+        let step = self.brisk_step()?;
+        let Wait { place, looks, .. } = self.wait.as_ref().filter(|wait| wait.looks < MAX_LOOKS)?;
+        let held_for = if *looks == 0 { place.held_for.min(step) } else { step };
+        let expected = (step * place.ahead * 7 / 8).saturating_sub(held_for);
+        // Where a step is long, reading without a pause would only take the server from the holder.
+        Some(match place.ahead {
+            1 if step < 3 * SHORTEST_SLEEP => expected.saturating_sub(SHORTEST_SLEEP),
+            _ => expected.saturating_sub(SHORTEST_SLEEP).max(SHORTEST_SLEEP / 10),
+        })
+    }
+
+    /// How long after its grant a holder should look once. The last holder has usually joined the
+    /// queue again by then, and the release would otherwise meet a conflict.
+    pub(super) fn holders_pause(&self) -> Option<Duration> {
+        self.brisk_step().filter(|step| *step > 2 * SHORTEST_SLEEP).map(|step| step / 4)
     }
 }
 
@@ -61,12 +100,16 @@ mod tests {
 
     const MS: Duration = Duration::from_millis(1);
 
+    fn behind(ahead: u32) -> Option<Place> {
+        Some(Place { ahead, held_for: Duration::ZERO })
+    }
+
     fn after_a_wait_behind_four(length: Duration) -> Pace {
-        let mut pace = Pace::default();
-        pace.observe(Some(4), Duration::ZERO);
+        let mut pace = Pace::new(None);
+        pace.observe(behind(4), Duration::ZERO);
         assert_eq!(pace.pause(), None);
-        pace.observe(Some(0), length);
-        pace.observe(Some(5), length);
+        assert!(pace.observe(behind(0), length));
+        pace.observe(behind(4), length);
         pace
     }
 
@@ -75,11 +118,13 @@ mod tests {
         assert_eq!(after_a_wait_behind_four(400 * MS).pause(), None);
         let mut pace = after_a_wait_behind_four(8 * MS);
         assert_eq!(pace.pause(), Some(6 * MS));
-        for _ in 0..MAX_LOOKS {
-            pace.observe(Some(1), 9 * MS);
+        pace.observe(behind(1), 28 * MS);
+        assert_eq!(pace.pause(), Some(MS * 3 / 4));
+        for _ in 1..MAX_LOOKS {
+            pace.observe(behind(1), 30 * MS);
             assert_eq!(pace.pause(), Some(Duration::ZERO));
         }
-        pace.observe(Some(1), 9 * MS);
+        pace.observe(behind(1), 30 * MS);
         assert_eq!(pace.pause(), None);
     }
 }

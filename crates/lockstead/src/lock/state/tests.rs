@@ -59,6 +59,7 @@ impl World {
             poll: Duration::from_secs(1),
             deposed: Arc::default(),
             has_round_trips: true,
+            last_step: Default::default(),
             floor: Default::default(),
             shared_fence: Arc::default(),
         };
