@@ -77,7 +77,7 @@ async fn a_newer_lock_record_is_left_alone(path: &Path) {
     drop(store.service("s").unwrap().lock("l").acquire().await.unwrap());
     store.shutdown().await.unwrap();
     let upgrade =
-        "UPDATE records SET value = json_set(value, '$.format', 2) WHERE key LIKE 'lock/%'";
+        "UPDATE records SET value = json_set(value, '$.format', 3) WHERE key LIKE 'lock/%'";
     Connection::open(path).unwrap().execute_batch(upgrade).unwrap();
 
     let service = open(path).await.unwrap().service("s").unwrap();

@@ -75,7 +75,10 @@ async fn a_write_that_no_majority_confirms_is_reported_as_unknown(site: &Site) {
     items.insert("warm", json!({})).await.unwrap();
     service.lock("l").acquire().await.unwrap().release().await.unwrap();
     let unconfirmed = doc! { "writeConcernError": { "code": 64, "errmsg": "timed out" } };
-    site.fail(1, &["insert"], unconfirmed.clone()).await;
+    // The sweep that the lock has started inserts too.
+    let mut of_items = unconfirmed.clone();
+    of_items.insert("namespace", format!("{}.c", site.database.name()));
+    site.fail(1, &["insert"], of_items).await;
     assert_fails(items.insert("k", json!({})).await, OutcomeUnknown, "may or may not");
 
     site.fail(1, &["update"], unconfirmed.clone()).await;

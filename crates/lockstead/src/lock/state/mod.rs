@@ -44,7 +44,7 @@ use super::{
 use crate::lease::{Aftermath, Heartbeats, LeaseId};
 
 /// How long an idle lock's record stays cached, with what is known of its use.
-const LINGER: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_millis(100);
 
 /// How long a try-lock puts up with a failing store.
 pub(super) const TRY_TIMEOUT: Duration = Duration::from_secs(5);
