@@ -102,7 +102,7 @@ impl LockTable {
             record
                 .entries
                 .first()
-                .filter(|entry| entry.kept_through.is_some())
+                .filter(|entry| entry.may_outlast_release())
                 .map(|entry| entry.ticket)
         };
         let first = kept(&record);

@@ -116,6 +116,9 @@ pub(super) struct LockEntry {
     /// The last of the tokens that a holder's process may grant by itself, while it keeps the lock.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept_through: Option<u64>,
+    /// Whether its holder's release may return before the write that removes it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub releases_early: bool,
     /// Whether it is detached, and nothing shows yet that its token was above the floor.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unchecked: bool,
@@ -149,6 +152,11 @@ impl LockEntry {
     pub(super) fn has_token(&self, token: u64) -> bool {
         self.token_or_reserved()
             .is_some_and(|first| (first..=self.kept_through.unwrap_or(first)).contains(&token))
+    }
+
+    /// Whether it may stay for a moment after its holder's release has returned.
+    pub(super) fn may_outlast_release(&self) -> bool {
+        self.kept_through.is_some() || self.releases_early
     }
 
     /// Whether the grant with this token stands.

@@ -3,6 +3,9 @@
 //! The entry reserves a run of tokens, and the next callers get those without a write. Others must
 //! not see the difference. So the keeper looks for rivals every few milliseconds, and gives an entry
 //! up after a short life. Whoever finds a kept entry waits for that before it calls the lock held.
+//!
+//! Where others are waiting, such a process keeps nothing. But its release returns *early*, before
+//! its write, so that one write both hands over and joins the queue again. Its entry says so too.
 
 use std::time::Duration;
 
@@ -25,8 +28,8 @@ const KEEP: Duration = Duration::from_millis(3);
 /// How often a keeper looks for rivals. It grants nothing on a look that is twice as old.
 pub(super) const LOOK_EVERY: Duration = Duration::from_millis(5);
 
-/// How long one entry is kept in all.
-const LIFE: Duration = Duration::from_millis(50);
+/// How long one entry is kept in all, or may be released early.
+pub(super) const LIFE: Duration = Duration::from_millis(50);
 
 /// How many tokens one entry reserves.
 const TOKENS: u64 = 1000;
@@ -43,6 +46,10 @@ pub(super) struct Streak {
 }
 
 impl Streak {
+    pub(super) fn is_long(&self) -> bool {
+        self.length >= STREAK
+    }
+
     pub(super) fn end(&mut self) {
         self.length = 0;
     }
@@ -66,7 +73,12 @@ impl Ticket {
         })
     }
 
+    pub(super) fn releases_early(&self, now: Duration) -> bool {
+        self.releases_early_until.is_some_and(|until| now < until)
+    }
+
     fn stop_keeping(&mut self, now: Duration) {
+        self.releases_early_until = None;
         self.keeping_since = None;
         if matches!(self.phase, Phase::Kept { .. }) {
             self.leave(now, None);
@@ -75,15 +87,27 @@ impl Ticket {
 }
 
 impl LockState {
-    /// Counts a request towards the streak, and says whether its grant is to be kept.
-    pub(super) fn should_keep(&mut self, request: &LockRequest, now: Duration) -> bool {
+    /// Counts a request towards the streak.
+    pub(super) fn extend_streak(&mut self, request: &LockRequest, now: Duration) {
         // On a clock that stands still, a kept grant would never be given back.
         let is_quick = self.streak.last_grant.is_some_and(|last| last < now && now < last + QUICK)
             && self.idle_since.is_none_or(|since| now < since + KEEP);
         let is_alone = !self.tickets.iter().any(|own| own.is_waiting() || own.is_holding());
         let counts = is_quick && is_alone && request.may_be_kept() && self.id.is_relayed();
         self.streak.length = if counts { self.streak.length.saturating_add(1) } else { 0 };
-        self.streak.length >= STREAK
+    }
+
+    /// Decides whether a new ticket's grant is to be kept, or released early.
+    pub(super) fn plan_release(&self, ticket: &mut Ticket) {
+        if !self.streak.is_long() {
+            return;
+        }
+        if self.heartbeats.is_empty() {
+            ticket.keeping_since = Some(ticket.asked);
+        } else {
+            // Others count their patience from when they first saw the entry.
+            ticket.releases_early_until = Some(ticket.asked + KEPT_PATIENCE / 2);
+        }
     }
 
     /// Gives a caller the next token of the kept grant, and returns its id. Otherwise it gets its
@@ -118,13 +142,10 @@ impl LockState {
     pub(super) fn review_keeping(&mut self, now: Duration) {
         let has_rivals = !self.heartbeats.is_empty();
         let has_company = self.tickets.iter().filter(|own| !own.is_leaving()).count() > 1;
-        if has_rivals {
-            self.streak.end();
-        }
         // The oldest goes first, so that a caller who came too late for it can keep in its turn.
         for ticket in self.tickets.iter_mut().filter(|own| own.was_sent && !own.is_leaving()) {
             let is_over = ticket.keeps_until().is_some_and(|until| until <= now);
-            if is_over || has_rivals || has_company {
+            if ticket.keeping_since.is_some() && (is_over || has_rivals || has_company) {
                 ticket.stop_keeping(now);
             }
         }
@@ -143,6 +164,9 @@ impl LockState {
         let Some(ticket) = self.tickets.iter_mut().find(|own| own.id == entry.ticket) else {
             return;
         };
+        if ticket.is_holding() && !ticket.releases_early(draft.now) {
+            entry.releases_early = false;
+        }
         if ticket.keeping_since.is_none() {
             if ticket.aftermath == Aftermath::None && entry.kept_through.take().is_some() {
                 entry.token = ticket.token().or(entry.token);
@@ -155,7 +179,7 @@ impl LockState {
 
     /// Whether another process's entry may stand for a lock that has been released.
     pub(super) fn may_be_released(&self, entry: &LockEntry, now: Duration) -> bool {
-        entry.kept_through.is_some()
+        entry.may_outlast_release()
             && self
                 .heartbeats
                 .first_seen(entry.ticket)

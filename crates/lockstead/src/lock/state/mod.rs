@@ -166,13 +166,13 @@ impl LockState {
             return Err(self.queue_full());
         }
         let now = self.client.clock.now();
-        let keeps = self.should_keep(&request, now);
+        self.extend_streak(&request, now);
         let reply = match self.regrant(&request, reply, now) {
             Ok(caller) => return Ok(caller),
             Err(reply) => reply,
         };
         let mut ticket = Ticket::new(request, reply, now, self.steps);
-        ticket.keeping_since = keeps.then_some(now);
+        self.plan_release(&mut ticket);
         let caller = ticket.caller;
         self.tickets.push(ticket);
         self.idle_since = None;
@@ -301,7 +301,13 @@ impl LockState {
     fn next_alarm(&self, now: Duration) -> impl Iterator<Item = Duration> {
         let own = self.tickets.iter().flat_map(|ticket| {
             let wants_notices_at = Some(ticket.asked + self.client.poll);
-            [ticket.renew_at(), ticket.give_up_at(), ticket.keeps_until(), wants_notices_at]
+            [
+                ticket.renew_at(),
+                ticket.give_up_at(),
+                ticket.keeps_until(),
+                ticket.releases_early_until,
+                wants_notices_at,
+            ]
         });
         let entries = self.view.iter().flat_map(|view| &view.record.entries);
         own.flatten()
@@ -436,7 +442,8 @@ impl LockState {
             && self.pace.observe(self.first_place(&view.record), view.seen)
         {
             *self.client.last_step.lock() = self.pace.step;
-            self.holder_looks_at = self.pace.holders_pause().map(|pause| view.seen + pause);
+            let pause = self.pace.holders_pause().filter(|_| !self.streak.is_long());
+            self.holder_looks_at = pause.map(|pause| view.seen + pause);
         }
         self.view = Some(view);
     }

@@ -306,6 +306,7 @@ impl LockState {
             token: None,
             reserved: None,
             kept_through: None,
+            releases_early: ticket.releases_early(draft.now),
             unchecked: ticket.request.id.is_some(),
             shared: ticket.shared_fence,
             fence: None,

@@ -331,6 +331,28 @@ fn a_keeper_that_goes_on_taking_the_lock_makes_way_for_a_rival() {
 }
 
 #[test]
+fn processes_that_keep_coming_back_hand_over_and_queue_again_with_one_write() {
+    let world = World::default();
+    let mut processes = [1, 2].map(|id| world.process(id));
+    let mut callers = processes.each_mut().map(|process| (process.wait(), process.run()).0);
+    for turn in 0..12 {
+        let (process, caller) = (&mut processes[turn % 2], &mut callers[turn % 2]);
+        process.state.on_notice(None);
+        process.run();
+        caller.grant().unwrap();
+        world.pass(MOMENT);
+        let (done, mut release) = oneshot::channel();
+        process.state.leave(caller.ticket, Some(done));
+        let is_early = release.try_recv() == Err(oneshot::error::TryRecvError::Closed);
+        assert_eq!(is_early, turn >= 6);
+        assert_eq!(world.lock().entries[0].may_outlast_release(), is_early);
+        *caller = process.wait();
+        let steps: Vec<_> = std::iter::from_fn(|| process.step()).take(3).collect();
+        assert!(turn < 8 || steps[0] == "durable write", "{steps:?}");
+    }
+}
+
+#[test]
 fn a_try_waits_for_a_kept_lock_and_is_refused_only_if_that_is_held() {
     for is_held in [false, true] {
         let world = World::default();

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use lockstead_core::{Error, Result, time::Deadline};
 use tokio::sync::oneshot;
 
+use super::kept::LIFE;
 use crate::{
     context::random_id,
     lease::{
@@ -152,6 +153,8 @@ pub(super) struct Ticket {
     pub refuses_through: u64,
     /// Since when its entry has been one that is kept.
     pub keeping_since: Option<Duration>,
+    /// Until when its release need not wait for its write.
+    pub releases_early_until: Option<Duration>,
     /// The kept entry that it found in its way, if it only tries.
     pub awaited: Option<u64>,
     /// Whether a record has been seen with an entry for it.
@@ -184,6 +187,7 @@ impl Ticket {
             floor: Reading::default(),
             refuses_through: 0,
             keeping_since: None,
+            releases_early_until: None,
             awaited: None,
             was_queued: false,
             is_borrowed: false,
@@ -304,6 +308,7 @@ impl Ticket {
         let holding =
             Phase::Holding { fence: fence.clone(), deadline: Arc::clone(&deadline), hold_ends };
         self.beat = Some(beat);
+        self.releases_early_until = self.releases_early_until.map(|until| until.min(now + LIFE));
         // A caller that has gone withdraws its ticket by itself.
         let Phase::Waiting(reply) = std::mem::replace(&mut self.phase, holding) else {
             return false;
@@ -312,7 +317,7 @@ impl Ticket {
     }
 
     /// Ends its caller's use of it: it is kept, or else leaves.
-    pub(super) fn release(&mut self, now: Duration, done: Option<oneshot::Sender<Error>>) {
+    pub(super) fn release(&mut self, now: Duration, mut done: Option<oneshot::Sender<Error>>) {
         match &self.phase {
             Phase::Kept { .. } => return,
             Phase::Holding { fence, deadline, .. } => {
@@ -324,6 +329,7 @@ impl Ticket {
                     self.phase = Phase::Kept { token: fence.token(), since: now };
                     return;
                 }
+                done.take_if(|_| self.aftermath == Aftermath::None && self.releases_early(now));
             }
             Phase::Waiting(_) | Phase::Leaving { .. } => {}
         }

@@ -8,7 +8,7 @@ use super::{CachedRecord, LockState, LockStep, Ticket, revise::Draft};
 use crate::{
     context::{micros, millis},
     lease::LeaseId,
-    lock::record::{LockRecord, free_below, topic},
+    lock::record::{LockEntry, LockRecord, free_below, topic},
 };
 
 impl LockState {
@@ -27,7 +27,9 @@ impl LockState {
         let is_durable = (draft.needs_durability || announces) && !is_provisional;
 
         // A durable write learns of a conflict only after the disk, so among rivals it looks first.
-        let has_rivals = view.record.entries.iter().any(|entry| entry.client != self.client.id);
+        // Rivals that release early write only in their turn.
+        let is_rival = |entry: &LockEntry| entry.client != self.client.id && !entry.releases_early;
+        let has_rivals = view.record.entries.iter().any(is_rival);
         if is_durable && has_rivals && !view.is_recent(self.steps, draft.now) {
             return LockStep::Peek;
         }
