@@ -19,6 +19,11 @@ pub trait Clock: Send + Sync + 'static {
 
     /// Resolves once [`now`](Self::now) has reached `deadline`.
     fn sleep_until(&self, deadline: Duration) -> BoxFuture<'_, ()>;
+
+    /// Whether its time passes by itself, and so also while a task keeps its thread busy.
+    fn is_real_time(&self) -> bool {
+        false
+    }
 }
 
 /// The machine's clocks, which read the same in all its processes.
@@ -34,6 +39,10 @@ impl Clock for SystemClock {
         let clock = ClockId::CLOCK_MONOTONIC;
         // Were the call to fail, every lease would count as over.
         clock.now().map_or(Duration::MAX / 2, Duration::from)
+    }
+
+    fn is_real_time(&self) -> bool {
+        true
     }
 
     fn wall(&self) -> Duration {

@@ -22,7 +22,9 @@ use crate::{
 };
 
 const MIN_BACKOFF: Duration = Duration::from_millis(1);
-const MAX_BACKOFF: Duration = Duration::from_millis(50);
+
+/// Each attempt takes its fence's turn, so many blocked commits must not come back often.
+const MAX_BACKOFF: Duration = Duration::from_millis(500);
 
 /// How one transaction ended.
 enum CommitAttempt {

@@ -113,6 +113,11 @@ impl Tasks {
         Ok(AbortOnDropHandle::new(runtime.spawn(task)))
     }
 
+    /// Whether tasks can go on while one of them keeps its thread busy.
+    pub(crate) fn has_several_threads(&self) -> bool {
+        self.0.runtime.as_ref().is_ok_and(|runtime| runtime.metrics().num_workers() > 1)
+    }
+
     /// Fails once a task has died.
     pub(crate) fn check(&self) -> Result<()> {
         self.0.failure.get().cloned().map_or(Ok(()), Err)

@@ -191,7 +191,7 @@ impl FenceRecords {
             _ => self.delete_if_stray(record).await,
         };
         let fences = self.context.records().between(FENCE_KEYS, PAGE);
-        fences.try_for_each_concurrent(DELETIONS_AT_ONCE, |record| sweep(record)).await
+        fences.try_for_each_concurrent(DELETIONS_AT_ONCE, &sweep).await
     }
 
     async fn delete_if_stray(&self, record: Record) -> Result<()> {

@@ -11,6 +11,7 @@ use super::{
     record::LockRecord,
     state::LockStep,
     table::{LockSlot, LockTable},
+    waker,
 };
 use crate::context::{Backoff, Freshness};
 
@@ -35,6 +36,9 @@ pub(super) async fn drive(table: Arc<LockTable>, slot: Arc<LockSlot>) {
         let log_epoch =
             table.context.backend.if_connected().and_then(|backend| backend.log_epoch());
         let step = slot.state.lock().next_step(log_epoch);
+        if table.client.clock.is_real_time() && slot.state.lock().may_outlast_release() {
+            waker::start(&slot);
+        }
         let result = match step {
             // Detached holds are others' to watch from now on.
             _ if table.is_closed() && slot.state.lock().is_idle() => return,

@@ -20,11 +20,13 @@ mod floor;
 mod floor_record;
 mod guard;
 mod inspect;
+mod listener;
 mod owner;
 mod record;
 mod state;
 mod sweep;
 mod table;
+mod waker;
 
 use std::{fmt, sync::Arc, time::Duration};
 

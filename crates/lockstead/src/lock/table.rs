@@ -9,8 +9,8 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, future::join_all, stream::BoxStream};
-use lockstead_core::{Error, Namespace, Result, seam::Notice, time::Clock};
+use futures_util::future::join_all;
+use lockstead_core::{Error, Namespace, Result, time::Clock};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -18,12 +18,12 @@ use tokio_util::sync::CancellationToken;
 use super::{
     driver::drive,
     floor::KnownFloor,
-    record::topic,
+    listener::Listener,
     state::{Granted, LockRequest, LockState},
     sweep,
 };
 use crate::{
-    context::{BatchedRecords, Connection, Context, HOST, Timer, random_id},
+    context::{BatchedRecords, Connection, Context, HOST, random_id},
     lease::{CurrentFence, DecodeGrants, FenceRecords, LeaseId},
 };
 
@@ -44,6 +44,9 @@ pub(super) struct Client {
     pub poll: Duration,
     pub deposed: Arc<AtomicU64>,
     pub has_round_trips: bool,
+    /// Whether a release may return before its write. On one thread, a caller who went on to compute
+    /// would hold that write up.
+    pub may_keep: bool,
     /// How quickly the lock passed on that was last waited for.
     pub last_step: Mutex<Option<Duration>>,
     pub floor: Mutex<KnownFloor>,
@@ -55,12 +58,19 @@ pub(super) struct LockSlot {
     pub key: String,
     pub state: Mutex<LockState>,
     pub changed: Notify,
+    /// Whether a [thread](super::waker) wakes its driver after a release.
+    pub has_waker: AtomicBool,
 }
 
 impl LockSlot {
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut LockState) -> T) -> T {
-        let result = change(&mut self.state.lock());
-        self.changed.notify_one();
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let is_left_to_waker = self.has_waker.load(Ordering::Relaxed) && !state.is_awaited();
+        drop(state);
+        if !is_left_to_waker {
+            self.changed.notify_one();
+        }
         result
     }
 
@@ -83,10 +93,8 @@ impl TicketHandle {
     }
 
     pub(super) fn abandon(&self) {
-        let mut state = self.slot.state.lock();
-        if state.is_in_use_by(self.caller) {
-            state.leave(self.caller, None);
-            self.slot.changed.notify_one();
+        if self.slot.state.lock().is_in_use_by(self.caller) {
+            self.slot.update(|state| state.leave(self.caller, None));
         }
     }
 
@@ -102,15 +110,6 @@ impl Drop for TicketHandle {
     }
 }
 
-/// The state of the one watch that serves all of a table's locks.
-#[derive(Clone, Copy, PartialEq)]
-enum Listener {
-    Stopped,
-    Wanted,
-    /// Nobody has asked for it since the last look at whether it is needed.
-    Unasked,
-}
-
 pub(crate) struct LockTable {
     pub(super) context: Context,
     pub(super) records: BatchedRecords,
@@ -121,8 +120,8 @@ pub(crate) struct LockTable {
     /// Held while the floor is being read.
     pub(super) reading_floor: tokio::sync::Mutex<()>,
     pub(super) is_prefetching_floor: AtomicBool,
-    slots: Mutex<HashMap<String, Arc<LockSlot>>>,
-    listener: Mutex<Listener>,
+    pub(super) slots: Mutex<HashMap<String, Arc<LockSlot>>>,
+    pub(super) listener: Mutex<Listener>,
     sweeper: Once,
     /// Cancelled once no lock can be held here. A guard may outlive its service, and so its context.
     ended: CancellationToken,
@@ -142,6 +141,7 @@ impl LockTable {
             poll: context.timer.poll,
             deposed: Arc::clone(&settings.deposed),
             has_round_trips: context.backend.known_capabilities().has_round_trips,
+            may_keep: context.tasks().has_several_threads() || !context.timer.clock.is_real_time(),
             last_step: Mutex::default(),
             floor: KnownFloor::new(context.timer.wall()).into(),
             shared_fence: Arc::clone(&fences.current),
@@ -190,7 +190,12 @@ impl LockTable {
         }
         Ok(change(slots.entry(id.key()).or_insert_with_key(|key| {
             let state = Mutex::new(LockState::new(id.clone(), Arc::clone(&self.client)));
-            let slot = Arc::new(LockSlot { key: key.clone(), state, changed: Notify::new() });
+            let slot = Arc::new(LockSlot {
+                key: key.clone(),
+                state,
+                changed: Notify::new(),
+                has_waker: false.into(),
+            });
             self.context.tasks().spawn("lock", drive(Arc::clone(self), Arc::clone(&slot)));
             slot
         })))
@@ -217,18 +222,6 @@ impl LockTable {
     pub(super) fn retire(&self, slot: &LockSlot) -> bool {
         let mut slots = self.slots.lock();
         slot.state.lock().is_idle() && slots.remove(&slot.key).is_some()
-    }
-
-    /// Starts the watch, if it is not running.
-    pub(super) fn listen(self: &Arc<Self>) {
-        let before = std::mem::replace(&mut *self.listener.lock(), Listener::Wanted);
-        if before == Listener::Stopped && !self.is_closed() {
-            let Context { backend, namespace, timer, .. } = &self.context;
-            let notices = backend.watch(namespace, &topic(self.client.id));
-            let unwanted = until_unwanted(Arc::downgrade(self), timer.clone());
-            let notices = notices.take_until(unwanted).boxed();
-            self.spawn("lock notification", deliver(Arc::downgrade(self), notices));
-        }
     }
 
     async fn await_withdrawal(
@@ -294,37 +287,5 @@ async fn end_holds_on_failure(table: Weak<LockTable>, backend: Connection) {
     let Some(table) = table.upgrade() else { return };
     for slot in table.slots.lock().values() {
         slot.update(|state| state.on_failure(&error, table.context.timeout));
-    }
-}
-
-/// Resolves once the watch is to stop, since an open one costs a server some work for every write.
-async fn until_unwanted(table: Weak<LockTable>, timer: Timer) {
-    loop {
-        timer.next_poll().await;
-        let Some(table) = table.upgrade() else { return };
-        let is_wanted = table.slots.lock().values().any(|slot| slot.state.lock().wants_notices());
-        let mut listener = table.listener.lock();
-        if !is_wanted && *listener == Listener::Unasked {
-            *listener = Listener::Stopped;
-            return;
-        }
-        *listener = Listener::Unasked;
-    }
-}
-
-async fn deliver(table: Weak<LockTable>, mut notices: BoxStream<'static, Notice>) {
-    while let Some(notice) = notices.next().await {
-        let Some(table) = table.upgrade() else { return };
-        let slots = table.slots.lock();
-        match &notice {
-            Notice::Written(record) => {
-                slots
-                    .get(&record.key)
-                    .inspect(|slot| slot.update(|state| state.on_notice(Some(record))));
-            }
-            Notice::Missed => {
-                slots.values().for_each(|slot| slot.update(|state| state.on_notice(None)))
-            }
-        }
     }
 }

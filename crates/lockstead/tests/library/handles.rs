@@ -11,7 +11,7 @@ use lockstead::{
     schema::{CollectionSpec, Readiness},
     workflow::{Graph, Task},
 };
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 
 #[test]
 fn a_service_that_is_made_outside_the_runtime_keeps_its_environment_in_use() {
@@ -163,4 +163,25 @@ async fn a_setting_that_would_have_no_effect_is_an_error() {
     let lock = Store::open("memory:").await.unwrap().service("s").unwrap().lock("l");
     let detached = lock.owner(&Owner::new()).acquire_detached("r", second).await;
     assert_eq!(detached.unwrap_err().kind(), ErrorKind::Invalid);
+}
+
+#[test]
+fn a_lock_is_free_although_the_task_that_released_it_keeps_its_thread_busy() {
+    for mut builder in [Builder::new_current_thread(), Builder::new_multi_thread()] {
+        let folder = tempfile::tempdir().unwrap();
+        let url = format!("file:{}", folder.path().join("store.db").display());
+        let runtime = builder.worker_threads(2).enable_all().build().unwrap();
+        let store = runtime.block_on(Store::open(&url)).unwrap();
+        let lock = store.service("s").unwrap().lock("l");
+        let busy = runtime.spawn(async move {
+            for _ in 0..50 {
+                lock.acquire().await.unwrap().release().await.unwrap();
+            }
+            let rival = async move {
+                Store::open(&url).await?.service("s")?.lock("l").try_acquire().await.map(drop)
+            };
+            std::thread::spawn(|| Runtime::new().unwrap().block_on(rival)).join().unwrap()
+        });
+        assert_eq!(runtime.block_on(busy).unwrap(), Ok(()));
+    }
 }

@@ -99,7 +99,7 @@ impl LockState {
 
     /// Decides whether a new ticket's grant is to be kept, or released early.
     pub(super) fn plan_release(&self, ticket: &mut Ticket) {
-        if !self.streak.is_long() {
+        if !self.streak.is_long() || !self.client.may_keep {
             return;
         }
         if self.heartbeats.is_empty() {
@@ -149,6 +149,26 @@ impl LockState {
                 ticket.stop_keeping(now);
             }
         }
+    }
+
+    /// Whether a release has returned, or may return, before its write.
+    pub(in crate::lock) fn may_outlast_release(&self) -> bool {
+        let now = self.client.clock.now();
+        self.tickets.iter().any(|own| own.keeping_since.is_some() || own.releases_early(now))
+    }
+
+    pub(in crate::lock) fn has_release_to_write(&self) -> bool {
+        self.tickets.iter().any(|own| !own.is_waiting() && !own.is_holding())
+    }
+
+    /// Whether any caller is waiting for the driver.
+    pub(in crate::lock) fn is_awaited(&self) -> bool {
+        let is_awaited = |own: &Ticket| match &own.phase {
+            Phase::Waiting(_) => true,
+            Phase::Leaving { done, .. } => !done.is_empty(),
+            Phase::Holding { .. } | Phase::Kept { .. } => false,
+        };
+        !self.detached_ops.is_empty() || self.tickets.iter().any(is_awaited)
     }
 
     /// Gives back a kept grant, and keeps none of the present ones.

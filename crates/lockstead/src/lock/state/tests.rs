@@ -3,11 +3,18 @@
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use futures_util::future::BoxFuture;
-use lockstead_core::{ErrorKind, time::Clock};
+use lockstead_core::{
+    ErrorKind,
+    seam::{Record, WriteOutcome},
+    time::Clock,
+};
 
 use super::*;
 use crate::{
@@ -59,6 +66,7 @@ impl World {
             poll: Duration::from_secs(1),
             deposed: Arc::default(),
             has_round_trips: true,
+            may_keep: true,
             last_step: Default::default(),
             floor: Default::default(),
             shared_fence: Arc::default(),
