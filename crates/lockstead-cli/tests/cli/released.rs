@@ -22,6 +22,8 @@ fn the_released_command_is_told_to_upgrade_and_never_shares_a_lock(shell: &Shell
 }
 
 fn a_released_holder_is_waited_for_and_its_fence_is_then_refused(shell: &Shell) {
+    // The released command cannot create storage on a server where this version has.
+    shell.run("lockstead put s/c k '{}'");
     let holder = shell.spawn(&format!("${VARIABLE} lock run s/l --ttl 3s -- {HOLD}"));
     let held = shell.await_line("held");
     let (token, fence) = held.split_once(' ').unwrap();

@@ -232,13 +232,17 @@ fn a_direct_connection_reads_only_from_the_primary(clients: &Clients) {
 fn a_grant_that_a_failover_takes_back_was_never_handed_out(clients: &Clients) {
     let set = ReplicaSet::start(clients.release);
     let url = format!("{}&w=1&readPreference=secondary", set.url());
-    let [first, second] = [(); 2].map(|()| clients.service(&url).lock("l"));
+    let services = [(); 2].map(|()| clients.service(&url));
+    let [first, second] = services.each_ref().map(|service| service.lock("l"));
     let cycle = |lock: Lock| async move {
         let guard = lock.acquire().await.unwrap();
         let token = guard.token();
         guard.release().await.map(|()| token).unwrap()
     };
-    let mut tokens = vec![clients.run(cycle(first.clone()))];
+    let mut tokens = vec![clients.run(cycle(second.clone()))];
+    // A primary that is cut off confirms no conflict, so the grant must be a first write that applies.
+    clients.run(services[1].sweep_locks()).unwrap();
+    clients.run(cycle(services[0].lock("other")));
     set.await_replication();
 
     set.links.lose(0);
