@@ -192,7 +192,7 @@ impl MongoBackend {
     ) -> Vec<Result<WriteOutcome<()>>> {
         let discard = async {
             let expected: Vec<_> = records.iter().map(|(key, version)| (key, *version)).collect();
-            let command = delete_all(at_versions(&expected));
+            let command = delete(at_versions(&expected), expected.len());
             let target = self.records(namespace);
             let written = self.link.write_once(&target, command, Durability::Relaxed).await?;
             let keys = records.iter().map(|(key, _)| key.clone()).collect();
@@ -208,15 +208,17 @@ impl MongoBackend {
         namespace: &Namespace,
         keys: &[String],
     ) -> Result<bool> {
-        let command = delete_all(rawdoc! { "_id": { "$in": array(keys) } });
+        let command = delete(rawdoc! { "_id": { "$in": array(keys) } }, keys.len());
         let target = self.records(namespace);
         let all = self.link.write_once_within(&target, command, Durability::Durable, BLOCKED_AFTER);
         Ok(all.await?.counted()? == keys.len())
     }
 }
 
-fn delete_all(selector: RawDocumentBuf) -> RawDocumentBuf {
-    rawdoc! { "delete": COLLECTION, "deletes": [{ "q": selector, "limit": 0 }] }
+fn delete(selector: RawDocumentBuf, records: usize) -> RawDocumentBuf {
+    // 0 means all, for which the server makes a costlier plan.
+    let limit = i32::from(records == 1);
+    rawdoc! { "delete": COLLECTION, "deletes": [{ "q": selector, "limit": limit }] }
 }
 
 #[cfg(test)]

@@ -11,6 +11,10 @@ const BRISK: Duration = Duration::from_millis(15);
 /// How often a waiter reads without seeing the queue move.
 const MAX_LOOKS: u32 = 32;
 
+/// The pause between reads in a process's first wait for a lock. Most such waits are chance meetings,
+/// and a watch would cost the server more than they do.
+const FIRST_WAIT_PAUSE: Duration = Duration::from_millis(4);
+
 /// No timer is more exact.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 
@@ -18,6 +22,7 @@ pub(super) struct Pace {
     /// The usual time from one holder to the next.
     pub step: Option<Duration>,
     wait: Option<Wait>,
+    has_waited: bool,
 }
 
 /// Where this process's first waiter stands.
@@ -39,7 +44,7 @@ struct Wait {
 impl Pace {
     /// `step` is a guess, from other locks.
     pub(super) fn new(step: Option<Duration>) -> Self {
-        Self { step, wait: None }
+        Self { step, wait: None, has_waited: false }
     }
 
     /// Takes in the first waiter's place, if anybody waits. Says whether that has ended a wait.
@@ -50,6 +55,7 @@ impl Pace {
                 // One slow round counts for little, so that a hiccup does not end the reading.
                 self.step = Some(self.step.map_or(step, |usual| (usual + step) / 2).min(2 * BRISK));
                 self.wait = None;
+                self.has_waited = true;
                 return true;
             }
             (Some(wait), Some(place)) if place.ahead <= wait.place.ahead => {
@@ -76,13 +82,15 @@ impl Pace {
     /// How long after its last look the waiter should look again, if reading is worth it. It aims
     /// early, since a late look would lengthen the step that it goes by.
     pub(super) fn pause(&self) -> Option<Duration> {
-        let step = self.brisk_step()?;
         let Wait { place, looks, .. } = self.wait.as_ref().filter(|wait| wait.looks < MAX_LOOKS)?;
+        let Some(step) = self.brisk_step() else {
+            return (!self.has_waited).then_some(FIRST_WAIT_PAUSE);
+        };
         let held_for = if *looks == 0 { place.held_for.min(step) } else { step };
         let expected = (step * place.ahead * 7 / 8).saturating_sub(held_for);
         // Where a step is long, reading without a pause would only take the server from the holder.
         Some(match place.ahead {
-            1 if step < 3 * SHORTEST_SLEEP => expected.saturating_sub(SHORTEST_SLEEP),
+            1 if step < 6 * SHORTEST_SLEEP => expected.saturating_sub(SHORTEST_SLEEP),
             _ => expected.saturating_sub(SHORTEST_SLEEP).max(SHORTEST_SLEEP / 10),
         })
     }
@@ -107,10 +115,20 @@ mod tests {
     fn after_a_wait_behind_four(length: Duration) -> Pace {
         let mut pace = Pace::new(None);
         pace.observe(behind(4), Duration::ZERO);
-        assert_eq!(pace.pause(), None);
         assert!(pace.observe(behind(0), length));
         pace.observe(behind(4), length);
         pace
+    }
+
+    #[test]
+    fn a_first_wait_reads_for_a_while_before_it_asks_for_notifications() {
+        let mut pace = Pace::new(None);
+        for _ in 0..MAX_LOOKS {
+            pace.observe(behind(1), MS);
+            assert_eq!(pace.pause(), Some(FIRST_WAIT_PAUSE));
+        }
+        pace.observe(behind(1), MS);
+        assert_eq!(pace.pause(), None);
     }
 
     #[test]
