@@ -78,18 +78,19 @@ provide_python_tool() {
   fi
 }
 
-# Puts `couchbase-python`, a Python that has Couchbase's SDK, on PATH, or else adds it to `missing`.
-provide_couchbase_python() {
-  local venv="$PWD/.tools/python"
-  command -v couchbase-python >/dev/null && return
+# provide_python_with MODULE REQUIREMENT: puts MODULE-python, a Python that has that module, on PATH,
+# or else adds it to `missing`.
+provide_python_with() {
+  local venv="$PWD/.tools/python" program=$1-python
+  command -v "$program" >/dev/null && return
 
-  if "$venv/bin/python" -c 'import couchbase' 2>/dev/null || pip_install 'couchbase~=4.7.0'; then
+  if "$venv/bin/python" -c "import $1" 2>/dev/null || pip_install "$2"; then
     # A link would lose the virtual environment.
     mkdir -p "$venv/wrapper"
-    printf '#!/bin/sh\nexec "%s" "$@"\n' "$venv/bin/python" >"$venv/wrapper/couchbase-python"
-    chmod +x "$venv/wrapper/couchbase-python"
+    printf '#!/bin/sh\nexec "%s" "$@"\n' "$venv/bin/python" >"$venv/wrapper/$program"
+    chmod +x "$venv/wrapper/$program"
     export PATH="$PATH:$venv/wrapper"
   else
-    missing+=(couchbase-python)
+    missing+=("$program")
   fi
 }

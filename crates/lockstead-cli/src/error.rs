@@ -83,7 +83,7 @@ impl From<io::Error> for CommandError {
 /// An error's message, with the flag that gets past it.
 pub fn with_hint(error: &Error) -> String {
     let hint = match error.remedy() {
-        None => return error.to_string(),
+        None | Some(Remedy::UsePrimary) => return error.to_string(),
         Some(Remedy::NameManifest) => "write lockstead.toml, or name another file with --manifest",
         Some(Remedy::Replace) => "--replace overwrites or deletes what is in the way",
         Some(Remedy::ResolveConflicts) => "choose --on-conflict skip or replace",

@@ -58,6 +58,8 @@ pub enum Remedy {
     DropInUse,
     /// Serve over TLS, or say that a proxy does.
     UseTls,
+    /// Write to the primary, and not to a replica, a demoted primary or a backup.
+    UsePrimary,
 }
 
 /// A failure, with a message that is fit to show and holds no secret.

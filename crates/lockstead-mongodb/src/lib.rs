@@ -11,6 +11,7 @@ mod commit;
 mod connect;
 mod convert;
 mod documents;
+mod driver_fence;
 mod error;
 mod filter;
 mod group;
@@ -32,11 +33,14 @@ mod user;
 use bson::RawDocumentBuf;
 use lockstead_core::{
     Environment, Namespace, Result,
-    seam::{Backend, FenceTurns, SingleFlight, Throttle},
+    seam::{Backend, DriverFence, FenceTurns, SingleFlight, Throttle},
 };
+/// The driver.
+pub use mongodb;
 use mongodb::{Collection, Database};
 use parking_lot::Mutex;
 
+pub use crate::driver_fence::fence_transaction;
 use crate::link::Link;
 
 /// A collection, which serves here only to name one.
@@ -85,6 +89,15 @@ impl MongoBackend {
 
 #[async_trait::async_trait]
 impl Backend for MongoBackend {
+    async fn driver_fence(
+        &self,
+        namespace: &Namespace,
+        key: &str,
+        session: bson::Uuid,
+    ) -> Result<DriverFence> {
+        self.admit_session(namespace, key, session).await
+    }
+
     async fn close(&self) {
         self.link.close().await;
     }

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use crate::{
     MongoBackend, Target, convert, error,
     link::{Level, Link, Needs, Sent, first_batch},
-    stalled::unblocked,
+    stalled::unblocked_deletion,
 };
 
 pub(crate) const COLLECTION: &str = "_lockstead";
@@ -75,7 +75,7 @@ fn decode_first(reply: &RawDocument) -> Result<Option<Record>> {
     first_batch(reply)?.pop().map(decode).transpose()
 }
 
-fn find(key: &str) -> RawDocumentBuf {
+pub(crate) fn find(key: &str) -> RawDocumentBuf {
     rawdoc! { "find": COLLECTION, "filter": { "_id": key }, "limit": 1, "singleBatch": true }
 }
 
@@ -194,7 +194,8 @@ impl Register for MongoBackend {
         };
         let command = rawdoc! { "delete": COLLECTION, "deletes": [{ "q": selector, "limit": 1 }] };
         let records = self.records(namespace);
-        let deleted = unblocked(self, self.link.write(&records, key, command)).await?.counted()?;
+        let delete = self.link.write(&records, key, command);
+        let deleted = unblocked_deletion(self, &records, key, delete).await?.counted()?;
         Ok(if deleted == 1 || expect.is_none() {
             WriteOutcome::Applied(())
         } else {

@@ -4,12 +4,15 @@ use axum::{
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use lockstead::{Error, ErrorKind};
+use lockstead::{Error, ErrorKind, Remedy};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const MEDIA_TYPE: &str = "application/problem+json";
 
 const TYPE_PREFIX: &str = "urn:lockstead:problem:";
+
+/// A write to a store that is no primary. To the library it is a denial.
+const NOT_PRIMARY: &str = "not-primary";
 
 /// Each kind of error, its name and its status.
 const KINDS: [(ErrorKind, &str, StatusCode); 14] = [
@@ -30,16 +33,17 @@ const KINDS: [(ErrorKind, &str, StatusCode); 14] = [
 ];
 
 /// Every status that a problem can have, and what it tells a client to do.
-pub(crate) const STATUSES: [(u16, &str); 14] = [
+pub(crate) const STATUSES: [(u16, &str); 15] = [
     (400, "The request is wrong or past a limit; fix it"),
     (401, "The bearer token is missing or unknown"),
-    (403, "The token does not allow this, or the store is a replica"),
+    (403, "The token does not allow this"),
     (404, "There is no such thing"),
     (408, "The body did not arrive in time"),
     (409, "It exists already or has changed, or a unique index has the value; read again"),
     (410, "The lock or task is no longer held; stop its work"),
     (412, "If-Match or If-None-Match does not hold; read again"),
     (413, "The body is too large, or the request needs more memory than any may have"),
+    (421, "This server's store is a replica, a demoted primary or a backup; ask the primary"),
     (423, "The lock is busy, or the wait for it ran out"),
     (429, "Too many requests are waiting, or are using the memory; retry later"),
     (500, "Stored data is damaged or from a newer version, or the store failed in an unknown way"),
@@ -78,13 +82,17 @@ impl Problem {
             KINDS.iter().find(|(_, name, _)| self.kind.strip_prefix(TYPE_PREFIX) == Some(name));
         // The server's store is closed, and not the caller's.
         let known = known.filter(|(kind, ..)| *kind != ErrorKind::Closed);
-        let other = if self.status == 401 { ErrorKind::Denied } else { ErrorKind::Unavailable };
+        let is_denial = matches!(self.status, 401 | 421);
+        let other = if is_denial { ErrorKind::Denied } else { ErrorKind::Unavailable };
         Error::new(known.map_or(other, |(kind, ..)| *kind), self.detail)
     }
 }
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
+        if error.remedy() == Some(Remedy::UsePrimary) {
+            return Self::new(StatusCode::MISDIRECTED_REQUEST, NOT_PRIMARY, error.to_string());
+        }
         let known = KINDS.iter().find(|(kind, ..)| *kind == error.kind());
         let (name, status) = known
             .map_or(("failed", StatusCode::INTERNAL_SERVER_ERROR), |(_, name, status)| {

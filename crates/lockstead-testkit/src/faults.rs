@@ -482,6 +482,15 @@ impl Backend for Faulty {
         self.inner.capabilities()
     }
 
+    async fn driver_fence(
+        &self,
+        namespace: &Namespace,
+        key: &str,
+        session: bson::Uuid,
+    ) -> Result<lockstead_core::seam::DriverFence> {
+        self.inner.driver_fence(namespace, key, session).await
+    }
+
     async fn close(&self) {
         self.inner.close().await;
     }

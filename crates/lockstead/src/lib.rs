@@ -53,6 +53,9 @@ pub use lockstead_core::{
     time::{Clock, SystemClock},
 };
 pub use lockstead_derive::{Document, Fields, repository};
+/// The MongoDB driver whose sessions [`Service::fence_transaction`] takes.
+#[cfg(feature = "mongodb")]
+pub use lockstead_mongodb::mongodb;
 pub use serde_json::{Value, json};
 
 pub use self::{

@@ -13,6 +13,7 @@ pub const CASES: Cases = named![
     exit_codes_pass_through_and_nothing_outlives_the_command,
     signals_reach_the_command_and_a_waiter_leaves_on_one,
     modes_and_waits_are_honoured,
+    a_minimum_hold_outlasts_the_command,
     an_ignored_hangup_stays_ignored,
     a_command_can_read_the_terminal_even_in_a_pipeline,
     an_interrupt_ends_the_process_as_an_interrupt,
@@ -210,4 +211,12 @@ fn a_short_wait_recovers_a_lock_after_a_crash(shell: &Shell) {
         shell.run("lockstead lock list s").contains("silent").then_some(())
     });
     shell.run("lockstead lock run s/l --wait 4s -- true");
+}
+
+fn a_minimum_hold_outlasts_the_command(shell: &Shell) {
+    assert_eq!(shell.run("lockstead lock run s/l --min-hold 1h -- echo ran"), "ran\n");
+    shell.fails("lockstead lock run s/l --wait 0s -- echo twice", 75, "minimum hold");
+    assert!(shell.run("lockstead lock list s").contains("min-hold"));
+    shell.run("lockstead lock break s/l");
+    assert_eq!(shell.run("lockstead lock run s/l --wait 0s -- echo again"), "again\n");
 }

@@ -94,6 +94,17 @@ impl Commit {
     }
 }
 
+/// The statement that makes a MongoDB transaction depend on a lock. It goes first in the transaction.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct DriverFence {
+    /// The database to run it on.
+    pub database: String,
+    /// The command, as plain JSON.
+    pub command: serde_json::Value,
+    /// The code that it fails with once the lock has passed on.
+    pub refusal_code: i32,
+}
+
 /// How one attempt at [several commits](Documents::commit_together) ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GroupOutcome {

@@ -20,7 +20,9 @@ pub use admin::{
     ObservedCollection, ObservedIndex, Password, ReadOnlyKind, Step, UserState,
 };
 pub use capabilities::Capabilities;
-pub use documents::{Change, Commit, Documents, Expect, GroupOutcome, Loaded, Lookup, OnExisting};
+pub use documents::{
+    Change, Commit, Documents, DriverFence, Expect, GroupOutcome, Loaded, Lookup, OnExisting,
+};
 pub use driven::driven;
 pub use register::{Durability, Notice, Record, RecordWrite, Register, Version, WriteOutcome};
 pub use scan::{
@@ -38,6 +40,17 @@ pub trait Backend: Register + Documents + Admin + 'static {
     /// What it differs in from other back ends.
     fn capabilities(&self) -> Capabilities {
         Capabilities::default()
+    }
+
+    /// Lets the transactions of a session of the application's own driver depend on the fence record
+    /// `key`, as a [commit](Commit::fences) does.
+    async fn driver_fence(
+        &self,
+        _namespace: &crate::Namespace,
+        _key: &str,
+        _session: bson::Uuid,
+    ) -> crate::Result<DriverFence> {
+        Err(crate::Error::invalid("only on MongoDB can a driver's own transaction be fenced"))
     }
 
     /// Finishes writes that are under way and closes connections. Later calls fail.

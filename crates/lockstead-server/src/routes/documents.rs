@@ -26,7 +26,7 @@ use crate::{
 #[into_params(parameter_in = Path)]
 pub(super) struct Place {
     #[param(pattern = "^[A-Za-z0-9_.-]{1,120}$")]
-    collection: String,
+    pub collection: String,
     /// Any text, percent-encoded.
     key: String,
 }
@@ -40,7 +40,7 @@ pub(super) struct Spelling {
 }
 
 impl Place {
-    fn key(&self, Spelling { json_key }: Spelling) -> ApiResult<Key> {
+    pub(super) fn key(&self, Spelling { json_key }: Spelling) -> ApiResult<Key> {
         if !json_key {
             return Ok(Key::from(&self.key));
         }

@@ -58,7 +58,7 @@ pub(super) async fn campaign(
 ) -> ApiResult<Json<Grant>> {
     let seat =
         service.election_lock(name).label(asked.identity).lease(locks::lease(asked.lease_ms));
-    locks::grant(&app, seat, asked.request_id, asked.wait_ms).await
+    locks::grant(&app, seat, None, asked.request_id, asked.wait_ms).await
 }
 
 /// Renew a term, well before it runs out.

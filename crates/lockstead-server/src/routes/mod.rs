@@ -2,7 +2,9 @@
 
 mod commit;
 mod conditions;
+mod document_locks;
 mod documents;
+mod driver_fence;
 mod elections;
 mod health;
 mod journal;
@@ -70,6 +72,10 @@ pub(crate) fn router(app: &App) -> Router {
         .routes(routes!(locks::acquire))
         .routes(routes!(locks::renew_lock))
         .routes(routes!(locks::release))
+        .routes(routes!(document_locks::lock_document))
+        .routes(routes!(document_locks::renew_document_lock))
+        .routes(routes!(document_locks::release_document_lock))
+        .routes(routes!(driver_fence::driver_fence))
         .routes(routes!(elections::observe))
         .routes(routes!(elections::campaign))
         .routes(routes!(elections::renew_term))

@@ -43,7 +43,8 @@ impl Routes {
                         .filter_map(|parameter| Some(parameter["name"].as_str()?.to_owned()))
                         .collect()
                 };
-                let writes_data = path.contains("/runs") || path.contains("/collections/");
+                let writes_data = path.contains("/runs")
+                    || path.contains("/collections/") && !path.contains("/lock/");
                 let takes =
                     Takes { parameters: names("query"), headers: names("header"), writes_data };
                 routes.entry(path.clone()).or_default().insert(method, takes);

@@ -36,6 +36,8 @@ pub(super) struct Claim {
     version: Option<String>,
     /// What a run's status calls this worker.
     worker: Option<String>,
+    /// Any text that is this request's alone. A repetition gets its claim again, while that stands.
+    request_id: Option<String>,
     /// How long to wait for a task.
     #[serde(default)]
     wait_ms: u64,
@@ -51,6 +53,8 @@ pub(super) struct Claimed {
     fence: String,
     /// How long the claim can be relied on, counted from when the request was sent.
     valid_for_ms: u64,
+    /// When to send a heartbeat, counted from when this reply came.
+    renew_after_ms: u64,
     /// When the task's timeout runs out, if it has one, counted likewise. Stop by then, whatever a
     /// heartbeat says: another instance counts from when it first sees the claim.
     times_out_after_ms: Option<u64>,
@@ -100,8 +104,14 @@ pub(super) async fn claim(
     let name = asked.worker.unwrap_or_else(|| "an HTTP client".into());
     let claimant = ClaimOptions { kind, name, lease: locks::lease(asked.lease_ms) };
     let began = clock.now();
-    let Some(attempt) = app.long_poll(wait, service.workflows().claim(&claimant, wait)).await??
-    else {
+    let workflows = service.workflows();
+    let claim = async {
+        match &asked.request_id {
+            Some(request) => workflows.claim_as(request, &claimant, wait).await,
+            None => workflows.claim(&claimant, wait).await,
+        }
+    };
+    let Some(attempt) = app.long_poll(wait, claim).await?? else {
         return Ok(StatusCode::NO_CONTENT.into_response());
     };
     // In this order, a pause in between makes it shorter and never longer.
@@ -111,7 +121,9 @@ pub(super) async fn claim(
     let valid_for_ms = since_sent(attempt.remaining());
     let task = Assignment::clone(&attempt);
     let fence = attempt.fence().to_string();
-    Ok(Json(Claimed { task, fence, valid_for_ms, times_out_after_ms }).into_response())
+    let renew_after_ms = locks::renew_after_ms(attempt.remaining());
+    let claimed = Claimed { task, fence, valid_for_ms, renew_after_ms, times_out_after_ms };
+    Ok(Json(claimed).into_response())
 }
 
 /// Renew a claim, and optionally report progress.
@@ -124,7 +136,7 @@ pub(super) async fn heartbeat(
     State(app): State<App>,
     Body(beat): Body<Heartbeat>,
 ) -> ApiResult<Json<Renewed>> {
-    locks::renewed(&app, service.workflows().heartbeat(&beat.fence.parse()?, beat.progress).await)
+    locks::renew(&app, service.workflows().heartbeat(&beat.fence.parse()?, beat.progress)).await
 }
 
 /// Record how an attempt ended. Repeating this is harmless.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Remedy, Result};
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 
@@ -62,7 +62,7 @@ impl Role {
             Self::Backup { .. } => ("a backup", "restore it first"),
         };
         let message = format!("this store is {what}, and takes neither writes nor locks; {advice}");
-        Err(Error::new(ErrorKind::Denied, message))
+        Err(Error::new(ErrorKind::Denied, message).with_remedy(Remedy::UsePrimary))
     }
 }
 

@@ -23,6 +23,8 @@ pub(super) const CASES: Cases = named_async![
     dropping_a_repeated_request_releases_nothing,
     a_late_or_doubted_release_frees_no_successor,
     a_detached_hold_can_be_broken_and_limited,
+    an_owner_enters_again_through_any_process_and_leaves_with_its_last_hold,
+    a_doubted_release_ends_one_hold_of_an_owners,
 ];
 
 async fn ask(world: &World, gateway: &Client, request: &'static str) -> Started<Result<Detached>> {
@@ -154,4 +156,39 @@ async fn a_detached_hold_can_be_broken_and_limited(world: &World) {
     assert_eq!(limited.renew_detached(token).await, Ok(LEASE / 3));
     world.pass(LEASE / 3).await;
     assert_fails(limited.renew_detached(token).await, LockLost, "maximum hold");
+}
+
+async fn an_owner_enters_again_through_any_process_and_leaves_with_its_last_hold(world: &World) {
+    let [first, second] = world.clients().await;
+    let [here, there] = [&first, &second].map(|client| client.service.lock("l"));
+    let now = Duration::ZERO;
+    let token = here.acquire_detached_for("ada", "outer", now).await.unwrap().fence.token();
+    for lock in [there.clone(), there.clone().shared()] {
+        let again = lock.acquire_detached_for("ada", "inner", now).await.unwrap();
+        assert_eq!(again.fence.token(), token);
+    }
+    assert_fails(there.acquire_detached_for("bob", "outer", now).await, Busy, "has it");
+    assert_fails(there.acquire_detached("ada", now).await, Busy, "has it");
+
+    // The first process has not seen the second hold.
+    here.release_detached(token).await.unwrap();
+    there.release_detached_request(token, "inner").await.unwrap();
+    assert_fails(there.try_acquire().await, Busy, "has it");
+    here.release_detached_request(token, "outer").await.unwrap();
+    assert!(there.try_acquire().await.unwrap().token() > token);
+}
+
+async fn a_doubted_release_ends_one_hold_of_an_owners(world: &World) {
+    let gateway = world.client().await;
+    let lock = gateway.service.lock("l");
+    let mut token = 0;
+    for request in ["outer", "inner"] {
+        let held = lock.acquire_detached_for("ada", request, Duration::ZERO).await.unwrap();
+        token = held.fence.token();
+    }
+    gateway.faults.once(Call::writes_lock, Fault::LoseReply);
+    world.until(lock.release_detached(token)).await.0.unwrap();
+    assert_eq!(lock.status().await.unwrap().holders.len(), 1);
+    lock.release_detached(token).await.unwrap();
+    assert!(lock.status().await.unwrap().holders.is_empty());
 }

@@ -9,6 +9,7 @@ mod fences;
 mod lock_faults;
 mod locks;
 mod manager;
+mod minimum_hold;
 mod placement;
 mod queries;
 mod random_queries;
@@ -54,6 +55,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("locks", locks::CASES),
     ("locks", lock_faults::CASES),
     ("locks", detached::CASES),
+    ("locks", minimum_hold::CASES),
     ("fences", fences::CASES),
     ("busy", busy::CASES),
     ("transactions", transactions::CASES),

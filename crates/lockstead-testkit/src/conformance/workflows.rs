@@ -26,6 +26,7 @@ use crate::{
 pub(super) const CASES: Cases = named_async![
     a_task_sees_its_parents_results_and_workers_are_woken_by_notification,
     submitting_again_changes_nothing,
+    a_repeated_claim_gets_its_task_again_through_any_process,
     bad_graphs_and_results_are_refused,
     a_result_that_was_refused_does_not_stand_in_for_the_next,
     tasks_go_by_version_priority_and_delay,
@@ -436,4 +437,34 @@ async fn a_copy_carries_runs_and_none_of_their_claims(world: &World) {
     let new = new.unwrap().unwrap();
     assert!(new.attempt == 2 && new.results == old.results && waited < DEFAULT_LEASE / 2);
     assert!(new.fence().token() > old.fence().token());
+}
+
+async fn a_repeated_claim_gets_its_task_again_through_any_process(world: &World) {
+    let [first, second] = world.clients().await;
+    let [here, there] = [&first, &second].map(|client| client.service.workflows());
+    let claim_as = async |workflows: &Workflows, request| {
+        workflows.claim_as(request, &claimant(), Duration::ZERO).await.unwrap()
+    };
+    let requests = async || {
+        let range = ["workflow/request/", "workflow/request0"];
+        let backend = world.backend().await;
+        backend.list_records(&world.namespace(), range[0], range[1], 9).await.unwrap().len()
+    };
+    let timed = Graph::new([task("a").with(|task| task.timeout = Some(100 * SECOND))]);
+    let run = here.submit_as("one", &timed).await.unwrap();
+    let claimed = claim_as(&here, "r").await.unwrap();
+    here.submit_as("two", &Graph::new([task("b").with(|task| task.priority = 9)])).await.unwrap();
+
+    world.pass(30 * SECOND).await;
+    let again = claim_as(&there, "r").await.unwrap();
+    assert_eq!((again.fence(), again.attempt), (claimed.fence(), 1));
+    assert_eq!(again.time_left(), Some(70 * SECOND));
+    // The repetition has renewed it.
+    world.pass(30 * SECOND).await;
+    assert_eq!(claim_as(&there, "other").await.unwrap().id, "b");
+    assert_eq!(requests().await, 2);
+    succeed(&there, &again, json!(1)).await;
+    assert_eq!(ending(world, &run).await, "succeeded a:succeeded:1");
+    assert_eq!(requests().await, 1);
+    assert!(claim_as(&here, "r").await.is_none());
 }

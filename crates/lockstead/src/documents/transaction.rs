@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{Batch, Collection};
 use crate::{
     lease::LeaseId,
-    lock::{Guard, Guards},
+    lock::{Guard, Guards, Lock},
     storage::Storage,
 };
 
@@ -55,8 +55,10 @@ impl Collection {
         Ok(LockedDocument { collection, document, guard })
     }
 
-    /// The lock, and this collection under its fence.
-    async fn lock_document(&self, key: &Key) -> Result<(Self, Guard)> {
+    /// The lock of a document, which need not exist, for asking in any of a lock's ways. Writes under
+    /// its fence pass, and all others wait. The collection must be declared lockable.
+    pub async fn document_lock(&self, key: impl Into<Key>) -> Result<Lock> {
+        let key = key.into();
         key.check_writable()?;
         if !self.prepare().await? {
             let name = self.name();
@@ -64,8 +66,12 @@ impl Collection {
                 "`{name}` is not declared lockable, so its writers would not wait; declare it with `lockable = true`"
             )));
         }
-        let guard =
-            self.storage.locks.lock(LeaseId::document(&self.spec().source, key)).acquire().await?;
+        Ok(self.storage.locks.lock(LeaseId::document(&self.spec().source, &key)))
+    }
+
+    /// The lock, and this collection under its fence.
+    async fn lock_document(&self, key: &Key) -> Result<(Self, Guard)> {
+        let guard = self.document_lock(key).await?.acquire().await?;
         Ok((self.fenced(&guard), guard))
     }
 }

@@ -4,6 +4,7 @@
 //! *sent* it (`timing.rs`). Others remove it only after they have *seen* that renewal unchanged for a
 //! whole lease (`heartbeats.rs`), and delete its fence first (`removal.rs`).
 
+mod driver_fence;
 mod fence;
 mod fence_records;
 mod heartbeats;

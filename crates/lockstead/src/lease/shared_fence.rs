@@ -91,6 +91,17 @@ impl FenceRecords {
         }
     }
 
+    pub(super) fn check_namespace(&self, fences: &[Fence]) -> Result<()> {
+        let here = &self.context.namespace;
+        match fences.iter().find(|fence| fence.namespace() != here) {
+            None => Ok(()),
+            Some(foreign) => Err(Error::invalid(format!(
+                "the fence is from a lock of {}, so it cannot guard a write to {here}",
+                foreign.namespace()
+            ))),
+        }
+    }
+
     /// Fails if one of the fences is known to be refused. It arms those that need it.
     pub(crate) async fn check(&self, fences: &[Fence], may_share: bool) -> Result<()> {
         self.under(fences, may_share, |_| async { Ok(()) }).await
@@ -104,13 +115,7 @@ impl FenceRecords {
         mut may_share: bool,
         send: impl Fn(Commit) -> F,
     ) -> Result<T> {
-        let here = &self.context.namespace;
-        if let Some(foreign) = fences.iter().find(|fence| fence.namespace() != here) {
-            return Err(Error::invalid(format!(
-                "the fence is from a lock of {}, so it cannot guard a write to {here}",
-                foreign.namespace()
-            )));
-        }
+        self.check_namespace(fences)?;
         loop {
             let mut uses = Vec::new();
             let mut unshared = Vec::new();

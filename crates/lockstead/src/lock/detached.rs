@@ -24,6 +24,16 @@ pub struct Detached {
     pub valid_for: Duration,
 }
 
+/// What a record keeps of a client's text.
+fn hash(text: &str) -> Result<String> {
+    LeaseId::Named(text.to_owned()).check()?;
+    Ok(format!("{:.24}", blake3::hash(text.as_bytes()).to_hex()))
+}
+
+fn request_hash(request: &str) -> Result<String> {
+    hash(request).map_err(|e| e.context("the request's id"))
+}
+
 impl Lock {
     /// Acquires as [`acquire_within`](Self::acquire_within) does, and leaves it to the caller to
     /// [renew](Self::renew_detached) and [release](Self::release_detached).
@@ -31,16 +41,36 @@ impl Lock {
     /// A call with the `request` id of one that still waits takes over its place in the queue, and
     /// one with the id of a holder gets that grant, renewed. So a request can be repeated anywhere.
     pub async fn acquire_detached(&self, request: &str, timeout: Duration) -> Result<Detached> {
+        self.acquire_detached_as(request_hash(request)?, None, timeout).await
+    }
+
+    /// The same, and reentrant: while `owner` holds the lock, each new `request` gets the same grant
+    /// at once, and the lock is released with the last of them. An owner waits in one request at a
+    /// time, and a later one takes over its place.
+    pub async fn acquire_detached_for(
+        &self,
+        owner: &str,
+        request: &str,
+        timeout: Duration,
+    ) -> Result<Detached> {
+        let owner = format!("owner:{}", hash(owner).map_err(|e| e.context("the owner"))?);
+        self.acquire_detached_as(owner, Some(request_hash(request)?), timeout).await
+    }
+
+    async fn acquire_detached_as(
+        &self,
+        id: String,
+        hold: Option<String>,
+        timeout: Duration,
+    ) -> Result<Detached> {
         if self.owner.is_some() {
             return Err(Error::invalid(
-                "a detached grant has no owner; repeat its request id to get it again",
+                "an `Owner` is of one process; name a detached grant's with `acquire_detached_for`",
             ));
         }
-        LeaseId::Named(request.to_owned()).check().map_err(|e| e.context("the request's id"))?;
-        let id = Some(format!("{:.24}", blake3::hash(request.as_bytes()).to_hex()));
         let (intent, timeout) =
             if timeout.is_zero() { (Intent::Try, Duration::MAX) } else { (Intent::Wait, timeout) };
-        let request = LockRequest { id, intent, timeout, ..self.request.clone() };
+        let request = LockRequest { id: Some(id), hold, intent, timeout, ..self.request.clone() };
         let began = self.table.context.timer.now();
         self.id.check()?;
         request.check()?;
@@ -60,9 +90,15 @@ impl Lock {
     }
 
     /// Releases a detached grant. Fails with [`LockLost`](crate::ErrorKind::LockLost) if it is no
-    /// longer held; a later holder is never affected.
+    /// longer held; a later holder is never affected. Of an owner's holds, it ends the latest.
     pub async fn release_detached(&self, token: u64) -> Result<()> {
-        self.run_detached_op(DetachedAction::Release, token).await.map(drop)
+        self.run_detached_op(DetachedAction::Release(None), token).await.map(drop)
+    }
+
+    /// The same for the hold that one `request` of an owner's got, so that repeating it ends no other.
+    pub async fn release_detached_request(&self, token: u64, request: &str) -> Result<()> {
+        let action = DetachedAction::Release(Some(request_hash(request)?));
+        self.run_detached_op(action, token).await.map(drop)
     }
 
     async fn run_detached_op(&self, action: DetachedAction, token: u64) -> Result<Duration> {

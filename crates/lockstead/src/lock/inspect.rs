@@ -49,6 +49,8 @@ pub struct Participant {
     pub is_revoked: bool,
     /// Whether, by wall clocks, it has not renewed for a whole lease.
     pub looks_dead: bool,
+    /// If it has gone, how long it still keeps others out for its [minimum hold](Lock::min_hold).
+    pub min_hold_left: Option<Duration>,
 }
 
 fn describe(entry: &LockEntry, wall: Duration) -> Participant {
@@ -59,14 +61,16 @@ fn describe(entry: &LockEntry, wall: Duration) -> Participant {
         mode: entry.mode,
         token: entry.token,
         age: Duration::from_millis(millis(wall).saturating_sub(entry.since)),
-        is_revoked: entry.revoked,
-        looks_dead: !entry.looks_fresh(wall),
+        is_revoked: entry.revoked && !entry.is_placeholder,
+        looks_dead: !entry.looks_fresh(wall) && !entry.is_placeholder,
+        min_hold_left: entry.placeholder_left(wall),
     }
 }
 
 fn status(id: &LeaseId, record: &LockRecord, wall: Duration) -> LockStatus {
-    let (holders, waiters) =
-        record.entries.iter().map(|entry| describe(entry, wall)).partition(|c| c.token.is_some());
+    let all = record.entries.iter().map(|entry| describe(entry, wall));
+    let present = all.filter(|one| one.min_hold_left != Some(Duration::ZERO));
+    let (holders, waiters) = present.partition(|one| one.token.is_some());
     let (kind, name) = id.parts();
     LockStatus { kind, name: name.to_owned(), holders, waiters }
 }
@@ -86,7 +90,8 @@ impl LockTable {
         }
         let statuses = stream::iter(in_use).map(|(id, lock)| async move {
             let lock = self.without_released(&id, lock).await?;
-            Ok((!lock.entries.is_empty()).then(|| status(&id, &lock, self.context.timer.wall())))
+            let status = status(&id, &lock, self.context.timer.wall());
+            Ok((!status.holders.is_empty() || !status.waiters.is_empty()).then_some(status))
         });
         statuses.buffered(PAGE).try_filter_map(|status| async { Ok(status) }).try_collect().await
     }
@@ -127,7 +132,8 @@ impl Lock {
     /// Deposes the holder with `token`, or every holder, and returns them.
     ///
     /// Their fenced writes are refused from when this returns. The lock passes on only once they
-    /// have acknowledged, which a live holder does at once, or their leases have run out.
+    /// have acknowledged, which a live holder does at once, or their leases have run out. No
+    /// [minimum hold](Self::min_hold) of theirs counts any more.
     pub async fn revoke(&self, token: Option<u64>) -> Result<Vec<Participant>> {
         // That waits for a kept grant, which may have no holder to depose.
         self.status().await?;
@@ -151,6 +157,7 @@ impl Lock {
                 targets.iter().any(|target| target.token_or_reserved() == entry.token_or_reserved())
             }) {
                 entry.revoked = true;
+                entry.waive_minimum_hold();
                 fences.extend(entry.fence.into_iter().chain(entry.shared));
                 notify.push(topic(entry.client));
             }

@@ -21,6 +21,7 @@ mod floor_record;
 mod guard;
 mod inspect;
 mod listener;
+mod minimum_hold;
 mod owner;
 mod record;
 mod state;
@@ -30,6 +31,7 @@ mod waker;
 
 use std::{fmt, sync::Arc, time::Duration};
 
+pub use lockstead_core::seam::DriverFence;
 use lockstead_core::{Error, ErrorKind, Result};
 
 pub use self::{
@@ -84,6 +86,13 @@ impl Lock {
     /// Stops renewing after this long, so that a holder that hangs loses the lock.
     pub fn max_hold(mut self, limit: Duration) -> Self {
         self.request.max_hold = Some(limit);
+        self
+    }
+
+    /// Keeps others out for this long after the grant, even if the holder releases, exits or dies
+    /// sooner. That time is counted by wall clocks, and the fence still ends with the release.
+    pub fn min_hold(mut self, minimum: Duration) -> Self {
+        self.request.min_hold = Some(minimum).filter(|minimum| !minimum.is_zero());
         self
     }
 

@@ -95,6 +95,15 @@ pub(super) struct LockEntry {
     /// A hash of its request's id, if it is detached: once granted, it is no process's to renew.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<String>,
+    /// Hashes of the requests by which its owner holds it, if it is detached and reentrant. Then
+    /// `request` stands for the owner.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holds: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_hold_ms: Option<u64>,
+    /// Whether its holder has gone, and it stays for a [minimum hold](super::minimum_hold).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_placeholder: bool,
     /// The maximum hold of a detached entry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hold_ms: Option<u64>,

@@ -8,7 +8,7 @@ use super::Service;
 use crate::{
     election::{Election, Seat},
     lease::LeaseId,
-    lock::{Lock, LockStatus, Participant},
+    lock::{DriverFence, Fence, Lock, LockStatus, Participant},
     workflow::{Engine, Workflows},
 };
 
@@ -43,6 +43,31 @@ impl Service {
     /// A process that uses locks does this by itself every few minutes.
     pub async fn sweep_locks(&self) -> Result<u64> {
         self.storage().locks.sweep().await
+    }
+
+    /// The statement that fences the transactions of one session of any MongoDB driver, given that
+    /// session's id. No transaction that starts with it commits after a successor is granted.
+    pub async fn driver_fence(
+        &self,
+        fence: impl AsRef<Fence>,
+        session: bson::Uuid,
+    ) -> Result<DriverFence> {
+        self.storage().locks.fences.for_driver(fence.as_ref(), session).await
+    }
+
+    /// Runs that [statement](Self::driver_fence) in a transaction of your own. Call it first in each
+    /// attempt, and commit before you release the lock.
+    ///
+    /// The driver's errors keep their labels, so that its retries work. Lockstead's, such as
+    /// [`LockLost`](crate::ErrorKind::LockLost), are in `error.get_custom::<lockstead::Error>()`.
+    #[cfg(feature = "mongodb")]
+    pub async fn fence_transaction(
+        &self,
+        fence: impl AsRef<Fence>,
+        session: &mut lockstead_mongodb::mongodb::ClientSession,
+    ) -> lockstead_mongodb::mongodb::error::Result<()> {
+        let fence = fence.as_ref();
+        lockstead_mongodb::fence_transaction(session, |id| self.driver_fence(fence, id)).await
     }
 
     /// A candidate in the election of this name, which needs no declaration.

@@ -3,17 +3,18 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use lockstead_core::{Error, ErrorKind, Result, time::Deadline};
+use lockstead_core::{Error, ErrorKind, Result, seam::WriteOutcome, time::Deadline};
 use serde_json::Value;
 
 use super::{
     Assignment, Attempt, Consequence, Failure, Graph, Progress, Run, TaskType, Workflows,
     attempt::Shared,
     cache::RunReply,
+    claim_request,
     engine::Engine,
     graph::check_id,
     lifecycle,
-    records::{RunPlan, RunRecord, Stage},
+    records::{Claim, RunPlan, RunRecord, Stage},
     transition::{Answer, ClaimRequest, RunRequest, deposed},
 };
 use crate::{
@@ -33,7 +34,11 @@ pub(super) struct UnstartedClaim {
 
 impl Drop for UnstartedClaim {
     fn drop(&mut self) {
-        if !self.is_taken {
+        // A repetition of its request may have got it, or may yet come for it.
+        let is_repeatable = |(_, claim): (_, &Claim)| {
+            claim.token == self.token && claim_request::is_repeatable(claim.ticket)
+        };
+        if !self.is_taken && !self.state.claims().any(is_repeatable) {
             self.engine.tell(self.live, RunRequest::Unclaim(self.token));
         }
     }
@@ -65,7 +70,12 @@ impl UnstartedClaim {
         let task = &plan.tasks()[place];
         let lease = claim.lease();
         let root = plan.definition.root;
-        let times_out = task.timeout.map_or(Duration::MAX, |limit| sent.saturating_add(limit));
+        // Only wall clocks can say how long ago a repeated request was first granted.
+        let is_repeated = claim_request::is_repeatable(claim.ticket) && claim.beat > 0;
+        let started = state.tasks[place].started.filter(|_| is_repeated);
+        let spent = started.map(|at| engine.wall().saturating_sub(Duration::from_millis(at)));
+        let left = task.timeout.map(|limit| limit.saturating_sub(spent.unwrap_or_default()));
+        let times_out = left.map_or(Duration::MAX, |left| sent.saturating_add(left));
         let fence = Fence::new(
             engine.context.namespace.clone(),
             LeaseId::Task(state.id.clone(), self.live),
@@ -133,6 +143,18 @@ impl UnstartedClaim {
     }
 }
 
+/// Offers a run's tasks again when it is dropped, since the claim that took one may never be sent.
+struct TakenOffer<'a> {
+    engine: &'a Engine,
+    live: u64,
+}
+
+impl Drop for TakenOffer<'_> {
+    fn drop(&mut self) {
+        self.engine.reoffer(&mut self.engine.cache(), self.live);
+    }
+}
+
 /// What a worker asks for.
 #[derive(Clone, Debug)]
 pub struct ClaimOptions {
@@ -152,11 +174,12 @@ impl ClaimOptions {
         check_lease(self.lease)
     }
 
-    fn request(&self, at_least: i32) -> RunRequest {
+    fn request(&self, at_least: i32, ticket: Option<u64>) -> RunRequest {
         let kind = self.kind.clone();
         let worker = self.name.clone();
         let lease = self.lease;
-        RunRequest::Claim(ClaimRequest { kind, worker, lease, ticket: random_id(), at_least })
+        let ticket = ticket.unwrap_or_else(random_id);
+        RunRequest::Claim(ClaimRequest { kind, worker, lease, ticket, at_least })
     }
 }
 
@@ -165,13 +188,47 @@ impl ClaimOptions {
 impl Workflows {
     /// Claims the best ready task of a type, waiting up to `wait` for one. The caller must send a
     /// [heartbeat](Self::heartbeat) within [`Attempt::remaining`].
-    #[tracing::instrument(level = "debug", skip_all, fields(kind = options.kind.0))]
     pub async fn claim(&self, options: &ClaimOptions, wait: Duration) -> Result<Option<Attempt>> {
+        self.claim_with(None, options, wait).await
+    }
+
+    /// The same, and safe to repeat after a lost reply: for as long as the claim of a `request` id
+    /// stands, a call with that id gets it again, renewed, through any process.
+    pub async fn claim_as(
+        &self,
+        request: &str,
+        options: &ClaimOptions,
+        wait: Duration,
+    ) -> Result<Option<Attempt>> {
+        LeaseId::Named(request.to_owned()).check().map_err(|e| e.context("the request's id"))?;
+        let TaskType(kind, version) = &options.kind;
+        let ticket = claim_request::ticket_of(&encode(&[kind, version, request]));
+        self.claim_with(Some(ticket), options, wait).await
+    }
+
+    #[tracing::instrument(name = "claim", level = "debug", skip_all, fields(kind = options.kind.0))]
+    async fn claim_with(
+        &self,
+        ticket: Option<u64>,
+        options: &ClaimOptions,
+        wait: Duration,
+    ) -> Result<Option<Attempt>> {
         options.check()?;
         let engine = self.engine();
         let give_up_at = engine.context.timer.after(wait);
         engine.cache_all_runs().await?;
+        let mut unchecked = ticket;
+        let mut noted = None;
         loop {
+            if let Some(ticket) = unchecked.take() {
+                let earlier = engine.run_of_request(ticket).await?;
+                noted = earlier.map(|(_, version)| version);
+                if let Some((live, _)) = earlier
+                    && let Some(attempt) = self.claim_in(live, options, Some(ticket)).await?
+                {
+                    return Ok(Some(attempt));
+                }
+            }
             let offered = engine.offered.notified();
             if engine.context.is_closed() {
                 return Err(Error::shut_down());
@@ -179,13 +236,18 @@ impl Workflows {
             let offer = engine.cache().take(&options.kind, engine.wall());
             match offer {
                 Some(live) => {
-                    let sent = engine.now();
-                    let [claimed] = engine.ask(live, [options.request(i32::MIN)]);
-                    match self.begin(claimed.await, sent).await {
-                        // One damaged run holds up no other.
-                        Err(error) if error.kind() == ErrorKind::Incompatible => {}
-                        Ok(None) => {}
-                        attempt => return attempt,
+                    let _taken = ticket.map(|_| TakenOffer { engine, live });
+                    if let Some(ticket) = ticket {
+                        match engine.note_request(ticket, live, noted).await? {
+                            WriteOutcome::Applied(version) => noted = Some(version),
+                            WriteOutcome::Conflict => {
+                                unchecked = Some(ticket);
+                                continue;
+                            }
+                        }
+                    }
+                    if let Some(attempt) = self.claim_in(live, options, ticket).await? {
+                        return Ok(Some(attempt));
                     }
                 }
                 None if engine.now() >= give_up_at => return Ok(None),
@@ -197,6 +259,21 @@ impl Workflows {
                     engine.context.tasks().wait_for(timer.until(until, offered)).await?;
                 }
             }
+        }
+    }
+
+    async fn claim_in(
+        &self,
+        live: u64,
+        options: &ClaimOptions,
+        ticket: Option<u64>,
+    ) -> Result<Option<Attempt>> {
+        let sent = self.engine().now();
+        let [claimed] = self.engine().ask(live, [options.request(i32::MIN, ticket)]);
+        match self.begin(claimed.await, sent).await {
+            // One damaged run holds up no other.
+            Err(error) if error.kind() == ErrorKind::Incompatible => Ok(None),
+            attempt => attempt,
         }
     }
 
@@ -265,6 +342,7 @@ impl Workflows {
         let follow_on = next.map_or(RunRequest::Tick, |options| {
             options.request(
                 engine.cache().best_priority(&options.kind, engine.wall()).unwrap_or(i32::MIN),
+                None,
             )
         });
         let sent = engine.now();

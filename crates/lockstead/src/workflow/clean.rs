@@ -71,6 +71,7 @@ impl Engine {
                 purged => removed += u64::from(purged?),
             }
         }
+        self.delete_stray_requests().await?;
         Ok(removed)
     }
 

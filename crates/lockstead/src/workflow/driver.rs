@@ -13,6 +13,7 @@ use super::{
     RunState,
     cache::{CachedState, QueuedRequest, RunReply},
     claim::UnstartedClaim,
+    claim_request::is_repeatable,
     engine::Engine,
     records::{RunPlan, RunRecord, Stage, SubRun, TOPIC, run_key},
     transition::{Answer, RunRequest, deposed},
@@ -318,7 +319,18 @@ impl Driver {
             CachedState { version, live: Arc::clone(&live), is_own: true },
             false,
         );
+        self.forget_ended_requests(&view.live, &live).await;
         Ok(Some(live))
+    }
+
+    async fn forget_ended_requests(&self, before: &RunRecord, after: &RunRecord) {
+        let repeatable = before.claims().filter(|(_, claim)| is_repeatable(claim.ticket));
+        let ended = repeatable.filter(|(place, claim)| {
+            !matches!(&after.tasks[*place].stage, Stage::Running(same) if same.ticket == claim.ticket)
+        });
+        let tickets: Vec<_> = ended.map(|(_, claim)| claim.ticket).collect();
+        let forget = |ticket| self.engine.forget_request(ticket, self.live);
+        futures_util::future::join_all(tickets.into_iter().map(forget)).await;
     }
 }
 

@@ -21,6 +21,7 @@
 mod attempt;
 mod cache;
 mod claim;
+mod claim_request;
 mod clean;
 mod driver;
 mod engine;

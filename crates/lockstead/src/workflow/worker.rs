@@ -107,6 +107,19 @@ impl Worker {
         self
     }
 
+    /// Refuses the settings that [`run`](Self::run) would refuse.
+    pub fn check(&self) -> Result<()> {
+        for (kind, concurrency, _) in &self.handlers {
+            ClaimOptions { kind: kind.clone(), name: self.name.clone(), lease: self.lease }
+                .check()?;
+            if !(1..=MAX_CONCURRENCY).contains(concurrency) {
+                let fault = format!("a concurrency is from 1 to {MAX_CONCURRENCY}");
+                return Err(Error::invalid(fault));
+            }
+        }
+        Ok(())
+    }
+
     /// Works until the store shuts down, through any outage, and then finishes the tasks in hand.
     pub async fn run(self) -> Result<()> {
         self.run_until(std::future::pending()).await
@@ -115,17 +128,12 @@ impl Worker {
     /// Like [`run`](Self::run), but it also drains and returns once `stop` resolves. Dropping the
     /// future drops the tasks in hand, which others take over after a lease.
     pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<()> {
+        self.check()?;
         let dependent = self.workflows.storage.dependent();
         let draining = watch::Sender::new(false);
         let mut loops = JoinSet::new();
         for (kind, concurrency, handler) in self.handlers {
             let options = ClaimOptions { kind, name: self.name.clone(), lease: self.lease };
-            options.check()?;
-            if !(1..=MAX_CONCURRENCY).contains(&concurrency) {
-                return Err(Error::invalid(format!(
-                    "a concurrency is from 1 to {MAX_CONCURRENCY}"
-                )));
-            }
             let workflows = self.workflows.clone();
             let is_cooperative = self.is_cooperative;
             let worker_loop = WorkerLoop {

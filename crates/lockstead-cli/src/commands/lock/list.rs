@@ -51,6 +51,7 @@ impl Args {
 
 fn state(participant: &Participant) -> &'static str {
     match participant {
+        Participant { min_hold_left: Some(_), .. } => "min-hold",
         Participant { is_revoked: true, .. } => "revoked",
         Participant { looks_dead: true, .. } => "silent",
         Participant { token: Some(_), .. } => "held",

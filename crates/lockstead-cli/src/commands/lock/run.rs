@@ -27,6 +27,9 @@ pub struct Args {
     /// Stop the command and give up the lock after this long
     #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
     max_hold: Option<Duration>,
+    /// Keep others out for this long after the grant, although the command has ended
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    min_hold: Option<Duration>,
     /// Hold the lock together with other shared holders
     #[arg(long, conflicts_with = "permits")]
     shared: bool,
@@ -42,6 +45,9 @@ impl Args {
         let mut lock = self.lock.service(&context.store)?.lock(&self.lock.name).lease(self.ttl);
         if let Some(limit) = self.max_hold {
             lock = lock.max_hold(limit);
+        }
+        if let Some(minimum) = self.min_hold {
+            lock = lock.min_hold(minimum);
         }
         if let Some(permits) = self.permits {
             lock = lock.permits(permits);

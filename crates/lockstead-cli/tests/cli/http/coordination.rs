@@ -15,11 +15,14 @@ use crate::{Cases, shell::Shell};
 pub const CASES: Cases = named![
     http_holds_survive_a_restart_and_closed_connections_leave_the_queue,
     http_workflows_run_through_any_instance,
+    http_documents_are_locked_by_an_owner_that_may_enter_again,
 ];
 
 pub const EMBEDDED_CASES: Cases = named![
     a_dead_client_loses_its_lock_although_the_server_lives,
     every_mode_of_lock_is_there,
+    the_advice_to_renew_holds_after_a_long_wait,
+    a_claim_can_be_repeated,
     repetitions_and_stray_bytes_leave_nothing_in_the_queue,
     leaders_are_elected_and_observed,
     a_thousand_waiters_hold_up_no_read_and_more_are_refused,
@@ -209,4 +212,45 @@ fn a_thousand_waiters_hold_up_no_read_and_more_are_refused(shell: &Shell) {
     assert_eq!(api.job.exit_code(), Some(0));
     let left = Api::start(shell, "").get("locks/l");
     assert_eq!((&left["holders"][0]["token"], &left["waiters"]), (&held["token"], &json!([])));
+}
+
+fn http_documents_are_locked_by_an_owner_that_may_enter_again(shell: &Shell) {
+    let api = Api::start(shell, "");
+    let document = "collections/teams/documents/maps";
+    api.own("POST collections/items/documents/a/lock/acquire", NULL).fails(400, "lockable");
+    api.own("PUT collections/teams?wait_ms=30000", json!({ "lockable": true })).is(200);
+    let acquire =
+        |owner| api.own(&format!("POST {document}/lock/acquire"), json!({ "owner": owner }));
+    let held = acquire("ada").is(200);
+    assert_eq!(acquire("ada").is(200)["token"], held["token"]);
+
+    let fence = [("Lockstead-Fence", held["fence"].as_str().unwrap())];
+    let write = || api.send("catalog", &format!("PUT catalog/{document}"), &fence, "{}".into());
+    api.own(&format!("POST {document}/lock/release"), token(&held)).is(204);
+    acquire("bob").is(423);
+    api.own(&format!("POST {document}/lock/renew"), token(&held)).is(200);
+    write().is(204);
+    api.own(&format!("POST {document}/lock/release"), token(&held)).is(204);
+    write().is(410);
+    acquire("bob").is(200);
+}
+
+fn the_advice_to_renew_holds_after_a_long_wait(shell: &Shell) {
+    let api = Api::start(shell, "");
+    let held = api.own("POST locks/l/acquire", json!({ "min_hold_ms": 4000 })).is(200);
+    api.own("POST locks/l/release", token(&held)).is(204);
+    let next =
+        api.own("POST locks/l/acquire", json!({ "wait_ms": 60_000, "lease_ms": 1200 })).is(200);
+    assert!(next["renew_after_ms"].as_u64().unwrap() <= 250, "{next}");
+}
+
+fn a_claim_can_be_repeated(shell: &Shell) {
+    let first = Api::start(shell, "");
+    let second = Api::start(shell, "");
+    let tasks = json!([{ "id": "a", "type": "t" }, { "id": "b", "type": "t" }]);
+    first.own("POST runs", json!({ "tasks": tasks })).is(200);
+    let claim = json!({ "type": "t", "request_id": "r", "wait_ms": 30_000 });
+    let claimed = first.own("POST tasks/claim", claim.clone()).is(200);
+    assert!((1..=9375).contains(&claimed["renew_after_ms"].as_u64().unwrap()));
+    assert_eq!(second.own("POST tasks/claim", claim).is(200)["fence"], claimed["fence"]);
 }

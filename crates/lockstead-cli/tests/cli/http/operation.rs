@@ -100,7 +100,7 @@ fn a_replica_follows_verifies_and_is_promoted_over_tls(shell: &Shell) {
     assert!(standby.call("", "GET /metrics", NULL).text.contains("lockstead_replica_healthy 1"));
     assert!(standby.call("", "GET /readyz", NULL).text.contains("standby"));
     standby.call("", "GET /readyz?role=primary", NULL).fails(409, "a standby");
-    standby.call("operator", "POST s/locks/l/acquire", NULL).fails(403, "a replica");
+    standby.call("operator", "POST s/locks/l/acquire", NULL).fails(421, "a replica");
 
     assert!(shell.run(&format!("{replica} promote")).contains("nothing was lost"));
     assert_eq!(follower.exit_code(), Some(0));

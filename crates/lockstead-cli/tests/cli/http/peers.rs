@@ -1,4 +1,4 @@
-//! The API against other people's programs: Java, schemathesis and Kubernetes.
+//! The API against other people's programs: Java, pymongo, schemathesis and Kubernetes.
 
 use std::time::Duration;
 
@@ -6,6 +6,7 @@ use lockstead::{Store, json};
 use lockstead_testkit::{
     harness::{Suite, block_on},
     kube_apiserver::{self, KubeApiServer},
+    mongod::Mongod,
 };
 
 use super::Api;
@@ -15,6 +16,11 @@ const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 
 pub fn add(suite: &mut Suite) {
     suite.add("http::java_and_rust_contend_for_one_lock".into(), &["java"], contend_with_java);
+    suite.add(
+        "http::pymongo_is_fenced".into(),
+        &["mongod", "pymongo-python"],
+        fence_pymongos_transactions,
+    );
     suite.add("http::schemathesis_finds_nothing".into(), &["schemathesis"], fuzz);
     suite.add(
         "http::kubernetes_accepts_the_sidecar".into(),
@@ -63,6 +69,45 @@ fn contend_with_java() {
     counts.extend(&ours);
     counts.sort_unstable();
     assert!(counts.into_iter().eq(1..=JAVAS + ours.len() as u64));
+}
+
+/// Stops inside a fenced transaction, lets the example take the lock over, and then goes on.
+const STALLING: &str = r#"
+import sys
+from pymongo import MongoClient
+from pymongo.errors import OperationFailure
+from fenced_transaction import fence_statement, main, post
+
+server, url = sys.argv[1:]
+main(server, url)
+client = MongoClient(url)
+grant = post(server, "locks/counter/acquire", {"lease_ms": 2000})
+session = client.start_session()
+statement = fence_statement(server, grant["fence"], session)
+stalls = [lambda: main(server, url)]
+
+def spoil(session):
+    client[statement["database"]].command(statement["command"], session=session)
+    client.shop.counters.update_one({}, {"$set": {"count": -1}}, session=session)
+    stalls.pop()()
+
+try:
+    session.with_transaction(spoil)
+except OperationFailure as refusal:
+    print(refusal.code == statement["refusal_code"], client.shop.counters.find_one()["count"])
+"#;
+
+fn fence_pymongos_transactions() {
+    let mongod = Mongod::replica_set();
+    let shell = Shell::on(&mongod.url());
+    let api = Api::start(&shell, "");
+    shell.write("stalling.py", STALLING);
+    let output = shell.run(&format!(
+        "CATALOG_TOKEN=catalog no_proxy='*' PYTHONPATH={EXAMPLES} pymongo-python -B stalling.py {} '{}'",
+        api.url,
+        mongod.url()
+    ));
+    assert_eq!(output, "True 2\n");
 }
 
 fn fuzz() {

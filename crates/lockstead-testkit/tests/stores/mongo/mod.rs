@@ -3,6 +3,7 @@
 mod builds;
 mod failover;
 mod neighbours;
+mod own_transactions;
 mod refusals;
 
 use std::time::Duration;
@@ -40,7 +41,7 @@ const CASES: Cases = named_async![
 ];
 
 pub fn add(suite: &mut Suite, mongod: &SharedMongod) {
-    for (name, case) in [CASES, neighbours::CASES].concat() {
+    for (name, case) in [CASES, neighbours::CASES, own_transactions::CASES].concat() {
         let name = format!("mongodb::server::{name}");
         if SharedMongod::is_sharded() && name.ends_with("indexed_queries_read_few_documents") {
             suite.skip(name, "mongos has no profiler");

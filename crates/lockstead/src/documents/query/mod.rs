@@ -83,7 +83,7 @@ impl Selection {
     }
 
     /// The same query, cut off after `rows` rows unless its own limit is lower.
-    pub(crate) fn at_most(&self, rows: u32) -> Result<Self> {
+    pub fn at_most(&self, rows: u32) -> Result<Self> {
         let mut selection = self.clone();
         if self.query.window()?.1.is_none_or(|limit| limit > rows.into()) {
             selection.query = Query::clone(&self.query).limit(rows).into();

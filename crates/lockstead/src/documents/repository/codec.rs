@@ -61,6 +61,16 @@ pub(super) fn fresh<T: Document>(collection: &Collection, value: &T) -> Result<(
     Ok((key, body))
 }
 
+impl Collection {
+    /// What to store so that `stored` gets only the changes that lead from `before` to `after`, where
+    /// `before` is what some type makes of `stored`. Fields and BSON types that it does not know stay.
+    pub fn merged(&self, stored: &Body, before: Value, after: Value) -> Result<Value> {
+        let normal = |mut json| value::normalize(&mut json).map(|()| json);
+        let is_bson = self.storage.backend().known_capabilities().has_bson_types;
+        Ok(merge(stored.json()?, &normal(before)?, normal(after)?, None, is_bson))
+    }
+}
+
 /// What to store for a value in place of `stored`.
 pub(super) fn merged<T: Document>(
     collection: &Collection,

@@ -10,13 +10,17 @@ use super::{CachedRecord, Intent, LockState, LockStep, revise::Draft};
 use crate::{
     context::{micros, millis},
     lease::valid_for,
-    lock::{busy, lost, record::LockEntry, table::Client},
+    lock::{Mode, busy, lost, record::LockEntry, table::Client},
 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The most times that one owner holds a lock.
+const MAX_HOLDS: usize = 256;
+
+#[derive(Clone, PartialEq, Eq)]
 pub(in crate::lock) enum DetachedAction {
     Renew,
-    Release,
+    /// Of an owner's holds it ends the one that is named, or else the latest.
+    Release(Option<String>),
 }
 
 /// Something to do to the detached hold with a token.
@@ -76,8 +80,7 @@ impl LockState {
         let asked = self.client.clock.now();
         let after_step = self.steps;
         let drafted = None;
-        self.detached_ops
-            .retain(|op| op.action == DetachedAction::Release || !op.reply.is_closed());
+        self.detached_ops.retain(|op| op.action != DetachedAction::Renew || !op.reply.is_closed());
         self.detached_ops.push(DetachedOp {
             action,
             token,
@@ -104,7 +107,14 @@ impl LockState {
             op.drafted = None;
             let is_it =
                 |entry: &LockEntry| entry.request.is_some() && entry.token == Some(op.token);
-            match (op.action, entries.iter().position(is_it)) {
+            let place = entries.iter().position(is_it);
+            // Chosen only once, so that a write that is repeated ends no second hold.
+            if let (DetachedAction::Release(hold @ None), Some(place)) = (&mut op.action, place)
+                && view.step > op.after_step
+            {
+                *hold = entries[place].holds.last().cloned();
+            }
+            match (&op.action, place) {
                 (DetachedAction::Renew, Some(place)) if entries[place].may_go_on(draft.wall) => {
                     let entry = &mut entries[place];
                     // Whoever renews last is the one that watches it run out.
@@ -115,18 +125,34 @@ impl LockState {
                     draft.needs_durability = true;
                     op.drafted = Some(valid_for(entry.lease()).min(entry.hold_left(draft.wall)));
                 }
-                (DetachedAction::Release, Some(place)) => match entries[place].fence {
+                // Which holds there are takes a read that began after the call.
+                (DetachedAction::Release(_), Some(place))
+                    if !entries[place].holds.is_empty() && view.step <= op.after_step =>
+                {
+                    first = first.or(Some(LockStep::Peek));
+                }
+                (DetachedAction::Release(Some(hold)), Some(place))
+                    if entries[place].holds.iter().any(|other| other != hold) =>
+                {
+                    entries[place].holds.retain(|other| other != hold);
+                    draft.needs_durability = true;
+                    op.drafted = Some(Duration::ZERO);
+                }
+                (DetachedAction::Release(_), Some(place)) => match entries[place].fence {
                     Some(fence) if !self.deleted_fences.contains(&fence) => {
                         first = Some(LockStep::DeleteFence(fence))
                     }
                     _ => {
-                        entries.remove(place);
+                        let granted = entries[place].since;
+                        if !entries[place].stay_as_placeholder(granted, draft.wall) {
+                            entries.remove(place);
+                        }
                         draft.record.removals += 1;
                         op.drafted = Some(Duration::ZERO);
                     }
                 },
                 _ if view.step <= op.after_step => first = first.or(Some(LockStep::Peek)),
-                (DetachedAction::Release, None) if op.may_have_landed => {
+                (DetachedAction::Release(_), None) if op.may_have_landed => {
                     op.answer(Ok(Duration::ZERO));
                     continue;
                 }
@@ -167,12 +193,19 @@ impl LockState {
             |entry: &LockEntry| entry.request == ticket.request.id && entry.may_go_on(wall);
         let position = draft.record.entries.iter().position(is_same)?;
         let entry = &draft.record.entries[position];
+        // An owner that has the lock to itself may enter in any mode.
+        let is_reentry = ticket.request.hold.is_some() && entry.token.is_some();
+        let fits = entry.mode == ticket.request.mode || is_reentry && entry.mode == Mode::Exclusive;
+        let new_hold = ticket.request.hold.clone().filter(|hold| !entry.holds.contains(hold));
         if ticket.was_queued || later.iter().any(|later| later.id == entry.ticket) {
             return Some(Resumption::Refused(superseded()));
         } else if ticket.request.intent == Intent::Try && entry.token.is_none() {
             return Some(Resumption::Refused(busy(&self.id, "that request is still in the queue")));
-        } else if entry.mode != ticket.request.mode {
-            let fault = format!("that request id is in use as {}", entry.mode);
+        } else if !fits {
+            let fault = format!("that request id or owner is in use as {}", entry.mode);
+            return Some(Resumption::Refused(Error::invalid(fault)));
+        } else if new_hold.is_some() && entry.holds.len() >= MAX_HOLDS {
+            let fault = format!("an owner holds a lock at most {MAX_HOLDS} times");
             return Some(Resumption::Refused(Error::invalid(fault)));
         }
         // Its first process may have stopped before it compared the token with the floor.
@@ -186,6 +219,11 @@ impl LockState {
         }
         let entry = &mut draft.record.entries[position];
         entry.unchecked &= entry.token.is_none();
+        // An earlier request that only waited has lost its place.
+        if new_hold.is_some() && !is_reentry {
+            entry.holds.clear();
+        }
+        entry.holds.extend(new_hold);
         // Its holder may be relying on the lease that it had.
         ticket.request.lease = entry.lease();
         ticket.is_borrowed = entry.token.is_some();

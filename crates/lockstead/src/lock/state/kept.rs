@@ -59,6 +59,7 @@ impl LockRequest {
     fn may_be_kept(&self) -> bool {
         self.mode == Mode::Exclusive
             && self.id.is_none()
+            && self.min_hold.is_none()
             && matches!(self.intent, Intent::Wait | Intent::Try)
     }
 }

@@ -354,7 +354,15 @@ impl LockState {
 
     /// When another process's entry may be removed, unless it renews first.
     fn expiry(&self, entry: &LockEntry) -> Option<Duration> {
-        self.heartbeats.expiry(entry.ticket, entry.beat, entry.lease())
+        let unrenewed = self.heartbeats.expiry(entry.ticket, entry.beat, entry.lease());
+        if !entry.is_placeholder {
+            return unrenewed;
+        }
+        let clock = &self.client.clock;
+        match entry.placeholder_left(clock.wall())? {
+            Duration::ZERO => Some(Duration::ZERO),
+            left => unrenewed.map(|at| at.min(clock.now() + left)),
+        }
     }
 
     fn queue_full(&self) -> Error {

@@ -52,6 +52,17 @@ enum Admission {
     Done,
 }
 
+fn in_the_way(entry: &LockEntry, wall: Duration) -> String {
+    let LockEntry { host, pid, .. } = entry;
+    match entry.placeholder_left(wall) {
+        Some(left) => {
+            let left = humantime::format_duration(Duration::from_secs(left.as_secs() + 1));
+            format!("process {pid} on {host} had it, and its minimum hold ends within {left}")
+        }
+        None => format!("process {pid} on {host} has it"),
+    }
+}
+
 impl LockState {
     /// The step that brings the record closer to what the tickets want, if it is not there yet.
     pub(super) fn revise(&mut self, now: Duration) -> Option<LockStep> {
@@ -180,7 +191,11 @@ impl LockState {
                 Removal::Remove => {
                     removals +=
                         u64::from(!ticket.is_some_and(|own| own.has_left_with(Aftermath::None)));
-                    return false;
+                    let granted = match ticket {
+                        Some(own) => own.min_hold_from,
+                        None => entry.token.map(|_| entry.since),
+                    };
+                    return granted.is_some_and(|at| entry.stay_as_placeholder(at, draft.wall));
                 }
             }
             true
@@ -280,10 +295,7 @@ impl LockState {
                 Admission::Await(only.ticket)
             }
             Intent::Try => match living().next().filter(|_| !mode.fits_beside(living())) {
-                Some(LockEntry { host, pid, .. }) => Admission::Refuse(busy(
-                    &self.id,
-                    format_args!("process {pid} on {host} has it"),
-                )),
+                Some(entry) => Admission::Refuse(busy(&self.id, in_the_way(entry, draft.wall))),
                 None => Admission::Watch,
             },
         }
@@ -297,6 +309,9 @@ impl LockState {
             pid: std::process::id(),
             label: ticket.request.label.clone(),
             request: ticket.request.id.clone(),
+            holds: Vec::from_iter(ticket.request.hold.clone()),
+            min_hold_ms: ticket.request.min_hold.map(millis),
+            is_placeholder: false,
             hold_ms: ticket.request.id.as_ref().and(ticket.request.max_hold).map(millis),
             mode: ticket.request.mode,
             lease_ms: millis(ticket.request.lease),

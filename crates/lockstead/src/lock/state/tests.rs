@@ -516,6 +516,6 @@ fn a_detached_grant_is_renewed_and_released_through_another_process() {
         answer.try_recv().unwrap().map_err(|error| error.kind())
     };
     assert_eq!(send(DetachedAction::Renew), Ok(LEASE - grace(LEASE)));
-    assert_eq!(send(DetachedAction::Release), Ok(Duration::ZERO));
+    assert_eq!(send(DetachedAction::Release(None)), Ok(Duration::ZERO));
     assert_eq!(send(DetachedAction::Renew), Err(ErrorKind::LockLost));
 }

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 
 use super::kept::LIFE;
 use crate::{
-    context::random_id,
+    context::{millis, random_id},
     lease::{
         Aftermath, DEFAULT_LEASE, Fence, LeaseId, SharedFence, check_lease, grace, is_fit_to_start,
         renew_every, valid_for,
@@ -15,6 +15,7 @@ use crate::{
     lock::{
         MAX_QUEUE, Mode,
         floor::Reading,
+        minimum_hold::MAX_MIN_HOLD,
         record::{LockEntry, LockRecord},
         table::Client,
     },
@@ -40,9 +41,12 @@ pub(in crate::lock) struct LockRequest {
     pub lease: Duration,
     pub timeout: Duration,
     pub max_hold: Option<Duration>,
+    pub min_hold: Option<Duration>,
     pub label: Option<String>,
-    /// The idempotency key of a detached acquire.
+    /// What a detached entry is found by: its request's id or, if it has one, its owner.
     pub id: Option<String>,
+    /// The id of a detached request that has an owner.
+    pub hold: Option<String>,
     /// Whether its grant need not wait for the disk: its token is shown to nobody, and nothing rests
     /// on it but a commit under its fence.
     pub is_provisional: bool,
@@ -56,8 +60,10 @@ impl Default for LockRequest {
             lease: DEFAULT_LEASE,
             timeout: Duration::MAX,
             max_hold: None,
+            min_hold: None,
             label: None,
             id: None,
+            hold: None,
             is_provisional: false,
         }
     }
@@ -73,6 +79,8 @@ impl LockRequest {
         }
         let fault = if self.max_hold.is_some_and(|limit| limit < Duration::from_millis(1)) {
             "a maximum hold is at least 1ms".to_owned()
+        } else if self.min_hold.is_some_and(|minimum| minimum > MAX_MIN_HOLD) {
+            "a minimum hold is at most 366 days".to_owned()
         } else if matches!(self.mode, Mode::Permits(n) if !(1..=MAX_QUEUE).contains(&(n as usize)))
         {
             format!("a semaphore has 1 to {MAX_QUEUE} permits")
@@ -157,6 +165,8 @@ pub(super) struct Ticket {
     pub releases_early_until: Option<Duration>,
     /// The kept entry that it found in its way, if it only tries.
     pub awaited: Option<u64>,
+    /// The wall clock, in milliseconds, when its caller got the lock, if that has a minimum hold.
+    pub min_hold_from: Option<u64>,
     /// Whether a record has been seen with an entry for it.
     pub was_queued: bool,
     /// Whether it has taken over a grant that its client may already have, and so must not release it.
@@ -189,6 +199,7 @@ impl Ticket {
             keeping_since: None,
             releases_early_until: None,
             awaited: None,
+            min_hold_from: None,
             was_queued: false,
             is_borrowed: false,
         }
@@ -313,7 +324,11 @@ impl Ticket {
         let Phase::Waiting(reply) = std::mem::replace(&mut self.phase, holding) else {
             return false;
         };
-        reply.send(Ok(Granted { fence, deadline })).is_ok()
+        let is_delivered = reply.send(Ok(Granted { fence, deadline })).is_ok();
+        if is_delivered && self.request.min_hold.is_some() {
+            self.min_hold_from = Some(millis(client.clock.wall()));
+        }
+        is_delivered
     }
 
     /// Ends its caller's use of it: it is kept, or else leaves.
@@ -353,6 +368,10 @@ impl Ticket {
         self.keeping_since = None;
         // Whoever repeats a detached request gets its fence.
         if self.request.id.is_some() {
+            self.aftermath = Aftermath::Exposed;
+        }
+        // The lock must not be relayed past a minimum hold.
+        if self.min_hold_from.is_some() && self.aftermath == Aftermath::None {
             self.aftermath = Aftermath::Exposed;
         }
         Some(std::mem::replace(

@@ -90,8 +90,9 @@ impl LockState {
     fn count_deposed(&self, before: &LockRecord, after: &LockRecord) {
         let now = self.client.clock.now();
         let is_deposed = |holder: &&LockEntry| {
-            self.expiry(holder).is_some_and(|at| at <= now)
-                && after.holders().all(|kept| kept.token != holder.token)
+            !holder.is_placeholder
+                && self.expiry(holder).is_some_and(|at| at <= now)
+                && after.holders().all(|kept| kept.is_placeholder || kept.token != holder.token)
         };
         for LockEntry { token, host, pid, .. } in before.holders().filter(is_deposed) {
             tracing::info!(namespace = %self.client.namespace, lock = self.id.key(), token, host, pid, "an expired holder was removed");

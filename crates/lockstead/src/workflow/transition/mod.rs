@@ -177,8 +177,11 @@ impl RunRecord {
     }
 
     fn claim(&mut self, plan: &RunPlan, wanted: &ClaimRequest, wall: Duration) -> Option<u64> {
-        if let Some((_, earlier)) = self.claims().find(|(_, claim)| claim.ticket == wanted.ticket) {
-            return Some(earlier.token).filter(|_| !earlier.is_void);
+        let earlier = self.claims().find(|(_, claim)| claim.ticket == wanted.ticket);
+        if let Some(token) = earlier.map(|(_, earlier)| earlier.token) {
+            // A repeated request counts its lease from when it was sent.
+            self.claim_mut(token)?.1.beat += 1;
+            return Some(token);
         }
         let place = self.best_for(wanted, wall)?;
         let token = token_after(self.last_token, wall);
