@@ -16,7 +16,8 @@ public final class FencedCounter {
   private static final String LOCK = "/locks/counter";
   private static final String COUNTER = "/collections/counters/documents/visits";
 
-  private final HttpClient http = HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build();
+  private final HttpClient http =
+      HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build();
   private final String service;
   private final String bearer;
 
@@ -40,9 +41,12 @@ public final class FencedCounter {
     // Work that can outlast the grant's valid_for_ms must also POST to /renew meanwhile.
     try {
       HttpResponse<String> current = expect(send("GET", COUNTER, "", null), 200, 404);
-      long count = current.statusCode() == 404 ? 1 : Long.parseLong(field(current.body(), "count")) + 1;
-      // However long this thread was paused, the store takes the write only if the lock is still ours.
-      HttpResponse<String> written = send("PUT", COUNTER, "{\"count\":" + count + "}", field(grant, "fence"));
+      long count =
+          current.statusCode() == 404 ? 1 : Long.parseLong(field(current.body(), "count")) + 1;
+      // However long this thread was paused, the store takes the write only if the lock is still
+      // ours.
+      HttpResponse<String> written =
+          send("PUT", COUNTER, "{\"count\":" + count + "}", field(grant, "fence"));
       if (expect(written, 204, 410).statusCode() == 410) {
         return false;
       }
@@ -55,7 +59,8 @@ public final class FencedCounter {
 
   private String acquire() throws IOException, InterruptedException {
     // With one id, asking again never queues behind the first request.
-    String request = "{\"request_id\":\"" + UUID.randomUUID() + "\",\"wait_ms\":60000,\"holder\":\"java\"}";
+    String request =
+        "{\"request_id\":\"" + UUID.randomUUID() + "\",\"wait_ms\":60000,\"holder\":\"java\"}";
     while (true) {
       HttpResponse<String> reply = expect(send("POST", LOCK + "/acquire", request, null), 200, 423);
       if (reply.statusCode() == 200) {
@@ -77,7 +82,8 @@ public final class FencedCounter {
     return http.send(request.build(), HttpResponse.BodyHandlers.ofString());
   }
 
-  private static HttpResponse<String> expect(HttpResponse<String> reply, int usual, int other) throws IOException {
+  private static HttpResponse<String> expect(HttpResponse<String> reply, int usual, int other)
+      throws IOException {
     if (reply.statusCode() != usual && reply.statusCode() != other) {
       throw new IOException(reply.body());
     }

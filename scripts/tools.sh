@@ -6,7 +6,7 @@ missing=()
 # Programs that tests run and only the system can install, with their Debian packages.
 # shellcheck disable=SC2034 # For the scripts that source this.
 declare -A debian_packages=(
-  [java]=default-jdk-headless [chromium]=chromium [chromedriver]=chromium-driver
+  [java]=default-jdk-headless [mvn]=maven [chromium]=chromium [chromedriver]=chromium-driver
   [unshare]=util-linux [ip]=iproute2 [nft]=nftables [faketime]=faketime [curl]=curl
 )
 

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// How many connections of each purpose stay open between uses.
-const MAX_IDLE: usize = 8;
+pub(crate) const MAX_IDLE: usize = 8;
 
 /// How long closing waits for the connections that are lent.
 const RETURN_TIMEOUT: Duration = Duration::from_secs(2);

@@ -3,14 +3,14 @@
 
 use std::sync::Arc;
 
-use lockstead_core::{Error, Result};
+use lockstead_core::{Error, Result, seam::may_block};
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
     error::SqlResult,
     handoff::{self, Handoff, Route},
-    pool::{Pool, Purpose},
+    pool::{MAX_IDLE, Pool, Purpose},
 };
 
 /// How many short reads may queue before callers wait.
@@ -24,6 +24,8 @@ type ReadJob = Box<dyn FnOnce(&Arc<Pool>) + Send>;
 pub(crate) struct Readers {
     queue: Arc<Handoff<ReadJob>>,
     scans: Arc<Semaphore>,
+    /// Limits the reads on callers' own threads to the connections that stay open.
+    direct_reads: Semaphore,
     pub pool: Arc<Pool>,
 }
 
@@ -45,7 +47,8 @@ impl Readers {
                 Error::unavailable(format!("cannot start the store's readers: {e}"))
             })?;
         }
-        Ok(Self { queue, scans: Semaphore::new(SCANS).into(), pool })
+        let direct_reads = Semaphore::new(MAX_IDLE);
+        Ok(Self { queue, scans: Semaphore::new(SCANS).into(), direct_reads, pool })
     }
 
     /// Runs a short read. A store that has not been created yet gives the default.
@@ -53,6 +56,11 @@ impl Readers {
         &self,
         read: impl FnOnce(&Connection) -> SqlResult<T> + Send + 'static,
     ) -> Result<T> {
+        if may_block()
+            && let Ok(_permit) = self.direct_reads.try_acquire()
+        {
+            return self.pool.read(Purpose::Read, read);
+        }
         let (reply, result) = oneshot::channel();
         let job: ReadJob = Box::new(move |pool| drop(reply.send(pool.read(Purpose::Read, read))));
         let route = self.queue.send(job).await?;
@@ -74,6 +82,7 @@ impl Readers {
     pub(crate) fn close(&self) {
         self.queue.close();
         self.scans.close();
+        self.direct_reads.close();
     }
 }
 

@@ -5,6 +5,7 @@
 //! suite that it must pass.
 
 mod admin;
+mod blocking;
 mod capabilities;
 mod documents;
 mod driven;
@@ -19,6 +20,7 @@ pub use admin::{
     Admin, BuildProgress, IndexState, KEY_INDEX, NamespaceSettings, NamespaceState, Observed,
     ObservedCollection, ObservedIndex, Password, ReadOnlyKind, Step, UserState,
 };
+pub use blocking::{allow_blocking, may_block};
 pub use capabilities::Capabilities;
 pub use documents::{
     Change, Commit, Documents, DriverFence, Expect, GroupOutcome, Loaded, Lookup, OnExisting,

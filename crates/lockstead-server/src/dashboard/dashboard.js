@@ -5,7 +5,7 @@
  * @typedef {{resources: Resource[], control: {service: string, environment: string}, calls_per_second: number,
  *   calls: Record<string, number>}} Storage
  * @typedef {{holder: string, host: string, mode: string, token: ?string, age_ms: number, revoked: boolean,
- *   silent: boolean}} Claimant
+ *   silent: boolean, min_hold_left_ms: ?number}} Claimant
  * @typedef {{kind: string, name: string, holders: Claimant[], holding: number, waiters: Claimant[],
  *   waiting: number}} Lock
  * @typedef {{id: string, after: string[], state: string, attempts: number, progress: ?{percent: number},
@@ -163,7 +163,7 @@ function charts({ services, now, replication }) {
 function names(claimants, count, describe) {
   const list = claimants.map((one) => {
     const trouble = (one.revoked && " (revoked)") || (one.silent && " (silent)") || "";
-    return html("p", trouble ? "bad" : "", describe(one) + trouble);
+    return html("p", trouble ? "bad" : "", describe(one) + (one.min_hold_left_ms ? " (minimum hold)" : trouble));
   });
   const more = count > claimants.length ? [html("p", "faint", `and ${count - claimants.length} more`)] : [];
   return html("div", "", ...list, ...more);

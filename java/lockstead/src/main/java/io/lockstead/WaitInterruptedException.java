@@ -1,0 +1,10 @@
+package io.lockstead;
+
+/** The thread was interrupted while it waited. It got nothing, and is still interrupted. */
+public final class WaitInterruptedException extends LocksteadException {
+  private static final long serialVersionUID = 1;
+
+  WaitInterruptedException() {
+    super("the thread was interrupted while it waited");
+  }
+}
