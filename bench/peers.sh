@@ -38,5 +38,20 @@ build_curator_driver() {
   for jar in curator-{recipes,framework,client}; do
     (cd "$classes/curator" && jar --extract --file "$jars/$jar.jar")
   done
-  javac -Xlint:all -Werror -classpath "$classes/curator$mongodb" -d "$classes" bench/java/CuratorDriver.java
+  javac -Xlint:all -Werror -classpath "$classes/curator$mongodb" -d "$classes" \
+    bench/java/{Contest,CuratorDriver}.java
+}
+
+# build_java_driver FOLDER MAVEN_OPTION...: builds the Java library, compiles its driver into FOLDER,
+# and exports a CLASSPATH that runs that.
+build_java_driver() {
+  local classes=$1
+  shift
+  command -v mvn >/dev/null || install_debian default-jdk-headless maven
+  mkdir -p "$classes"
+  mvn --batch-mode --quiet --file java --projects lockstead "$@" compile dependency:build-classpath \
+    -DincludeScope=runtime -Dmdep.outputFile="$(realpath "$classes")/classpath" >&2
+  CLASSPATH=$classes:$PWD/java/lockstead/target/classes:$(<"$classes/classpath")
+  export CLASSPATH
+  javac -Xlint:all -Werror -d "$classes" bench/java/{Contest,LocksteadDriver}.java
 }

@@ -3,6 +3,7 @@
 mod documents;
 mod guarded;
 mod http;
+mod java;
 mod journal;
 mod mongo;
 mod options;
@@ -35,6 +36,7 @@ async fn main() -> anyhow::Result<()> {
         Area::Journal => journal::run(&options, &mut report).await?,
         Area::Workflow => workflow::run(&options, &mut report).await?,
         Area::Http => http::run(&options, &mut report).await?,
+        Area::Java => java::run(&options, &mut report).await?,
         Area::Scale => scale::run(&options, &mut report).await?,
         Area::BareAxum => return http::bare_axum().await,
         Area::SchemaMember => return schema::member::run().await,

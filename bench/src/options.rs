@@ -11,6 +11,7 @@ pub enum Area {
     Journal,
     Workflow,
     Http,
+    Java,
     Scale,
     // The baseline that `Http` starts.
     #[value(hide = true)]

@@ -15,6 +15,8 @@ pub enum Work {
     Write,
     /// The same through `Service::transaction`, on a side that has one.
     Transaction,
+    /// Only reads its document, under no lock.
+    Get,
 }
 
 /// Which lock a cycle takes.

@@ -1,4 +1,4 @@
-//! Tasks that take locks as fast as they can. `CuratorDriver.java` mirrors this.
+//! Tasks that take locks as fast as they can. `Contest.java` mirrors this.
 
 use std::{
     sync::{

@@ -3,6 +3,7 @@
 pub mod cases;
 pub mod contest;
 pub mod curator;
+pub mod jvm;
 pub mod objects;
 pub mod ours;
 mod polling;

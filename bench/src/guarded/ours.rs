@@ -41,8 +41,10 @@ impl Ours {
         objects::load(&processes[0].objects).await?;
         try_join_all(processes.iter().map(|process| process.objects.ready())).await?;
         let tallies = contest::run(contenders, self.shape, length).await?;
-        let total = objects::total(&processes[0].objects).await?;
-        objects::check_counters(total, contest::cycles(&tallies))?;
+        if work != Work::Get {
+            let total = objects::total(&processes[0].objects).await?;
+            objects::check_counters(total, contest::cycles(&tallies))?;
+        }
         Ok(tallies)
     }
 
@@ -63,6 +65,11 @@ impl Contender for Task {
     async fn run(&mut self, cycle: &mut Cycle<'_>) -> Result<()> {
         let Self { service, objects, work } = self.clone();
         let key = std::mem::take(&mut cycle.key);
+        if work == Work::Get {
+            let found = objects.get(key).await?.context("a document is missing")?;
+            std::hint::black_box(found.body.deserialize::<Object>()?);
+            return Ok(());
+        }
         if work == Work::Transaction {
             let named = [(&objects, key.clone())];
             let objects = objects.clone();
