@@ -25,7 +25,7 @@ def post(server: str, route: str, body: dict[str, Any]) -> Any:
 
 
 def fence_statement(server: str, fence: str, session: ClientSession) -> Any:
-    """The statement that serves every transaction of this session under this fence."""
+    """The statement for this session's next transaction."""
     session_id = session.session_id["id"].hex()
     return post(server, "driver-fence", {"fence": fence, "session": session_id})
 

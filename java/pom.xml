@@ -29,7 +29,7 @@
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <maven.compiler.release>17</maven.compiler.release>
     <curator.version>5.9.0</curator.version>
-    <jackson.version>2.21.4</jackson.version>
+    <jackson.version>2.23.0</jackson.version>
     <mongodb.version>5.15.0</mongodb.version>
     <shedlock.version>7.12.0</shedlock.version>
     <slf4j.version>2.0.20</slf4j.version>
@@ -85,7 +85,7 @@
         <version>3.6.1</version>
         <configuration>
           <systemPropertyVariables>
-            <junit.jupiter.execution.timeout.default>5 m</junit.jupiter.execution.timeout.default>
+            <junit.jupiter.execution.timeout.default>3 m</junit.jupiter.execution.timeout.default>
           </systemPropertyVariables>
           <redirectTestOutputToFile>true</redirectTestOutputToFile>
         </configuration>

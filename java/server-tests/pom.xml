@@ -12,6 +12,7 @@
 
   <properties>
     <maven.install.skip>true</maven.install.skip>
+    <maven.main.skip>true</maven.main.skip>
   </properties>
 
   <dependencies>

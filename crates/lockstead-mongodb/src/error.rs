@@ -188,9 +188,10 @@ fn translate(error: &driver::Error) -> Error {
         Cause::ServerSelection { .. } => {
             (ErrorKind::Unavailable, "no primary is reachable".to_owned())
         }
-        cause @ (Cause::InvalidArgument { .. }
-        | Cause::InvalidTlsConfig { .. }
-        | Cause::Shutdown) => (ErrorKind::Invalid, cause.to_string()),
+        Cause::Shutdown => return Error::shut_down(),
+        cause @ (Cause::InvalidArgument { .. } | Cause::InvalidTlsConfig { .. }) => {
+            (ErrorKind::Invalid, cause.to_string())
+        }
         cause @ (Cause::Bson(_)
         | Cause::BsonDeserialization(_)
         | Cause::IncompatibleServer { .. }) => (ErrorKind::Incompatible, cause.to_string()),
@@ -267,6 +268,13 @@ mod tests {
     use ErrorKind::{Denied, Internal, Invalid, OutcomeUnknown, Unavailable};
 
     use super::*;
+
+    #[test]
+    fn a_call_that_races_a_shutdown_finds_the_store_closed() {
+        for of_call in [of_read, of_write] {
+            assert_eq!(of_call(Cause::Shutdown.into()).kind(), ErrorKind::Closed);
+        }
+    }
 
     #[test]
     fn only_the_callers_input_is_invalid() {

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use crate::{
     MongoBackend, Target, convert, error,
     link::{Level, Link, Needs, Sent, first_batch},
-    stalled::unblocked_deletion,
+    stalled::unblocked,
 };
 
 pub(crate) const COLLECTION: &str = "_lockstead";
@@ -194,8 +194,8 @@ impl Register for MongoBackend {
         };
         let command = rawdoc! { "delete": COLLECTION, "deletes": [{ "q": selector, "limit": 1 }] };
         let records = self.records(namespace);
-        let delete = self.link.write(&records, key, command);
-        let deleted = unblocked_deletion(self, &records, key, delete).await?.counted()?;
+        let delete = unblocked(self, self.link.write(&records, key, command));
+        let deleted = self.past_fenced_transactions(&records, key, delete).await?.counted()?;
         Ok(if deleted == 1 || expect.is_none() {
             WriteOutcome::Applied(())
         } else {

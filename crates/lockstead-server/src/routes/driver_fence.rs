@@ -32,7 +32,7 @@ pub(super) struct FenceStatement {
     refusal_code: i32,
 }
 
-/// Get the statement that fences a MongoDB transaction of the client's own. It serves every transaction of that session under that fence.
+/// Get the statement that fences a MongoDB transaction of the client's own. Ask again for each transaction.
 #[utoipa::path(
     post, path = "/v1/{service}/driver-fence", tag = "locks", params(InService), request_body = DriverSession,
     responses((status = 200, description = "The statement", body = FenceStatement))

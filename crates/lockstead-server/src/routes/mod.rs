@@ -9,6 +9,7 @@ mod elections;
 mod health;
 mod journal;
 pub(crate) mod locks;
+mod primary;
 mod query;
 mod runs;
 mod storage;
@@ -111,6 +112,10 @@ pub(crate) fn router(app: &App) -> Router {
         .route_layer(middleware::from_fn_with_state(
             strict::Routes::of(&api),
             strict::refuse_ignored,
+        ))
+        .route_layer(middleware::from_fn_with_state(
+            App::clone(app),
+            primary::refuse_stale_refusals,
         ))
         .route_layer(middleware::from_fn_with_state(App::clone(app), memory::account_for))
         .route("/openapi.json", get(Json(api)))

@@ -18,6 +18,7 @@ use utoipa::ToSchema;
 use super::{
     InService,
     locks::{self, Renewed},
+    primary,
     runs::Submitted,
 };
 use crate::{
@@ -97,6 +98,8 @@ pub(super) async fn claim(
     State(app): State<App>,
     Body(asked): Body<Claim>,
 ) -> ApiResult<Response> {
+    // With no task ready, nothing else would tell a worker that it is waiting in vain.
+    primary::check(&app).await?;
     let clock = app.store.clock();
     let wait = app.wait(asked.wait_ms);
     let mut kind = TaskType::from(&*asked.kind);

@@ -78,7 +78,10 @@ async fn a_minimum_hold_ends_by_the_clock_or_when_it_is_broken(world: &World) {
     let [holder, operator] = world.clients().await;
     let held = lock(&holder).acquire_detached("r", Duration::ZERO).await.unwrap();
     lock(&holder).release_detached(held.fence.token()).await.unwrap();
+    // A try must not wait it out and run the job again, however far behind its clock is.
+    operator.clock.wall.set_skew(-3600);
     assert_fails(operator.service.lock("l").try_acquire().await, Busy, "minimum hold");
+    operator.clock.wall.set_skew(0);
     operator.service.lock("l").revoke(None).await.unwrap();
     lock(&holder).try_acquire().await.unwrap().release().await.unwrap();
     holder.store.shutdown().await.unwrap();

@@ -45,7 +45,7 @@ impl Service {
         self.storage().locks.sweep().await
     }
 
-    /// The statement that fences the transactions of one session of any MongoDB driver, given that
+    /// The statement that fences the next transaction of a session of any MongoDB driver, given that
     /// session's id. No transaction that starts with it commits after a successor is granted.
     pub async fn driver_fence(
         &self,

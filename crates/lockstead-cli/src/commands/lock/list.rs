@@ -79,5 +79,6 @@ pub fn describe(participant: &Participant) -> Value {
     json!({
         "holder": participant.identity, "host": participant.host, "pid": participant.pid, "state": state(participant),
         "mode": participant.mode, "age_seconds": participant.age.as_secs(), "token": participant.token.map(|token| token.to_string()),
+        "min_hold_left_seconds": participant.min_hold_left.map(|left| left.as_secs()),
     })
 }

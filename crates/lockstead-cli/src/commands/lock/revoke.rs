@@ -29,7 +29,11 @@ impl Args {
                 output::printable(host)
             )
         };
-        let next = "Its fenced writes are refused. The lock passes on when it has stopped, or else after its lease.";
+        let next = if revoked.iter().all(|holder| holder.min_hold_left.is_some()) {
+            "Its minimum hold has ended."
+        } else {
+            "Its fenced writes are refused. The lock passes on when it has stopped, or else after its lease."
+        };
         let text = revoked.iter().map(line).collect::<String>() + next;
         output::either(context.is_json, revoked.iter().map(describe).collect::<Vec<_>>(), text)
             .await

@@ -100,7 +100,15 @@ fn a_replica_follows_verifies_and_is_promoted_over_tls(shell: &Shell) {
     assert!(standby.call("", "GET /metrics", NULL).text.contains("lockstead_replica_healthy 1"));
     assert!(standby.call("", "GET /readyz", NULL).text.contains("standby"));
     standby.call("", "GET /readyz?role=primary", NULL).fails(409, "a standby");
-    standby.call("operator", "POST s/locks/l/acquire", NULL).fails(421, "a replica");
+    for (request, body) in [
+        ("POST s/locks/l/acquire", NULL),
+        ("POST s/locks/l/renew", json!({ "token": "7" })),
+        ("POST s/tasks/claim", json!({ "type": "t" })),
+        ("DELETE s/runs/absent", NULL),
+    ] {
+        standby.call("operator", request, body).fails(421, "a replica");
+    }
+    standby.call("operator", "GET s/runs/absent", NULL).is(404);
 
     assert!(shell.run(&format!("{replica} promote")).contains("nothing was lost"));
     assert_eq!(follower.exit_code(), Some(0));

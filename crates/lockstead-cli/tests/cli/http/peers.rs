@@ -84,6 +84,7 @@ client = MongoClient(url)
 grant = post(server, "locks/counter/acquire", {"lease_ms": 2000})
 session = client.start_session()
 statement = fence_statement(server, grant["fence"], session)
+# The driver's second attempt has only the old statement to go by.
 stalls = [lambda: main(server, url)]
 
 def spoil(session):

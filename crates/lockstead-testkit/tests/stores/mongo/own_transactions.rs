@@ -17,6 +17,7 @@ use super::{Cases, Site};
 pub(super) const CASES: Cases = named_async![
     a_drivers_transaction_commits_only_under_its_lock,
     a_drivers_stalled_transaction_is_aborted_and_no_other,
+    a_drivers_busy_transaction_is_aborted_too,
 ];
 
 fn kind_of(result: driver::Result<()>) -> ErrorKind {
@@ -78,6 +79,12 @@ async fn a_drivers_stalled_transaction_is_aborted_and_no_other(site: &Site) {
     let mut waiting = site.insert_under(&holder, &innocent, "innocent").await;
     let unrenewed = holder.lock("l").lease(4 * MIN_LEASE);
     let held = unrenewed.acquire_detached("r", Duration::ZERO).await.unwrap();
+    // A session that was fenced earlier is back at other work, as a pool would have it.
+    let mut reused = site.open_transaction().await;
+    holder.fence_transaction(&held.fence, &mut reused).await.unwrap();
+    reused.commit_transaction().await.unwrap();
+    reused.start_transaction().await.unwrap();
+    site.insert("reused", &mut reused).await;
     let mut stalled = site.open_transaction().await;
     holder.fence_transaction(&held.fence, &mut stalled).await.unwrap();
     site.insert("stalled", &mut stalled).await;
@@ -88,5 +95,18 @@ async fn a_drivers_stalled_transaction_is_aborted_and_no_other(site: &Site) {
     site.insert_under(&rival, &next, "successor").await.commit_transaction().await.unwrap();
     assert!(stalled.commit_transaction().await.is_err());
     waiting.commit_transaction().await.unwrap();
-    assert_eq!(site.keys().await, ["innocent".into(), "successor".into()]);
+    reused.commit_transaction().await.unwrap();
+    assert_eq!(site.keys().await, ["innocent", "reused", "successor"].map(bson::Bson::from));
+}
+
+async fn a_drivers_busy_transaction_is_aborted_too(site: &Site) {
+    let service = site.service("", "").await;
+    site.run(doc! { "create": "own" }).await;
+    let guard = service.lock("l").acquire().await.unwrap();
+    let mut session = site.insert_under(&service, &guard, "busy").await;
+    let own = site.database.collection::<Document>("own");
+    let work = async { while own.find_one(doc! {}).session(&mut session).await.is_ok() {} };
+    let (released, ()) = tokio::join!(guard.release(), work);
+    released.unwrap();
+    assert!(session.commit_transaction().await.is_err());
 }

@@ -331,7 +331,7 @@ impl LockState {
 
     /// A guess that decides only how long a caller waits, never who holds the lock.
     fn looks_alive(&self, entry: &LockEntry, wall: Duration) -> bool {
-        !self.heartbeats.is_silent(entry.ticket) || entry.looks_fresh(wall)
+        entry.is_placeholder || !self.heartbeats.is_silent(entry.ticket) || entry.looks_fresh(wall)
     }
 
     /// Whether nobody who looks alive is in a waiting ticket's way, if its place is known.

@@ -12,6 +12,8 @@ import java.util.concurrent.TimeUnit;
  * program that has nothing else to do should {@link #await} it.
  */
 public final class Background implements AutoCloseable {
+  static final String WHAT = "a worker or leader";
+
   private final Runnable stop;
   private final List<Thread> threads;
   private final CompletableFuture<Void> ended;
@@ -59,7 +61,7 @@ public final class Background implements AutoCloseable {
    * Stops it, and waits for up to the store's shutdown timeout. A worker finishes the tasks in
    * hand. A leader is interrupted, and resigns once its work has returned.
    *
-   * @throws UnavailableException if it is still at work by then
+   * @throws UnavailableException if it is still at work by then, and has been interrupted
    */
   @Override
   public void close() {
@@ -67,6 +69,17 @@ public final class Background implements AutoCloseable {
   }
 
   static void closeAll(List<Background> all, Duration timeout) {
+    if (!stopAll(all, timeout)) {
+      throw stillAtWork(WHAT, timeout);
+    }
+  }
+
+  static LocksteadException stillAtWork(String what, Duration timeout) {
+    return new UnavailableException(what + " was still in use after " + timeout.toMillis() + " ms");
+  }
+
+  /** Says whether all have ended in time. Those that have not are interrupted. */
+  static boolean stopAll(List<Background> all, Duration timeout) {
     all.forEach(work -> work.stop.run());
     // Work that closes itself cannot wait for itself.
     CompletableFuture<?>[] endings =
@@ -80,7 +93,8 @@ public final class Background implements AutoCloseable {
             .completeOnTimeout(false, TimeUnit.NANOSECONDS.convert(timeout), TimeUnit.NANOSECONDS)
             .join();
     if (!haveEnded) {
-      throw new UnavailableException("a worker or leader was still at work after " + timeout);
+      all.forEach(work -> work.threads.forEach(Thread::interrupt));
     }
+    return haveEnded;
   }
 }

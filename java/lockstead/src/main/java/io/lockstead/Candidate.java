@@ -62,7 +62,7 @@ final class Candidate {
             });
       }
       return term.isHeld() ? Ending.FINISHED : Ending.LOST;
-    } catch (Exception failure) {
+    } catch (Exception | Error failure) {
       if (isStopping || !term.isHeld()) {
         return Ending.LOST;
       }

@@ -125,7 +125,7 @@ public final class Documents {
 
   /** Waits for a document's lock and reads it, if it exists. The collection must be lockable. */
   public <T> Optional<LockedDocument<T>> getAndLock(Object key, Class<T> type) {
-    return locked(key, type, Calls.runInterruptibly(locking(key, type)));
+    return lockOnThisThread(key, type, locking(key, type));
   }
 
   /** The same as a future. Cancelling it leaves the queue. */
@@ -133,14 +133,14 @@ public final class Documents {
       Object key, Class<T> type) {
     return Calls.submit(
         locking(key, type),
-        reply -> locked(key, type, reply),
+        reply -> locked(key, type, reply, () -> {}),
         unwanted -> unwanted.ifPresent(LockedDocument::close));
   }
 
   /** Waits for a document's lock and reads it, storing {@code initial} first if there is none. */
   public <T> LockedDocument<T> getOrCreateAndLock(Object key, Class<T> type, T initial) {
     Request request = locking(key, type).with("initial", document(initial));
-    return locked(key, type, Calls.runInterruptibly(request)).orElseThrow();
+    return lockOnThisThread(key, type, request).orElseThrow();
   }
 
   @Override
@@ -188,13 +188,30 @@ public final class Documents {
     return new Stored<>(key, revision, type, text, json().read(text, type));
   }
 
-  private <T> Optional<LockedDocument<T>> locked(Object key, Class<T> type, Reply reply) {
+  private <T> Optional<LockedDocument<T>> lockOnThisThread(
+      Object key, Class<T> type, Request request) {
+    Runnable leave = service.store.lockedPlaces.enter(service, List.of(place(key)));
+    Optional<LockedDocument<T>> locked = Optional.empty();
+    try {
+      locked = locked(key, type, Calls.runInterruptibly(request), leave);
+      return locked;
+    } finally {
+      if (locked.isEmpty()) {
+        leave.run();
+      }
+    }
+  }
+
+  private <T> Optional<LockedDocument<T>> locked(
+      Object key, Class<T> type, Reply reply, Runnable leave) {
     if (!reply.hasNext()) {
       return Optional.empty();
     }
-    Guard guard = new Guard(reply, name + "/" + key);
+    Guard guard = Guard.of(reply, name + "/" + key, service);
     try {
-      return Optional.of(new LockedDocument<>(fenced(guard), guard, stored(key, type, reply)));
+      Stored<T> stored = stored(key, type, reply);
+      guard.onClose = leave;
+      return Optional.of(new LockedDocument<>(fenced(guard), guard, stored));
     } catch (RuntimeException misfit) {
       guard.close();
       throw misfit;

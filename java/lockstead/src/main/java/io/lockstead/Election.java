@@ -65,7 +65,7 @@ public final class Election {
 
   /** Waits until this candidate leads, through any outage. An interruption withdraws it. */
   public Term campaign() {
-    return call("Campaign", request -> new Term(Calls.runInterruptibly(request.deep())));
+    return call("Campaign", request -> won(Calls.runInterruptibly(request.deep())));
   }
 
   /** The same as a future. Cancelling it withdraws the candidate. */
@@ -96,7 +96,7 @@ public final class Election {
 
   /** A method of this candidate, so that a pending campaign keeps its handle from being freed. */
   private Term won(Reply reply) {
-    return new Term(reply);
+    return Term.of(reply, service);
   }
 
   private <T> T call(String operation, Function<Request, T> send) {

@@ -1,44 +1,37 @@
 package io.lockstead;
 
+import com.fasterxml.jackson.annotation.JsonFormat;
 import com.fasterxml.jackson.core.JsonGenerator;
 import com.fasterxml.jackson.core.JsonParser;
+import com.fasterxml.jackson.databind.BeanDescription;
+import com.fasterxml.jackson.databind.BeanProperty;
+import com.fasterxml.jackson.databind.DeserializationConfig;
 import com.fasterxml.jackson.databind.DeserializationContext;
 import com.fasterxml.jackson.databind.JsonDeserializer;
+import com.fasterxml.jackson.databind.JsonMappingException;
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.JsonSerializer;
+import com.fasterxml.jackson.databind.SerializationConfig;
 import com.fasterxml.jackson.databind.SerializerProvider;
+import com.fasterxml.jackson.databind.deser.BeanDeserializerModifier;
+import com.fasterxml.jackson.databind.deser.std.DelegatingDeserializer;
+import com.fasterxml.jackson.databind.deser.std.FromStringDeserializer;
+import com.fasterxml.jackson.databind.jsontype.TypeSerializer;
 import com.fasterxml.jackson.databind.module.SimpleModule;
+import com.fasterxml.jackson.databind.ser.BeanSerializerModifier;
+import com.fasterxml.jackson.databind.ser.ContextualSerializer;
+import com.fasterxml.jackson.databind.ser.std.ToStringSerializer;
+import com.fasterxml.jackson.databind.type.ArrayType;
 import java.io.IOException;
-import java.math.BigDecimal;
-import java.math.BigInteger;
-import java.time.Instant;
-import java.time.OffsetDateTime;
-import java.util.Base64;
-import java.util.Date;
-import java.util.Map;
-import java.util.function.Function;
 import org.bson.types.ObjectId;
 
-/** Maps Java's types to the BSON types that JSON lacks, as MongoDB's own driver does. */
+/** Wraps Jackson's own mapping of the types that have a {@linkplain BsonValues BSON form}. */
 final class ExtendedJson {
   private ExtendedJson() {}
 
-  @SuppressWarnings("JavaUtilDate") // Applications' classes have them.
   static SimpleModule module() {
     SimpleModule module = new SimpleModule("Lockstead");
-    add(module, Instant.class, ExtendedJson::fromInstant, ExtendedJson::toInstant);
-    add(
-        module,
-        Date.class,
-        date -> fromInstant(Instant.ofEpochMilli(date.getTime())),
-        json -> Date.from(toInstant(json)));
-    add(module, BigDecimal.class, ExtendedJson::fromDecimal, ExtendedJson::toDecimal);
-    add(
-        module,
-        BigInteger.class,
-        number -> number.bitLength() < Long.SIZE ? number.longValue() : fromDecimal(number),
-        json -> toDecimal(json).toBigIntegerExact());
-    add(module, byte[].class, ExtendedJson::fromBytes, ExtendedJson::toBytes);
+    module.setSerializerModifier(new Serializers()).setDeserializerModifier(new Deserializers());
     if (ExtendedJson.class.getResource("/org/bson/types/ObjectId.class") != null) {
       ObjectIds.addTo(module);
     }
@@ -46,74 +39,123 @@ final class ExtendedJson {
   }
 
   /** A class of its own, since the driver is optional. */
-  private static final class ObjectIds {
+  private static final class ObjectIds extends FromStringDeserializer<ObjectId> {
+    private static final long serialVersionUID = 1;
+
+    ObjectIds() {
+      super(ObjectId.class);
+    }
+
     static void addTo(SimpleModule module) {
-      add(
-          module,
-          ObjectId.class,
-          id -> Map.of("$oid", id.toHexString()),
-          json -> new ObjectId(unwrap(json, "$oid").asText()));
+      module.addSerializer(ObjectId.class, ToStringSerializer.instance);
+      module.addDeserializer(ObjectId.class, new ObjectIds());
+    }
+
+    @Override
+    protected ObjectId _deserialize(String text, DeserializationContext context) {
+      return new ObjectId(text);
     }
   }
 
-  private static Object fromInstant(Instant instant) {
-    return Map.of("$date", Map.of("$numberLong", Long.toString(instant.toEpochMilli())));
+  private static final class Serializers extends BeanSerializerModifier {
+    private static final long serialVersionUID = 1;
+
+    @Override
+    public JsonSerializer<?> modifySerializer(
+        SerializationConfig config, BeanDescription type, JsonSerializer<?> usual) {
+      return BsonValues.isWritten(type.getBeanClass()) ? new Writer(usual) : usual;
+    }
+
+    @Override
+    public JsonSerializer<?> modifyArraySerializer(
+        SerializationConfig config,
+        ArrayType array,
+        BeanDescription type,
+        JsonSerializer<?> usual) {
+      return modifySerializer(config, type, usual);
+    }
   }
 
-  private static Instant toInstant(JsonNode json) {
-    JsonNode date = unwrap(json, "$date");
-    return date.isTextual()
-        ? OffsetDateTime.parse(date.asText()).toInstant()
-        : Instant.ofEpochMilli(Long.parseLong(unwrap(date, "$numberLong").asText()));
+  private static final class Deserializers extends BeanDeserializerModifier {
+    private static final long serialVersionUID = 1;
+
+    @Override
+    public JsonDeserializer<?> modifyDeserializer(
+        DeserializationConfig config, BeanDescription type, JsonDeserializer<?> usual) {
+      return BsonValues.isRead(type.getBeanClass()) ? new Reader(usual) : usual;
+    }
+
+    @Override
+    public JsonDeserializer<?> modifyArrayDeserializer(
+        DeserializationConfig config,
+        ArrayType array,
+        BeanDescription type,
+        JsonDeserializer<?> usual) {
+      return modifyDeserializer(config, type, usual);
+    }
   }
 
-  private static Object fromDecimal(Number number) {
-    return Map.of("$numberDecimal", number.toString());
+  /** Leaves a value to Jackson if it has a format or a type id of its own. */
+  private static final class Writer extends JsonSerializer<Object> implements ContextualSerializer {
+    private final JsonSerializer<Object> usual;
+
+    @SuppressWarnings("unchecked") // Jackson gives it only values of its own type.
+    Writer(JsonSerializer<?> usual) {
+      this.usual = (JsonSerializer<Object>) usual;
+    }
+
+    @Override
+    public JsonSerializer<?> createContextual(SerializerProvider provider, BeanProperty property)
+        throws JsonMappingException {
+      JsonSerializer<?> adapted = provider.handleSecondaryContextualization(usual, property);
+      JsonFormat.Value format =
+          property == null
+              ? JsonFormat.Value.empty()
+              : property.findPropertyFormat(provider.getConfig(), property.getType().getRawClass());
+      return format.hasPattern() || format.hasShape() ? adapted : new Writer(adapted);
+    }
+
+    @Override
+    public void serialize(Object value, JsonGenerator output, SerializerProvider provider)
+        throws IOException {
+      JsonNode marked = BsonValues.marked(value);
+      if (marked == null) {
+        usual.serialize(value, output, provider);
+      } else {
+        marked.serialize(output, provider);
+      }
+    }
+
+    @Override
+    public void serializeWithType(
+        Object value, JsonGenerator output, SerializerProvider provider, TypeSerializer type)
+        throws IOException {
+      usual.serializeWithType(value, output, provider, type);
+    }
   }
 
-  private static BigDecimal toDecimal(JsonNode json) {
-    return new BigDecimal(unwrap(json, "$numberDecimal").asText());
-  }
+  /** Gives Jackson the text of a BSON value. Plain text and numbers go to it as they are. */
+  private static final class Reader extends DelegatingDeserializer {
+    private static final long serialVersionUID = 1;
 
-  private static Object fromBytes(byte[] bytes) {
-    String text = Base64.getEncoder().encodeToString(bytes);
-    return Map.of("$binary", Map.of("base64", text, "subType", "00"));
-  }
+    Reader(JsonDeserializer<?> usual) {
+      super(usual);
+    }
 
-  private static byte[] toBytes(JsonNode json) {
-    return Base64.getDecoder().decode(unwrap(unwrap(json, "$binary"), "base64").textValue());
-  }
+    @Override
+    protected JsonDeserializer<?> newDelegatingInstance(JsonDeserializer<?> usual) {
+      return new Reader(usual);
+    }
 
-  /** Other programs store such values as plain text or numbers, which are read too. */
-  private static JsonNode unwrap(JsonNode json, String marker) {
-    return json.has(marker) ? json.get(marker) : json;
-  }
-
-  private static <T> void add(
-      SimpleModule module, Class<T> type, Function<T, Object> write, Function<JsonNode, T> read) {
-    module.addSerializer(
-        type,
-        new JsonSerializer<T>() {
-          @Override
-          public void serialize(T value, JsonGenerator output, SerializerProvider provider)
-              throws IOException {
-            // The application's mapper may have settings that would change these few fields.
-            output.writeRawValue(Json.PLAIN.write(write.apply(value)).rawValue().toString());
-          }
-        });
-    module.addDeserializer(
-        type,
-        new JsonDeserializer<T>() {
-          @Override
-          public T deserialize(JsonParser input, DeserializationContext context)
-              throws IOException {
-            JsonNode json = context.readTree(input);
-            try {
-              return read.apply(json);
-            } catch (RuntimeException cause) {
-              return context.reportInputMismatch(type, "that is no %s", type.getSimpleName());
-            }
-          }
-        });
+    @Override
+    public Object deserialize(JsonParser input, DeserializationContext context) throws IOException {
+      if (!input.isExpectedStartObjectToken()) {
+        return super.deserialize(input, context);
+      }
+      try (JsonParser plain = BsonValues.plain(context.readTree(input)).traverse()) {
+        plain.nextToken();
+        return super.deserialize(plain, context);
+      }
+    }
   }
 }

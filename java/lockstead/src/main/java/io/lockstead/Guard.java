@@ -2,11 +2,21 @@ package io.lockstead;
 
 /** A held lock. It renews itself until it is closed, which any thread may do. */
 public final class Guard extends Lease implements AutoCloseable {
-  private final String name;
+  /** Set before the guard is given out. */
+  Runnable onClose = () -> {};
 
-  Guard(Reply granted, String name) {
+  private final String name;
+  private final OpenLeases open;
+
+  private Guard(Reply granted, String name, OpenLeases open) {
     super(granted);
     this.name = name;
+    this.open = open;
+  }
+
+  static Guard of(Reply granted, String name, Service service) {
+    OpenLeases open = service.store.openLeases;
+    return open.add(new Guard(granted, name, open));
   }
 
   /**
@@ -16,7 +26,10 @@ public final class Guard extends Lease implements AutoCloseable {
    */
   @Override
   public void close() {
-    release();
+    Runnable once = onClose;
+    onClose = () -> {};
+    once.run();
+    release(open);
   }
 
   @Override

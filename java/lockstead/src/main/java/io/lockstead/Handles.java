@@ -8,9 +8,9 @@ final class Handles {
 
   private Handles() {}
 
-  /** Frees a handle once its owner is unreachable, or sooner if the result is cleaned. */
-  static Cleaner.Cleanable forgetWith(Object owner, long handle) {
-    return CLEANER.register(owner, () -> forget(handle));
+  /** Frees a handle once its owner is unreachable. */
+  static void forgetWith(Object owner, long handle) {
+    CLEANER.register(owner, () -> forget(handle));
   }
 
   static void forget(long handle) {

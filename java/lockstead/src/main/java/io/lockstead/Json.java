@@ -2,7 +2,9 @@ package io.lockstead;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import com.fasterxml.jackson.annotation.JsonTypeInfo;
 import com.fasterxml.jackson.core.JsonProcessingException;
+import com.fasterxml.jackson.databind.BeanDescription;
 import com.fasterxml.jackson.databind.DeserializationFeature;
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
@@ -35,6 +37,7 @@ final class Json {
         new ObjectMapper()
             .registerModules(new Jdk8Module(), new JavaTimeModule(), ExtendedJson.module())
             .disable(SerializationFeature.WRITE_DATES_AS_TIMESTAMPS)
+            .enable(SerializationFeature.WRITE_DATES_WITH_ZONE_ID)
             .disable(DeserializationFeature.ADJUST_DATES_TO_CONTEXT_TIME_ZONE)
             .disable(DeserializationFeature.FAIL_ON_UNKNOWN_PROPERTIES);
     configure.accept(mapper);
@@ -76,17 +79,15 @@ final class Json {
     }
   }
 
-  /** Whether a type has a property for the document's key. */
+  /** Whether a type has a property for the document's key, or a subtype of it may. */
   boolean wantsKey(Class<?> type) {
-    return hasKey.computeIfAbsent(
-        type,
-        unknown ->
-            mapper
-                .getDeserializationConfig()
-                .introspect(mapper.constructType(unknown))
-                .findProperties()
-                .stream()
-                .anyMatch(property -> property.getName().equals("_id")));
+    return hasKey.computeIfAbsent(type, this::mayHaveKey);
+  }
+
+  private boolean mayHaveKey(Class<?> type) {
+    BeanDescription bean = mapper.getDeserializationConfig().introspect(mapper.constructType(type));
+    return bean.getClassAnnotations().has(JsonTypeInfo.class)
+        || bean.findProperties().stream().anyMatch(property -> property.getName().equals("_id"));
   }
 
   private static LocksteadException misfit(Class<?> type, Exception cause) {

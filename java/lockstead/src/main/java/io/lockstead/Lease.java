@@ -80,9 +80,17 @@ public abstract class Lease {
     return !hasEnded.getAndSet(true);
   }
 
-  final void release() {
-    if (markEnded()) {
+  /** Without a store, {@code open} is null. */
+  final void release(OpenLeases open) {
+    if (!markEnded()) {
+      return;
+    }
+    try {
       Calls.run(new Request("Release").with("lease", handle));
+    } finally {
+      if (open != null) {
+        open.remove(this);
+      }
     }
   }
 

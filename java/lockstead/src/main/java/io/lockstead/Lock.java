@@ -84,7 +84,7 @@ public final class Lock {
    * @throws BusyException if the time runs out
    */
   public Guard acquire(Duration timeout) {
-    return new Guard(Calls.runInterruptibly(forThisThread(timeout)), name);
+    return Guard.of(Calls.runInterruptibly(forThisThread(timeout)), name, service);
   }
 
   /** Takes the lock if nobody alive is in the way. A holder that looks dead is watched first. */
@@ -108,7 +108,8 @@ public final class Lock {
 
   /** The same, and fails with {@link BusyException} if the time runs out. */
   public CompletableFuture<Guard> acquireAsync(Duration timeout) {
-    return Calls.submit(request(timeout), granted -> new Guard(granted, name), Guard::close);
+    return Calls.submit(
+        request(timeout), granted -> Guard.of(granted, name, service), Guard::close);
   }
 
   /**
@@ -131,7 +132,7 @@ public final class Lock {
   }
 
   Guard acquireUninterruptibly(Duration timeout) {
-    return new Guard(Calls.run(forThisThread(timeout)), name);
+    return Guard.of(Calls.run(forThisThread(timeout)), name, service);
   }
 
   /** Equal for two that are the same lock in the same mode. */

@@ -6,7 +6,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
-import java.util.stream.Stream;
+import java.util.function.Consumer;
 
 /**
  * A query that is ready to run, with the same answer on every store. Each method runs it afresh,
@@ -39,19 +39,21 @@ public final class Query {
 
   /** Every row. */
   public <T> List<T> list(Class<T> type) {
-    try (Stream<T> rows = stream(type)) {
-      return rows.toList();
-    }
+    List<T> rows = new ArrayList<>();
+    forEach(type, rows::add);
+    return rows;
   }
 
   /** The first row. */
   public <T> Optional<T> first(Class<T> type) {
-    return new Rows<>(firstRows(type, true), service.store.json, type).stream().findFirst();
+    List<T> rows = new ArrayList<>();
+    read(type, true, rows::add);
+    return rows.stream().findFirst();
   }
 
-  /** Streams the rows, a chunk at a time. Close the stream unless you read it to its end. */
-  public <T> Stream<T> stream(Class<T> type) {
-    return new Rows<>(firstRows(type, false), service.store.json, type).stream();
+  /** Gives each row to {@code action}. Only a sort holds more than a chunk of them in memory. */
+  public <T> void forEach(Class<T> type, Consumer<? super T> action) {
+    read(type, false, action);
   }
 
   /** Up to {@code size} rows: the first if {@code cursor} is null, or those after its page. */
@@ -84,8 +86,24 @@ public final class Query {
     return this;
   }
 
-  private Reply firstRows(Class<?> type, boolean onlyOne) {
-    return Calls.runInterruptibly(reading("FirstRows", type).with("only_one", onlyOne));
+  /** No cursor outlives this, since one that was forgotten would hold up other queries. */
+  private <T> void read(Class<T> type, boolean onlyOne, Consumer<? super T> action) {
+    Request next = reading("FirstRows", type).with("only_one", onlyOne);
+    Long cursor = null;
+    try {
+      do {
+        Reply chunk = Calls.runInterruptibly(next);
+        cursor = chunk.next(Long.class);
+        while (chunk.hasNext()) {
+          action.accept(service.store.json.read(chunk.nextText(), type));
+        }
+        next = new Request("NextRows").with("cursor", cursor).deep();
+      } while (cursor != null);
+    } finally {
+      if (cursor != null) {
+        Handles.forget(cursor);
+      }
+    }
   }
 
   private Request reading(String operation, Class<?> type) {

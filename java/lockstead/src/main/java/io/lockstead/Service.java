@@ -100,7 +100,7 @@ public final class Service {
   }
 
   /**
-   * The statement that fences the transactions of one session of any MongoDB driver. {@link
+   * The statement that fences the next transaction of a session of any MongoDB driver. {@link
    * io.lockstead.mongodb.MongoFence} runs it with the synchronous one.
    */
   public DriverFence driverFence(Fence fence, UUID session) {

@@ -1,5 +1,7 @@
 package io.lockstead;
 
+import static java.util.concurrent.TimeUnit.NANOSECONDS;
+
 import com.fasterxml.jackson.databind.ObjectMapper;
 import java.nio.file.Path;
 import java.time.Duration;
@@ -9,6 +11,7 @@ import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.Consumer;
+import java.util.function.Supplier;
 
 /**
  * A connection to an embedded file, MongoDB or Couchbase. Open one and share it.
@@ -21,6 +24,8 @@ public final class Store implements AutoCloseable {
   final long handle;
   final Json json;
   final Duration shutdownTimeout;
+  final OpenLeases openLeases = new OpenLeases();
+  final LockedPlaces lockedPlaces = new LockedPlaces();
 
   private final Set<Background> background = ConcurrentHashMap.newKeySet();
   private final AtomicBoolean isClosed = new AtomicBoolean();
@@ -57,8 +62,10 @@ public final class Store implements AutoCloseable {
   }
 
   /**
-   * {@linkplain #stopBackground Stops background work}, waits for writes and transactions that are
-   * under way, releases every lock and closes the connections. A second call does nothing.
+   * {@linkplain #stopBackground Stops background work}, and waits for other threads to close their
+   * guards and terms, and for writes and transactions that are under way. After that or the
+   * shutdown timeout, it releases every lock and closes the connections. A second call does
+   * nothing.
    *
    * @throws UnavailableException if work was cut short, or a lock is left to expire
    */
@@ -68,12 +75,23 @@ public final class Store implements AutoCloseable {
       return;
     }
     long began = System.nanoTime();
-    try {
-      stopBackground();
-    } finally {
-      Duration left = shutdownTimeout.minusNanos(System.nanoTime() - began);
-      Calls.run(new Request("Close").with("store", handle).with("within", left));
+    Supplier<Duration> left =
+        () -> shutdownTimeout.minusSeconds(NANOSECONDS.toSeconds(System.nanoTime() - began));
+    boolean hasStopped = Background.stopAll(List.copyOf(background), shutdownTimeout);
+    boolean hasDrained = openLeases.drain(left.get());
+    Request close = new Request("Close").with("store", handle).with("within", left.get());
+    if (hasStopped && hasDrained) {
+      Calls.run(close);
+      return;
     }
+    LocksteadException cutShort =
+        Background.stillAtWork(hasStopped ? "a guard or term" : Background.WHAT, shutdownTimeout);
+    try {
+      Calls.run(close);
+    } catch (LocksteadException also) {
+      cutShort.addSuppressed(also);
+    }
+    throw cutShort;
   }
 
   /** Leaves out the URL, which may hold a password. */

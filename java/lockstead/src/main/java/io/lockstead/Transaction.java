@@ -16,6 +16,7 @@ import java.util.function.Function;
 public final class Transaction implements AutoCloseable {
   private final Service service;
   private final long handle;
+  private final Runnable leave;
 
   /** What each document was last read as, so that a write keeps the fields that its class lacks. */
   private final Map<Object, Read> reads = new HashMap<>();
@@ -25,7 +26,8 @@ public final class Transaction implements AutoCloseable {
   @SuppressWarnings("ArrayRecordComponent") // Nothing compares it.
   private record Read(byte[] text, Class<?> type) {}
 
-  private Transaction(Service service, Reply begun) {
+  private Transaction(Service service, Reply begun, Runnable leave) {
+    this.leave = leave;
     this.service = service;
     this.handle = begun.next(Long.class);
   }
@@ -75,8 +77,7 @@ public final class Transaction implements AutoCloseable {
    *     lockable
    */
   public void commit() {
-    hasEnded = true;
-    Calls.run(new Request("End").with("transaction", handle).with("commit", true));
+    end(true);
   }
 
   /** Releases the locks and writes nothing, unless it has been committed. */
@@ -85,12 +86,19 @@ public final class Transaction implements AutoCloseable {
     if (hasEnded) {
       return;
     }
-    hasEnded = true;
     try {
-      Calls.run(new Request("End").with("transaction", handle).with("commit", false));
+      end(false);
     } catch (ClosedException expected) {
       // Closing the store has ended it.
     }
+  }
+
+  private void end(boolean commit) {
+    if (!hasEnded) {
+      hasEnded = true;
+      leave.run();
+    }
+    Calls.run(new Request("End").with("transaction", handle).with("commit", commit));
   }
 
   private void stage(Documents collection, Object key, Object change) {
@@ -123,31 +131,41 @@ public final class Transaction implements AutoCloseable {
       return this;
     }
 
-    /** Runs the work once, and commits unless it throws. */
+    /** Runs the work once, and commits unless it throws or has ended the transaction itself. */
     public void run(Consumer<Transaction> work) {
-      try (Transaction transaction = begin()) {
-        work.accept(transaction);
-        transaction.commit();
-      }
+      call(
+          transaction -> {
+            work.accept(transaction);
+            return null;
+          });
     }
 
     /** The same for work that has a result. */
     public <T> T call(Function<Transaction, T> work) {
       try (Transaction transaction = begin()) {
         T result = work.apply(transaction);
-        transaction.commit();
+        if (!transaction.hasEnded) {
+          transaction.commit();
+        }
         return result;
       }
     }
 
     /** Waits for the documents' locks and reads them. The caller commits and closes. */
     public Transaction begin() {
-      return new Transaction(service, Calls.runInterruptibly(request()));
+      Runnable leave = service.store.lockedPlaces.enter(service, places);
+      try {
+        return new Transaction(service, Calls.runInterruptibly(request()), leave);
+      } catch (RuntimeException failure) {
+        leave.run();
+        throw failure;
+      }
     }
 
     /** The same as a future. Cancelling it leaves the queues. */
     public CompletableFuture<Transaction> beginAsync() {
-      return Calls.submit(request(), begun -> new Transaction(service, begun), Transaction::close);
+      return Calls.submit(
+          request(), begun -> new Transaction(service, begun, () -> {}), Transaction::close);
     }
 
     private Request request() {

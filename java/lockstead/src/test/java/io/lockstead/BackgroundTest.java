@@ -61,7 +61,9 @@ class BackgroundTest extends WithStore {
     rival.election("e").campaignAsync().cancel(false);
     CompletableFuture<Term> next = rival.election("e").identity("bob").campaignAsync();
     first.close();
-    assertThat(next.get().leader().identity()).isEqualTo("bob");
+    try (Term term = next.get()) {
+      assertThat(term.leader().identity()).isEqualTo("bob");
+    }
   }
 
   @Test

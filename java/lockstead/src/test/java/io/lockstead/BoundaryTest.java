@@ -11,8 +11,9 @@ import java.time.Duration;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.FutureTask;
-import java.util.stream.Stream;
+import java.util.function.Consumer;
 import org.assertj.core.api.ThrowableAssert.ThrowingCallable;
 import org.junit.jupiter.api.Test;
 
@@ -25,15 +26,9 @@ class BoundaryTest extends WithStore {
   @Test
   void whateverIsLeftOfAClosedStoreThrows() {
     Documents items = service.collection("items");
-    Batch batch = service.batch();
-    for (int key = 0; key < 1000; key++) {
-      batch.insert(items, key, Map.of());
-    }
-    batch.commit();
     int before = handles();
     Guard guard = service.lock("l").acquire();
     CompletableFuture<Void> lost = guard.lost();
-    Stream<Object> rows = items.all().stream(Object.class);
     rival.election("e").campaign();
     List<CompletableFuture<?>> waits =
         List.of(
@@ -49,7 +44,7 @@ class BoundaryTest extends WithStore {
             () -> service.lock("l").acquire(),
             () -> service.transaction().begin(),
             () -> service.election("e").campaign(),
-            rows::toList);
+            items.all()::count);
     calls.forEach(call -> assertThatThrownBy(call).isInstanceOf(ClosedException.class));
     waits.forEach(wait -> assertThatThrownBy(wait::join).hasCauseInstanceOf(ClosedException.class));
     lost.join();
@@ -60,9 +55,67 @@ class BoundaryTest extends WithStore {
   }
 
   @Test
+  void closingWaitsForAThreadThatIsInsideALockAndAdmitsNoOther() throws Exception {
+    CountDownLatch isInside = new CountDownLatch(1);
+    CountDownLatch mayLeave = new CountDownLatch(1);
+    Started<Boolean> holder =
+        new Started<>(
+            () -> {
+              try (Guard outer = service.lock("l").acquire()) {
+                isInside.countDown();
+                mayLeave.await();
+                service.lock("needed to finish").acquire().close();
+                return outer.isHeld();
+              }
+            });
+    isInside.await();
+    Thread closing = new Thread(store::close);
+    closing.start();
+    eventually(() -> closing.getState() == Thread.State.TIMED_WAITING);
+    assertThatThrownBy(service.lock("other")::acquire).isInstanceOf(ClosedException.class);
+    assertThat(rival.lock("l").tryAcquire()).isEmpty();
+    mayLeave.countDown();
+    assertThat(holder.get()).isTrue();
+    closing.join();
+  }
+
+  @Test
+  void workThatOutlastsTheShutdownTimeoutIsInterruptedAndReported() throws Exception {
+    Store hasty = Store.builder().shutdownTimeout(Duration.ofMillis(50)).open("memory:");
+    CountDownLatch started = new CountDownLatch(1);
+    CountDownLatch stopped = new CountDownLatch(1);
+    Worker.Handler<Object> endless =
+        (attempt, input) -> {
+          try {
+            started.countDown();
+            new CountDownLatch(1).await();
+            return null;
+          } finally {
+            stopped.countDown();
+          }
+        };
+    hasty.service("s").workflows().worker().handle("t", 1, Object.class, endless).start();
+    hasty.service("s").workflows().submit(Graph.of(Task.of("a", "t")));
+    started.await();
+    assertThatThrownBy(hasty::close).hasMessage("a worker or leader was still in use after 50 ms");
+    stopped.await();
+  }
+
+  @Test
   void workLeavesNoHandleBehind() {
     int before = handles();
     Documents items = service.collection("items");
+    Batch batch = service.batch();
+    for (int key = 0; key < 1000; key++) {
+      batch.insert(items, key, Map.of());
+    }
+    batch.commit();
+    Consumer<Object> giveUp =
+        row -> {
+          throw new IllegalStateException();
+        };
+    assertThatThrownBy(() -> items.all().forEach(Object.class, giveUp))
+        .isInstanceOf(IllegalStateException.class);
     service.lock("l").acquire().close();
     service.transaction().on(items, 1).begin().close();
     Worker worker =

@@ -3,12 +3,19 @@ package io.lockstead;
 import static org.assertj.core.api.Assertions.assertThat;
 import static org.assertj.core.api.Assertions.assertThatThrownBy;
 
+import com.fasterxml.jackson.annotation.JsonFormat;
 import com.fasterxml.jackson.annotation.JsonProperty;
+import com.fasterxml.jackson.annotation.JsonSubTypes;
+import com.fasterxml.jackson.annotation.JsonTypeInfo;
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.PropertyNamingStrategies;
 import java.math.BigDecimal;
 import java.math.BigInteger;
+import java.sql.Timestamp;
 import java.time.Instant;
+import java.time.LocalDateTime;
+import java.time.ZoneId;
+import java.time.ZonedDateTime;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
@@ -84,6 +91,54 @@ class DocumentsTest extends WithStore {
     }
   }
 
+  record Usual(
+      Timestamp stamp,
+      ZonedDateTime zoned,
+      @JsonFormat(pattern = "yyyy-MM-dd", timezone = "UTC") Instant day,
+      @JsonFormat(shape = JsonFormat.Shape.STRING) BigDecimal text,
+      @JsonTypeInfo(use = JsonTypeInfo.Id.CLASS) Object tagged,
+      double unbounded) {}
+
+  static final class Foreign {
+    public LocalDateTime createdAt;
+    public float price;
+    public byte[] bytes;
+
+    @Override
+    public String toString() {
+      return createdAt + " " + price + " " + bytes.length;
+    }
+  }
+
+  @JsonTypeInfo(use = JsonTypeInfo.Id.NAME)
+  @JsonSubTypes(@JsonSubTypes.Type(Circle.class))
+  interface Shape {}
+
+  record Circle(@JsonProperty("_id") String key) implements Shape {}
+
+  @Test
+  void theUsualWaysOfJacksonWork() {
+    ZonedDateTime zoned = ZonedDateTime.of(2020, 1, 2, 3, 4, 5, 6, ZoneId.of("Europe/Paris"));
+    Timestamp stamp = Timestamp.from(Instant.ofEpochMilli(1234));
+    Usual usual =
+        new Usual(stamp, zoned, null, BigDecimal.TEN, Instant.EPOCH, Double.POSITIVE_INFINITY);
+    datasets().insert("usual", usual);
+    assertThat(datasets().get("usual", Usual.class)).contains(usual);
+    datasets().upsert("usual", new Usual(null, null, Instant.EPOCH, BigDecimal.TEN, null, 0));
+    assertThat(datasets().where("day = '1970-01-01' AND text = '10'").count()).isEqualTo(1);
+
+    datasets()
+        .insert(
+            "f", Map.of("createdAt", Instant.EPOCH, "price", BigDecimal.ONE, "bytes", new byte[3]));
+    assertThat(datasets().get("f", Foreign.class).orElseThrow())
+        .hasToString("1970-01-01T00:00 1.0 3");
+    datasets().insert("c", new Circle("c"));
+    assertThat(datasets().get("c", Shape.class)).contains(new Circle("c"));
+    assertThatThrownBy(
+            () -> datasets().insert("k", Map.of("n", new BigDecimal("0." + "3".repeat(35)))))
+        .hasMessageContaining("34 digits");
+  }
+
   @Test
   void aSaveKeepsWhatTheClassDoesNotKnow() {
     datasets()
@@ -104,7 +159,7 @@ class DocumentsTest extends WithStore {
   }
 
   @Test
-  void queriesStreamPageCountAndDelete() {
+  void queriesListPageCountAndDelete() {
     for (int start = 0; start < 2500; start += 500) {
       Batch batch = service.batch();
       IntStream.range(start, start + 500)
@@ -112,7 +167,7 @@ class DocumentsTest extends WithStore {
       batch.commit();
     }
     List<Integer> all = IntStream.range(0, 2500).boxed().toList();
-    assertThat(datasets().all().stream(Dataset.class).map(Dataset::size).toList()).isEqualTo(all);
+    assertThat(datasets().all().list(Dataset.class)).extracting(Dataset::size).isEqualTo(all);
     Query odd = datasets().where("team = $team ORDER BY size DESC").bind("team", "t1");
     Page<Dataset> first = odd.page(Dataset.class, 1000, null);
     Page<Dataset> second = odd.page(Dataset.class, 1000, first.next().orElseThrow());
@@ -139,6 +194,10 @@ class DocumentsTest extends WithStore {
       next = theirs.getAndLockAsync("a", Dataset.class);
       locked.save(new Dataset("maps", locked.value().size() + 1));
       assertThat(next).isNotDone();
+      assertThatThrownBy(() -> teams.getAndLock("a", Dataset.class))
+          .hasMessageContaining("wait for itself");
+      assertThatThrownBy(service.transaction().on(teams, "a")::begin)
+          .hasMessageContaining("wait for itself");
     }
     try (LockedDocument<Dataset> locked = next.get().orElseThrow()) {
       assertThat(locked.value().size()).isEqualTo(1);

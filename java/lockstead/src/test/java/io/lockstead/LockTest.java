@@ -94,7 +94,9 @@ class LockTest extends WithStore {
     CompletableFuture<Guard> next = service.lock("l").acquireAsync();
     cancelled.cancel(false);
     held.close();
-    assertThat(next.get().token()).isGreaterThan(held.token());
+    try (Guard guard = next.get()) {
+      assertThat(guard.token()).isGreaterThan(held.token());
+    }
   }
 
   @Test

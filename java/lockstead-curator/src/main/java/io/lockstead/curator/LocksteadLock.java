@@ -53,9 +53,10 @@ public final class LocksteadLock implements InterProcessLock {
     lock.unlock();
   }
 
+  /** As with Curator, it stays true until the release, even if the lock is lost. */
   @Override
   public boolean isAcquiredInThisProcess() {
-    return guards.stream().anyMatch(Guard::isHeld);
+    return !guards.isEmpty();
   }
 
   @Override

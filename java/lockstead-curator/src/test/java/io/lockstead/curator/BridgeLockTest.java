@@ -47,7 +47,8 @@ class BridgeLockTest {
     bridge.acquire();
     ours.revoke();
     bridge.guard().lost().get();
-    assertThat(bridge.isAcquiredInThisProcess()).isFalse();
+    // Call sites release only if this says so.
+    assertThat(bridge.isAcquiredInThisProcess()).isTrue();
     assertThatThrownBy(bridge::release).isInstanceOf(LockLostException.class);
     assertThat(first.isAcquiredInThisProcess()).isFalse();
   }

@@ -14,11 +14,8 @@ import org.springframework.boot.autoconfigure.condition.ConditionalOnMissingBean
 import org.springframework.boot.context.properties.EnableConfigurationProperties;
 import org.springframework.boot.health.autoconfigure.contributor.ConditionalOnEnabledHealthIndicator;
 import org.springframework.boot.health.contributor.HealthIndicator;
-import org.springframework.context.ApplicationContext;
-import org.springframework.context.ApplicationListener;
 import org.springframework.context.annotation.Bean;
 import org.springframework.context.annotation.Configuration;
-import org.springframework.context.event.ContextClosedEvent;
 import org.springframework.core.env.Environment;
 import org.springframework.core.io.ClassPathResource;
 import org.springframework.core.io.Resource;
@@ -68,14 +65,9 @@ public final class LocksteadAutoConfiguration {
     return service;
   }
 
-  /** Workers and leaders use other beans, and so must stop before any of those is destroyed. */
   @Bean
-  ApplicationListener<ContextClosedEvent> locksteadShutdown(Store store, ApplicationContext own) {
-    return closed -> {
-      if (closed.getApplicationContext().equals(own)) {
-        store.stopBackground();
-      }
-    };
+  BackgroundLifecycle locksteadBackgroundLifecycle(Store store) {
+    return new BackgroundLifecycle(store);
   }
 
   @Configuration(proxyBeanMethods = false)

@@ -22,6 +22,7 @@ import org.springframework.boot.health.contributor.HealthIndicator;
 import org.springframework.boot.health.contributor.Status;
 import org.springframework.boot.test.context.FilteredClassLoader;
 import org.springframework.boot.test.context.runner.ApplicationContextRunner;
+import org.springframework.context.SmartLifecycle;
 import org.springframework.context.annotation.Bean;
 import org.springframework.context.annotation.Configuration;
 import org.springframework.integration.support.locks.LockRegistry;
@@ -118,11 +119,28 @@ class StarterTest {
     }
   }
 
+  /** It stops in about the phase that a web server does. */
+  private record Server(List<String> events) implements SmartLifecycle {
+    @Override
+    public void start() {}
+
+    @Override
+    public void stop() {
+      events.add("server stopped");
+    }
+
+    @Override
+    public boolean isRunning() {
+      return !events.contains("server stopped");
+    }
+  }
+
   @Test
-  void aLeaderStopsBeforeAnyBeanIsDestroyed() {
+  void aLeaderStopsAfterTheServerAndBeforeAnyBeanIsDestroyed() {
     List<String> events = new CopyOnWriteArrayList<>();
     CountDownLatch leads = new CountDownLatch(1);
     inMemory
+        .withBean(SmartLifecycle.class, () -> new Server(events))
         .withBean(DisposableBean.class, () -> () -> events.add("bean destroyed"))
         .run(
             context -> {
@@ -140,6 +158,6 @@ class StarterTest {
                       });
               leads.await();
             });
-    assertThat(events).containsExactly("leader stopped", "bean destroyed");
+    assertThat(events).containsExactly("server stopped", "leader stopped", "bean destroyed");
   }
 }
