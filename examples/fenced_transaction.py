@@ -19,7 +19,9 @@ def post(server: str, route: str, body: dict[str, Any]) -> Any:
         "Authorization": f"Bearer {os.environ['CATALOG_TOKEN']}",
         "Content-Type": "application/json",
     }
-    request = Request(f"{server}/v1/catalog/{route}", json.dumps(body).encode(), headers)
+    request = Request(
+        f"{server}/v1/catalog/{route}", json.dumps(body).encode(), headers
+    )
     with urlopen(request) as reply:
         return json.loads(reply.read() or "null")
 
@@ -40,9 +42,14 @@ def main(server: str, mongodb: str) -> None:
 
             def add_one(session: ClientSession) -> None:
                 # This fails with the statement's refusal_code once the lock has passed on.
-                client[statement["database"]].command(statement["command"], session=session)
+                client[statement["database"]].command(
+                    statement["command"], session=session
+                )
                 client.shop.counters.update_one(
-                    {"_id": "visits"}, {"$inc": {"count": 1}}, upsert=True, session=session
+                    {"_id": "visits"},
+                    {"$inc": {"count": 1}},
+                    upsert=True,
+                    session=session,
                 )
 
             session.with_transaction(add_one)
