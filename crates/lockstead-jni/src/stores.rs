@@ -43,7 +43,7 @@ pub(crate) struct Open {
     version: String,
     url: String,
     manifest_file: Option<PathBuf>,
-    manifest_text: Option<String>,
+    manifest_bytes: Option<Vec<u8>>,
     environment: Option<String>,
     call_timeout: Option<Nanos>,
 }
@@ -60,8 +60,8 @@ impl Open {
         let mut builder = Store::builder();
         if let Some(path) = self.manifest_file {
             builder = builder.manifest(Manifest::load(path).await?);
-        } else if let Some(text) = self.manifest_text {
-            let manifest = text.parse().map_err(|e: Error| e.context("the manifest"))?;
+        } else if let Some(bytes) = self.manifest_bytes {
+            let manifest = Manifest::read(&*bytes).map_err(|e| e.context("the manifest"))?;
             builder = builder.manifest(manifest);
         }
         if let Some(environment) = self.environment {

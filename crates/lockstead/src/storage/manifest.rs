@@ -58,30 +58,34 @@ impl Manifest {
         self.services.iter().map(|(name, spec)| (name, spec.token_env.as_deref()))
     }
 
+    /// Reads a manifest as a file would hold it. It blocks for as long as `file` does.
+    pub fn read(file: impl Read) -> Result<Self> {
+        let mut text = String::new();
+        let read = decoded(file).take(MAX_BYTES + 1).read_to_string(&mut text);
+        if read.map_err(unreadable)? as u64 > MAX_BYTES {
+            let limit = MAX_BYTES >> 20;
+            return Err(Error::invalid(format!("the manifest is over the limit of {limit} MiB")));
+        }
+        text.parse()
+    }
+
     /// Reads a manifest file.
     pub async fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
         let load = move || {
-            let mut text = String::new();
-            let read = std::fs::File::open(&path)
-                .and_then(|file| decoded(file).take(MAX_BYTES + 1).read_to_string(&mut text));
-            let manifest = match read {
-                Err(e) if e.kind() == std::io::ErrorKind::NotFound => {
-                    Err(Error::new(ErrorKind::NotFound, "no such manifest").with_source(e))
-                }
-                Err(e) => {
-                    Err(Error::invalid(format!("cannot read the manifest: {e}")).with_source(e))
-                }
-                Ok(size) if size as u64 > MAX_BYTES => Err(Error::invalid(format!(
-                    "the manifest is over the limit of {} MiB",
-                    MAX_BYTES >> 20
-                ))),
-                Ok(_) => text.parse(),
-            };
+            let manifest = std::fs::File::open(&path).map_err(unreadable).and_then(Self::read);
             manifest.map_err(|error| error.context(path.display()))
         };
         tokio::task::spawn_blocking(load).await.map_err(|e| Error::unavailable(e.to_string()))?
     }
+}
+
+fn unreadable(cause: std::io::Error) -> Error {
+    let error = match cause.kind() {
+        std::io::ErrorKind::NotFound => Error::new(ErrorKind::NotFound, "no such manifest"),
+        _ => Error::invalid(format!("cannot read the manifest: {cause}")),
+    };
+    error.with_source(cause)
 }
 
 #[derive(Deserialize)]

@@ -102,7 +102,7 @@ pub(super) struct LockState {
 
 impl LockState {
     pub(super) fn new(id: LeaseId, client: Arc<Client>) -> Self {
-        let pace = Pace::new(*client.last_step.lock());
+        let pace = Pace::new(*client.last_step.lock(), client.clock.is_real_time());
         Self {
             id,
             client,

@@ -22,7 +22,7 @@ pub(super) struct Pace {
     /// The usual time from one holder to the next.
     pub step: Option<Duration>,
     wait: Option<Wait>,
-    has_waited: bool,
+    reads_first_wait: bool,
 }
 
 /// Where this process's first waiter stands.
@@ -42,9 +42,10 @@ struct Wait {
 }
 
 impl Pace {
-    /// `step` is a guess, from other locks.
-    pub(super) fn new(step: Option<Duration>) -> Self {
-        Self { step, wait: None, has_waited: false }
+    /// `step` is a guess, from other locks. On a clock that may stand still, no pause would end, and
+    /// so a first wait is left to notifications.
+    pub(super) fn new(step: Option<Duration>, is_real_time: bool) -> Self {
+        Self { step, wait: None, reads_first_wait: is_real_time }
     }
 
     /// Takes in the first waiter's place, if anybody waits. Says whether that has ended a wait.
@@ -55,7 +56,7 @@ impl Pace {
                 // One slow round counts for little, so that a hiccup does not end the reading.
                 self.step = Some(self.step.map_or(step, |usual| (usual + step) / 2).min(2 * BRISK));
                 self.wait = None;
-                self.has_waited = true;
+                self.reads_first_wait = false;
                 return true;
             }
             (Some(wait), Some(place)) if place.ahead <= wait.place.ahead => {
@@ -84,7 +85,7 @@ impl Pace {
     pub(super) fn pause(&self) -> Option<Duration> {
         let Wait { place, looks, .. } = self.wait.as_ref().filter(|wait| wait.looks < MAX_LOOKS)?;
         let Some(step) = self.brisk_step() else {
-            return (!self.has_waited).then_some(FIRST_WAIT_PAUSE);
+            return self.reads_first_wait.then_some(FIRST_WAIT_PAUSE);
         };
         let held_for = if *looks == 0 { place.held_for.min(step) } else { step };
         let expected = (step * place.ahead * 7 / 8).saturating_sub(held_for);
@@ -113,7 +114,7 @@ mod tests {
     }
 
     fn after_a_wait_behind_four(length: Duration) -> Pace {
-        let mut pace = Pace::new(None);
+        let mut pace = Pace::new(None, true);
         pace.observe(behind(4), Duration::ZERO);
         assert!(pace.observe(behind(0), length));
         pace.observe(behind(4), length);
@@ -122,7 +123,7 @@ mod tests {
 
     #[test]
     fn a_first_wait_reads_for_a_while_before_it_asks_for_notifications() {
-        let mut pace = Pace::new(None);
+        let mut pace = Pace::new(None, true);
         for _ in 0..MAX_LOOKS {
             pace.observe(behind(1), MS);
             assert_eq!(pace.pause(), Some(FIRST_WAIT_PAUSE));

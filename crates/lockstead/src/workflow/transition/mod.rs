@@ -13,6 +13,7 @@ use lockstead_core::{Error, ErrorKind, Result};
 use super::{
     Failure, OnFailure, Progress, RunState, Task, TaskType,
     attempt::Consequence,
+    claim_request::is_repeatable,
     records::{Claim, RunPlan, RunRecord, Stage, StoredResult, SubRun, TaskRecord},
 };
 use crate::{
@@ -179,8 +180,9 @@ impl RunRecord {
     fn claim(&mut self, plan: &RunPlan, wanted: &ClaimRequest, wall: Duration) -> Option<u64> {
         let earlier = self.claims().find(|(_, claim)| claim.ticket == wanted.ticket);
         if let Some(token) = earlier.map(|(_, earlier)| earlier.token) {
-            // A repeated request counts its lease from when it was sent.
-            self.claim_mut(token)?.1.beat += 1;
+            let (_, earlier) = self.claim_mut(token)?;
+            // A client counts its lease from when it sent the repetition.
+            earlier.beat += u64::from(is_repeatable(wanted.ticket));
             return Some(token);
         }
         let place = self.best_for(wanted, wall)?;

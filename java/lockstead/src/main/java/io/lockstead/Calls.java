@@ -129,8 +129,13 @@ final class Calls {
   /** It runs none of the application's code, so nothing can hold it up. */
   private static void dispatch() {
     while (true) {
-      byte[] addressed = Native.nextReply();
-      pending(ByteBuffer.wrap(addressed).getLong()).complete(new Reply(addressed, Long.BYTES));
+      try {
+        byte[] addressed = Native.nextReply();
+        pending(ByteBuffer.wrap(addressed).getLong()).complete(new Reply(addressed, Long.BYTES));
+      } catch (OutOfMemoryError | RuntimeException failure) {
+        // Every other call depends on this thread.
+        Logs.LOG.error("a reply was lost, and its call will not return", failure);
+      }
     }
   }
 }

@@ -12,6 +12,7 @@ import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.Consumer;
 import java.util.function.Supplier;
+import java.util.stream.IntStream;
 
 /**
  * A connection to an embedded file, MongoDB or Couchbase. Open one and share it.
@@ -117,13 +118,15 @@ public final class Store implements AutoCloseable {
 
     /** Declares storage from a file. With a manifest, an undeclared collection is an error. */
     public Builder manifest(Path file) {
-      request.with("manifest_file", file.toString()).with("manifest_text", null);
+      request.with("manifest_file", file.toString()).with("manifest_bytes", null);
       return this;
     }
 
-    /** The same from the manifest's text. */
-    public Builder manifestText(String toml) {
-      request.with("manifest_text", Objects.requireNonNull(toml)).with("manifest_file", null);
+    /** The same from a file's bytes, such as those of a resource on the class path. */
+    public Builder manifest(byte[] file) {
+      List<Integer> bytes =
+          IntStream.range(0, file.length).mapToObj(at -> file[at] & 0xFF).toList();
+      request.with("manifest_bytes", bytes).with("manifest_file", null);
       return this;
     }
 

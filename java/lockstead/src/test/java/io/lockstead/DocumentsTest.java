@@ -11,6 +11,7 @@ import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.PropertyNamingStrategies;
 import java.math.BigDecimal;
 import java.math.BigInteger;
+import java.nio.charset.StandardCharsets;
 import java.sql.Timestamp;
 import java.time.Instant;
 import java.time.LocalDateTime;
@@ -242,7 +243,10 @@ class DocumentsTest extends WithStore {
     String manifest =
         "\uFEFF[services.s.collections.c]\r\nindexes = [{ name = \"i\", fields = [\"a\"] }]";
     try (Store declared =
-        Store.builder().manifestText(manifest).environment("branch").open("memory:")) {
+        Store.builder()
+            .manifest(manifest.getBytes(StandardCharsets.UTF_16LE))
+            .environment("branch")
+            .open("memory:")) {
       Service own = declared.service("s");
       own.awaitReadyAsync().get();
       assertThat(own.isReady()).isTrue();

@@ -1,7 +1,5 @@
 package io.lockstead.spring;
 
-import static java.nio.charset.StandardCharsets.UTF_8;
-
 import io.lockstead.InvalidException;
 import io.lockstead.Service;
 import io.lockstead.Store;
@@ -43,7 +41,7 @@ public final class LocksteadAutoConfiguration {
     Resource manifest =
         properties.manifest() == null && usual.exists() ? usual : properties.manifest();
     if (manifest != null) {
-      builder.manifestText(manifest.getContentAsString(UTF_8));
+      builder.manifest(manifest.getContentAsByteArray());
     }
     customizers.orderedStream().forEach(customizer -> customizer.customize(builder));
     return builder.open(properties.url().strip());
