@@ -188,8 +188,13 @@ async fn each_drop_removes_what_it_names_and_can_be_repeated(world: &World) {
     client.service.lock("l").acquire().await.unwrap().release().await.unwrap();
     world.settle().await;
     let take_twice = async |step: Step| {
-        for _ in 0..2 {
-            backend.apply(&world.namespace(), &step).await.unwrap();
+        let mut taken = 0;
+        while taken < 2 {
+            match backend.apply(&world.namespace(), &step).await {
+                // A busy server may put a step off, and the reconciler would then come again.
+                Err(error) if error.kind() == lockstead::ErrorKind::Unavailable => {}
+                applied => taken += applied.map(|()| 1).unwrap(),
+            }
         }
     };
     let porters = "SELECT style FROM beers WHERE style = 'Porter'";

@@ -328,7 +328,10 @@ async fn claiming_reads_nothing_of_runs_that_have_ended(world: &World) {
         worker.faults.set(move |call| {
             // Whatever listed the definitions would pay for each.
             assert_ne!(*call, Call::ReadRecord("workflow/run/".into()));
-            counted.fetch_add(usize::from(format!("{call:?}").contains("workflow/")), Relaxed);
+            // The clean-up lists claims' requests in the background, whenever it gets to that.
+            let call = format!("{call:?}");
+            let counts = call.contains("workflow/") && !call.contains("workflow/request/");
+            counted.fetch_add(usize::from(counts), Relaxed);
             None
         });
         let attempt = claim(&worker.service.workflows()).await.unwrap();

@@ -257,7 +257,8 @@ async fn lasting_refusals_show_in_health_and_then_end_the_campaign(arena: &Arena
     let forbidden = read_only.candidate("a").await;
     let rejected = arena.candidate("a").await;
     rejected.link.fail_writes(Fault::Refuse(400));
-    let admin = arena.server.client(ADMIN).await;
+    // Over a link, so that time waits for its requests and none of them times out.
+    let admin = rejected.link.sibling().carry(arena.server.client(ADMIN).await);
     let homeless = KubeLease::builder(NAME).namespace("absent").clock(rejected.clock.clone());
     let cases = [
         (&read_only, forbidden.election, ErrorKind::Denied, "get, create, update and watch"),
