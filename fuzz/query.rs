@@ -1,4 +1,4 @@
-//! Any text is refused, or is a query that can be printed, planned and evaluated.
+//! Any text is refused, or is a statement that can be printed, planned and evaluated.
 
 #![no_main]
 #![allow(clippy::unwrap_used)]
@@ -6,8 +6,8 @@
 use std::sync::LazyLock;
 
 use lockstead_core::{
-    Body, Document, Key, Revision,
-    query::{Parameters, Pushdown, Query, Row},
+    Body, Document, Key, MemoryAccount, Revision,
+    query::{Meter, Parameters, Pushdown, Query, Reducer, Reduction, Row, Statement},
 };
 use serde_json::json;
 
@@ -19,11 +19,22 @@ static DOCUMENT: LazyLock<Document> = LazyLock::new(|| {
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let condition = Query::parse_condition("things".parse().unwrap(), text);
-    for query in [text.parse::<Query>(), condition].into_iter().flatten() {
-        let Ok(query) = query.bind(&Parameters::positional([json!(1), json!(["x"])])) else {
+    for statement in [text.parse(), condition.map(Statement::Query)].into_iter().flatten() {
+        let Ok(mut statement) = statement.bind(&Parameters::positional([json!(1), json!(["x"])]))
+        else {
             continue;
         };
         let row = Row::new(&DOCUMENT).unwrap();
+        let (query, assignments) = statement.parts();
+        let _ = row.assigned(assignments, true);
+        let Ok(mut query) = query.clone().started_at(0) else { continue };
+        if let Ok(Some(plan)) = Reduction::of(&mut query) {
+            let mut reducer = Reducer::new(plan.into(), None, 3, MemoryAccount::default().empty());
+            let _ = reducer
+                .add(&DOCUMENT, 2, &Meter::default())
+                .and_then(|()| reducer.finish(Meter::default));
+            assert!(std::iter::from_fn(|| reducer.pop()).count() <= 3);
+        }
         let _ = (query.window(), row.project(&query.projection), row.sort_values(&query.order));
         if let Some(filter) = &query.filter {
             assert!(!filter.to_string().is_empty());

@@ -1,15 +1,20 @@
 //! The cases that both stores run.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use lockstead::Store;
+use lockstead::{Service, Store};
 use tokio::task::block_in_place;
 
 use super::{
     command::Lockstead,
     data::{self, STORED},
     ours::{MANIFEST, Ours, SAMPLE_SERVICE, SERVICE},
+    statements::{self, Statements},
     workload::{Operation, Orders, Subject},
 };
 use crate::{
@@ -33,10 +38,11 @@ const RATES: [(&str, Operation, usize); 6] = [
 const MEMORY: [&str; 3] = ["memory.import", "memory.export", "memory.query"];
 const SCALING: &str = "scaling";
 
-/// A baseline as many tasks use it, and as one caller does.
-pub struct Baseline<Many, One> {
+/// A baseline as many tasks use it, as one caller does, and as it runs statements of its own.
+pub struct Baseline<Many, One, Own> {
     pub many: Arc<Subject<Many>>,
     pub one: Arc<Subject<One>>,
+    pub statements: Own,
 }
 
 pub struct Cases<'a> {
@@ -53,7 +59,10 @@ impl Cases<'_> {
     }
 
     fn wants_rates(&self) -> bool {
-        RATES.iter().any(|(name, ..)| self.wanted(name).is_some())
+        let names = RATES.iter().map(|(name, ..)| name);
+        names
+            .chain(statements::CASES.iter().map(|(name, ..)| name))
+            .any(|name| self.wanted(name).is_some())
     }
 
     pub fn wants_any(&self) -> bool {
@@ -69,7 +78,7 @@ impl Cases<'_> {
         &self,
         url: &str,
         file: &Path,
-        baseline: Option<Baseline<impl Orders, impl Orders>>,
+        baseline: Option<Baseline<impl Orders, impl Orders, impl Statements>>,
         report: &mut Report,
     ) -> Result<()> {
         let folder = tempfile::tempdir()?;
@@ -86,6 +95,8 @@ impl Cases<'_> {
                 Subject::checked(Ours::new(&store, SAMPLE_SERVICE).await?, STORED / 10).await?;
             report.add(self.scaling(case, [&ours, &sample]).await?)?;
         }
+        let service = store.service(SERVICE)?;
+        self.statements(&service, baseline.as_ref().map(|bare| &bare.statements), report).await?;
         for (name, operation, callers) in RATES {
             let Some(case) = self.wanted(name) else { continue };
             let sides: Vec<_> = [None].into_iter().chain(baseline.as_ref().map(Some)).collect();
@@ -103,6 +114,33 @@ impl Cases<'_> {
             report.add(Row::new(case, unit, target, &rates.await?))?;
         }
         Ok(store.shutdown().await?)
+    }
+
+    /// One caller's statements. They come before the inserts, which would change their answers.
+    async fn statements(
+        &self,
+        ours: &Service,
+        bare: Option<&impl Statements>,
+        report: &mut Report,
+    ) -> Result<()> {
+        for (name, work, target) in statements::CASES {
+            let Some(case) = self.wanted(name) else { continue };
+            let sides: Vec<_> = [None].into_iter().chain(bare.map(Some)).collect();
+            let rates = self.timed(&sides, async |side, length| {
+                let began = Instant::now();
+                let mut done = 0.0;
+                while began.elapsed() < length / 2 {
+                    match side {
+                        None => work.checked(ours).await?,
+                        Some(bare) => work.checked(*bare).await?,
+                    }
+                    done += 1.0;
+                }
+                Ok(60.0 * done / began.elapsed().as_secs_f64())
+            });
+            report.add(Row::new(case, "statements/min", Some(target), &rates.await?))?;
+        }
+        Ok(())
     }
 
     fn load_and_weigh(&self, command: &Lockstead, file: &Path, report: &mut Report) -> Result<()> {

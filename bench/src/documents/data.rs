@@ -61,6 +61,10 @@ pub fn created(number: u64) -> i32 {
     (number.wrapping_mul(2_654_435_761) % (1 << 31)) as i32
 }
 
+pub fn total(number: u64) -> f64 {
+    (number % 500) as f64 + 0.25
+}
+
 pub fn keyed(number: u64) -> Keyed {
     let mut random = SmallRng::seed_from_u64(number);
     let mut text =
@@ -69,7 +73,7 @@ pub fn keyed(number: u64) -> Keyed {
         owner: owner(number),
         created: created(number),
         status: ["open", "packed", "shipped"][(number % 3) as usize].into(),
-        total: (number % 500) as f64 + 0.25,
+        total: total(number),
         paid: number.is_multiple_of(2),
         tags: vec![text(6), text(6)],
         address: Address { street: text(16), city: text(10), postcode: text(6) },

@@ -7,6 +7,7 @@ mod command;
 mod data;
 mod import;
 mod ours;
+mod statements;
 mod workload;
 
 use std::{path::Path, sync::Arc};
@@ -71,7 +72,11 @@ async fn on_a_file(cases: &Cases<'_>, file: &Path, report: &mut Report) -> Resul
         let path = folder.path().join("bare.db");
         bare_sqlite::load(&path, STORED)?;
         let many = Subject::checked(Pooled::open(&path)?, STORED).await?;
-        baseline = Some(Baseline { one: many.through(Direct::open(&path)?), many });
+        baseline = Some(Baseline {
+            one: many.through(Direct::open(&path)?),
+            many,
+            statements: bare_sqlite::connect(&path)?,
+        });
     }
     let url = format!("file:{}", folder.path().join("ours.db").display());
     cases.run(&url, file, baseline, report).await
@@ -86,7 +91,9 @@ async fn on_mongodb(cases: &Cases<'_>, file: &Path, report: &mut Report) -> Resu
         driver.create_index().await?;
         driver.import(file).await?;
         let many = Subject::checked(driver, STORED).await?;
-        baseline = Some(Baseline { one: Arc::clone(&many), many });
+        let statements =
+            client.database(bare_driver::DATABASE).collection::<bson::Document>("orders");
+        baseline = Some(Baseline { one: Arc::clone(&many), many, statements });
     }
     cases.run(&mongod.url(), file, baseline, report).await?;
     client.shutdown().await;

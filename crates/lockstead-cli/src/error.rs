@@ -35,6 +35,11 @@ impl CommandError {
         Self { is_interrupt: true, ..Self::silent(130) }
     }
 
+    /// The same ending, with something to say.
+    pub fn saying(self, message: impl Into<String>) -> Self {
+        Self { message: Self::new(message).message, ..self }
+    }
+
     pub fn with_code(self, code: u8) -> Self {
         Self { code, ..self }
     }

@@ -28,6 +28,16 @@ impl FieldPath {
         &self.0
     }
 
+    /// The object that has each value at its path. The values must come from one document.
+    pub fn nest<'a>(values: impl IntoIterator<Item = (&'a Self, Value)>) -> Value {
+        let mut root = Value::Object(serde_json::Map::new());
+        for (path, value) in values {
+            // Every parent was an object in the document, so indexing only ever meets objects and nulls.
+            *path.0.iter().fold(&mut root, |parent, name| &mut parent[name]) = value;
+        }
+        root
+    }
+
     /// The value at this path, or `None` where SQL++ says MISSING.
     pub fn find<'a>(&self, root: &'a Value) -> Option<&'a Value> {
         self.0.iter().try_fold(root, |parent, name| value::field(parent, name))

@@ -181,6 +181,10 @@ impl Declaration {
         Err(Error::new(span, format!("`{ident}` stores no field `{name}`{advice}")))
     }
 
+    pub(crate) fn is_key(&self, name: &str) -> bool {
+        self.structure.fields.get(self.key).is_some_and(|key| key.stored == name)
+    }
+
     pub(crate) fn is_tag(&self, name: &str) -> bool {
         let tags = self.tag.iter().map(|tag| &tag.field);
         tags.chain(&self.structure.serde_tag).any(|tag| tag == name)

@@ -12,6 +12,7 @@ mod handles;
 mod leases;
 mod locks;
 mod logs;
+mod mutations;
 mod queries;
 mod reply;
 mod request;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use futures_util::{TryStreamExt, stream::BoxStream};
 use lockstead::{
-    Error, Result, Value,
+    Collection, Error, Result, Value,
     query::{Expr, Parameters, Projection, Query, Selection},
 };
 use lockstead_core::KEY_FIELD;
@@ -28,18 +28,18 @@ const PAGE_BYTES: usize = 256 << 20;
 
 #[derive(Deserialize)]
 pub(crate) struct Statement {
-    service: ServiceRef,
+    pub service: ServiceRef,
     /// If given, `text` is only what would follow `WHERE`.
     collection: Option<String>,
-    text: String,
+    pub text: String,
     parameters: HashMap<String, Value>,
     fences: Vec<FenceRef>,
 }
 
 impl Statement {
     /// `with_key` adds the key to rows that are whole documents.
-    fn select(self, with_key: bool) -> Result<Selection> {
-        let query = match self.collection {
+    fn select(mut self, with_key: bool) -> Result<Selection> {
+        let query = match &self.collection {
             None => self.text.parse()?,
             Some(name) => {
                 let mut query = Query::parse_condition(name.parse()?, &self.text)?;
@@ -48,9 +48,20 @@ impl Statement {
                 query
             }
         };
-        let add = |all: Parameters, (name, value): (String, Value)| all.with(&name, value);
-        let query = query.bind(&self.parameters.into_iter().fold(Parameters::new(), add))?;
-        fenced(self.service.collection(query.collection.as_str())?, &self.fences)?.select(query)
+        let query = query.bind(&self.take_parameters())?;
+        match query.collection {
+            Some(_) => self.collection(&query)?.select(query),
+            None => self.service.get()?.select(query),
+        }
+    }
+
+    pub(crate) fn take_parameters(&mut self) -> Parameters {
+        self.parameters.drain().fold(Parameters::new(), |all, (name, value)| all.with(&name, value))
+    }
+
+    /// The collection that a query names, with the fences.
+    pub(crate) fn collection(&self, query: &Query) -> Result<Collection> {
+        fenced(self.service.collection(query.require_collection()?.as_str())?, &self.fences)
     }
 }
 
@@ -76,7 +87,7 @@ async fn next_chunk(rows: &mut Rows) -> Result<(Vec<String>, bool)> {
     Ok((chunk, true))
 }
 
-fn and_rows(reply: Reply, rows: &[String]) -> Reply {
+pub(crate) fn and_rows(reply: Reply, rows: &[String]) -> Reply {
     rows.iter().fold(reply, |reply, row| reply.and_text(row))
 }
 

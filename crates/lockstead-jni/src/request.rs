@@ -5,7 +5,7 @@ use lockstead::{Error, Result};
 use serde::Deserialize;
 
 use crate::{
-    documents, elections, handles, leases, locks, logs, queries, reply::Reply, stores,
+    documents, elections, handles, leases, locks, logs, mutations, queries, reply::Reply, stores,
     transactions, workers, workflows,
 };
 
@@ -34,6 +34,7 @@ requests! {
     leases::{Remaining, Lost, FenceText, DriverFence, Release}
     locks::{Acquire, Revoke}
     logs::{SetLogLevel}
+    mutations::{StartMutation, StepMutation}
     queries::{FirstRows, NextRows, Page, Count, DeleteMatches}
     stores::{Open, Close, CheckNames, Declare, AwaitReady, GetReadiness, Ping}
     transactions::{Begin, Read, Stage, End}

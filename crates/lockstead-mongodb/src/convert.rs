@@ -24,7 +24,12 @@ pub(crate) fn revision(body: &Body) -> Revision {
 
 pub(crate) fn key_of(raw: &RawDocument) -> Result<Key> {
     let id = raw.get(KEY_FIELD).map_err(unreadable)?.unwrap_or(RawBsonRef::Null);
-    Ok(Key::stored(serde_json::to_value(Json(id)).map_err(unreadable)?))
+    to_json(id).map(Key::stored)
+}
+
+/// A value in normal form.
+pub(crate) fn to_json(value: RawBsonRef<'_>) -> Result<serde_json::Value> {
+    serde_json::to_value(Json(value)).map_err(unreadable)
 }
 
 pub(crate) fn to_document(raw: &RawDocument) -> Result<Document> {

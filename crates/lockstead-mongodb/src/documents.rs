@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use lockstead_core::{
-    Body, CollectionName, Document, Key, Namespace, Result, Revision,
+    Body, CollectionName, Document, FieldPath, Key, Namespace, Result, Revision,
     seam::{
         Change, Commit, Documents, Explanation, Filter, GroupOutcome, Loaded, Lookup, OnExisting,
-        Scan, ScanResult,
+        Scan, ScanResult, Tallies,
     },
 };
 
@@ -97,6 +97,21 @@ impl Documents for MongoBackend {
             return Ok(None);
         }
         self.run_count(&self.collection(namespace, collection.as_str()), filter).await.map(Some)
+    }
+
+    async fn tally(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: &Scan,
+        fields: &[FieldPath],
+    ) -> Result<Option<Tallies>> {
+        if !filter::is_exact(&scan.filter) {
+            return Ok(None);
+        }
+        self.run_tally(&self.collection(namespace, collection.as_str()), &scan.filter, fields)
+            .await
+            .map(Some)
     }
 
     async fn explain(

@@ -61,6 +61,9 @@ pub(crate) struct Problem {
     status: u16,
     /// What happened, and what to do about it.
     pub detail: String,
+    /// How many documents an UPDATE or a DELETE had changed when it stopped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changed: Option<u64>,
 }
 
 pub(crate) type ApiResult<T> = Result<T, Problem>;
@@ -69,7 +72,11 @@ impl Problem {
     pub(crate) fn new(status: StatusCode, kind: &str, detail: impl Into<String>) -> Self {
         let title = kind.replace('-', " ");
         let kind = [TYPE_PREFIX, kind].concat();
-        Self { kind, title, status: status.as_u16(), detail: detail.into() }
+        Self { kind, title, status: status.as_u16(), detail: detail.into(), changed: None }
+    }
+
+    pub(crate) fn after_changing(self, documents: u64) -> Self {
+        Self { changed: Some(documents), ..self }
     }
 
     pub(crate) fn invalid(detail: impl Into<String>) -> Self {

@@ -3,8 +3,11 @@
 use std::collections::BTreeSet;
 
 use lockstead_core::{
-    Body, CollectionName, Document, Key, Namespace, Result, Revision,
-    seam::{Change, Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult},
+    Body, CollectionName, Document, FieldPath, Key, Namespace, Result, Revision,
+    seam::{
+        Change, Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult,
+        Tallies,
+    },
 };
 use rusqlite::{OptionalExtension, Row, params};
 
@@ -90,6 +93,17 @@ impl Documents for SqliteBackend {
     async fn count(&self, _: &Namespace, _: &CollectionName, _: &Filter) -> Result<Option<u64>> {
         // An exact scan parses nothing and crosses no network, so it is about as quick.
         Ok(None)
+    }
+
+    async fn tally(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: &Scan,
+        fields: &[FieldPath],
+    ) -> Result<Option<Tallies>> {
+        scan::tally(&self.readers, (namespace.clone(), collection.clone(), scan.clone()), fields)
+            .await
     }
 
     async fn explain(

@@ -26,6 +26,7 @@ mod register;
 mod scan;
 mod space;
 mod spool;
+mod tally;
 mod wake;
 mod watch;
 mod writer;

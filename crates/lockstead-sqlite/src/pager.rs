@@ -5,50 +5,54 @@
 
 use std::sync::Arc;
 
-use lockstead_core::{Document, Result, seam::Sorted};
+use lockstead_core::{Result, seam::Sorted};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, oneshot},
 };
 
-use crate::{monitor::LogLength, pool::Pool, spool::Spool};
+use crate::{
+    monitor::LogLength,
+    pool::Pool,
+    spool::{Paged, Spool},
+};
 
 pub(crate) const BATCH_ROWS: usize = 256;
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
 
 /// One batch.
-pub(crate) struct ScanBatch {
-    pub documents: Vec<Document>,
+pub(crate) struct ScanBatch<T> {
+    pub items: Vec<T>,
     pub exact: bool,
     pub sorted: Sorted,
     pub is_last: bool,
 }
 
 /// Where a reader waits for a batch. It gets `None` if the scan should begin again later.
-pub(crate) type PageRequest = oneshot::Sender<Result<Option<ScanBatch>>>;
+pub(crate) type PageRequest<T> = oneshot::Sender<Result<Option<ScanBatch<T>>>>;
 
-pub(crate) struct Pager {
+pub(crate) struct Pager<T> {
     pool: Arc<Pool>,
     runtime: Handle,
-    requests: mpsc::Receiver<PageRequest>,
+    requests: mpsc::Receiver<PageRequest<T>>,
     /// The request that the next batch answers.
-    request: Option<PageRequest>,
+    request: Option<PageRequest<T>>,
     /// Whether it may still be put off, which is until the first batch has gone.
     may_wait: bool,
     spool: Option<Spool>,
-    documents: Vec<Document>,
+    items: Vec<T>,
     bytes: usize,
     rows: usize,
     pub exact: bool,
     pub sorted: Sorted,
 }
 
-impl Pager {
+impl<T: Paged> Pager<T> {
     /// `rows` is the size of the first batch.
     pub(crate) fn new(
         pool: Arc<Pool>,
-        first: PageRequest,
-        requests: mpsc::Receiver<PageRequest>,
+        first: PageRequest<T>,
+        requests: mpsc::Receiver<PageRequest<T>>,
         rows: usize,
         may_wait: bool,
     ) -> Self {
@@ -59,7 +63,7 @@ impl Pager {
             request: Some(first),
             may_wait,
             spool: None,
-            documents: Vec::new(),
+            items: Vec::new(),
             bytes: 0,
             rows,
             exact: true,
@@ -67,14 +71,19 @@ impl Pager {
         }
     }
 
-    /// Adds a document, and says whether to go on. If that fills a batch, it may wait for the reader.
-    pub(crate) fn push(&mut self, document: Document) -> Result<bool> {
-        self.bytes += document.body.as_str().len();
-        self.documents.push(document);
-        if self.documents.len() < self.rows && self.bytes < BATCH_BYTES {
+    /// Adds an item, and says whether to go on. If that fills a batch, it may wait for the reader.
+    pub(crate) fn push(&mut self, item: T) -> Result<bool> {
+        self.bytes += item.bytes();
+        self.items.push(item);
+        if self.items.len() < self.rows && self.bytes < BATCH_BYTES {
             return Ok(true);
         }
-        let batch = std::mem::take(&mut self.documents);
+        self.flush()
+    }
+
+    /// Hands over what there is as a batch, and says whether to go on.
+    pub(crate) fn flush(&mut self) -> Result<bool> {
+        let batch = std::mem::take(&mut self.items);
         // A scan that wants only a few documents is probably over with them.
         let is_long = self.rows == BATCH_ROWS || self.bytes >= BATCH_BYTES;
         self.bytes = 0;
@@ -114,7 +123,7 @@ impl Pager {
     }
 
     fn drain(&mut self) -> Result<()> {
-        let last = std::mem::take(&mut self.documents);
+        let last = std::mem::take(&mut self.items);
         let mut spool = self.spool.take();
         loop {
             self.await_request(false)?;
@@ -153,16 +162,11 @@ impl Pager {
         self.pool.status.borrow().log
     }
 
-    fn send(&mut self, documents: Vec<Document>, is_last: bool) {
-        self.answer(Ok(Some(ScanBatch {
-            documents,
-            exact: self.exact,
-            sorted: self.sorted,
-            is_last,
-        })));
+    fn send(&mut self, items: Vec<T>, is_last: bool) {
+        self.answer(Ok(Some(ScanBatch { items, exact: self.exact, sorted: self.sorted, is_last })));
     }
 
-    fn answer(&mut self, answer: Result<Option<ScanBatch>>) {
+    fn answer(&mut self, answer: Result<Option<ScanBatch<T>>>) {
         if let Some(request) = self.request.take() {
             let _ = request.send(answer);
         }

@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, stream, stream::BoxStream};
 use lockstead_core::{
-    CollectionName, Document, Error, Namespace, Result,
-    seam::{Explanation, Scan, ScanResult, Sorted, SortedRun},
+    CollectionName, Document, Error, FieldPath, Namespace, Result,
+    seam::{Explanation, Scan, ScanResult, Sorted, SortedRun, Tallies},
 };
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, Row, params};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -20,6 +20,8 @@ use crate::{
     pager::{BATCH_BYTES, BATCH_ROWS, PageRequest, Pager, ScanBatch},
     pool::Purpose,
     readers::Readers,
+    spool::Paged,
+    tally::Counter,
 };
 
 type Target = (Namespace, CollectionName, Scan);
@@ -43,7 +45,48 @@ pub(crate) async fn start(
             exact: true,
         });
     }
-    stream_all(readers, target).await
+    let produce =
+        |connection: &Connection, collection, access: &Access<'_>, pager: &mut Pager<_>| {
+            read(connection, collection, access, |row| Ok(pager.push(document(row)?)?))
+        };
+    let Streamed { batches, exact, sorted } = stream_all(readers, target, produce).await?;
+    Ok(ScanResult { runs: vec![SortedRun { batches, sorted }], exact })
+}
+
+/// The tallies of a scan, unless it would find documents that do not match.
+pub(crate) async fn tally(
+    readers: &Readers,
+    target: Target,
+    fields: &[FieldPath],
+) -> Result<Option<Tallies>> {
+    let fields: Arc<[FieldPath]> = fields.into();
+    let produce =
+        move |connection: &Connection, collection, access: &Access<'_>, pager: &mut Pager<_>| {
+            let mut counter = Counter::new(&fields);
+            if access.exact {
+                read(connection, collection, access, |row| counter.count(row, pager))?;
+            }
+            counter.hand_over(pager).map(drop)
+        };
+    let Streamed { batches, exact, .. } = stream_all(readers, target.into(), produce).await?;
+    Ok(exact.then(|| Tallies(batches)))
+}
+
+/// Reads what an access finds in a collection into a pager.
+trait Produce<T>:
+    Fn(&Connection, i64, &Access<'_>, &mut Pager<T>) -> SqlResult<()> + Clone + Send + 'static
+{
+}
+
+impl<T, F> Produce<T> for F where
+    F: Fn(&Connection, i64, &Access<'_>, &mut Pager<T>) -> SqlResult<()> + Clone + Send + 'static
+{
+}
+
+struct Streamed<T> {
+    batches: BoxStream<'static, Result<Vec<T>>>,
+    exact: bool,
+    sorted: Sorted,
 }
 
 /// The whole answer, if it is simply the first few documents of a walk.
@@ -61,7 +104,8 @@ fn read_few(
         }
         let mut documents = Vec::with_capacity(wanted);
         let mut bytes = 0;
-        read(connection, collection, access, |document| {
+        read(connection, collection, access, |row| {
+            let document = document(row)?;
             bytes += document.body.as_str().len();
             documents.push(document);
             Ok(documents.len() < wanted && bytes < BATCH_BYTES)
@@ -85,10 +129,16 @@ fn at_snapshot<T: Default>(
     Ok(value)
 }
 
-async fn stream_all(readers: &Readers, target: Arc<Target>) -> Result<ScanResult> {
+async fn stream_all<T: Paged>(
+    readers: &Readers,
+    target: Arc<Target>,
+    produce: impl Produce<T>,
+) -> Result<Streamed<T>> {
     let mut may_wait = true;
-    let (ScanBatch { documents, exact, sorted, is_last }, requests) = loop {
-        if let (Some(first), requests) = spawn(readers, Arc::clone(&target), may_wait).await? {
+    let (ScanBatch { items, exact, sorted, is_last }, requests) = loop {
+        if let (Some(first), requests) =
+            spawn(readers, Arc::clone(&target), may_wait, produce.clone()).await?
+        {
             break (first, requests);
         }
         let mut status = readers.pool.status.subscribe();
@@ -100,34 +150,35 @@ async fn stream_all(readers: &Readers, target: Arc<Target>) -> Result<ScanResult
         let (request, page) = oneshot::channel();
         let _ = requests.send(request).await;
         let page = page.await.unwrap_or(Ok(None))?.ok_or_else(Error::shut_down)?;
-        Ok(Some((page.documents, (!page.is_last).then_some(requests))))
+        Ok(Some((page.items, (!page.is_last).then_some(requests))))
     });
-    let batches = stream::iter([Ok(documents)]).chain(rest).boxed();
-    Ok(ScanResult { runs: vec![SortedRun { batches, sorted }], exact })
+    let batches = stream::iter([Ok(items)]).chain(rest).boxed();
+    Ok(Streamed { batches, exact, sorted })
 }
 
 /// Starts a scan's thread. Returns its first answer, and where to ask for more.
-async fn spawn(
+async fn spawn<T: Paged>(
     readers: &Readers,
     target: Arc<Target>,
     may_wait: bool,
-) -> Result<(Option<ScanBatch>, mpsc::Sender<PageRequest>)> {
+    produce: impl Produce<T>,
+) -> Result<(Option<ScanBatch<T>>, mpsc::Sender<PageRequest<T>>)> {
     let (request, first) = oneshot::channel();
     let (requests, inbox) = mpsc::channel(1);
     let pool = Arc::clone(&readers.pool);
     let rows = target.2.wanted.unwrap_or(BATCH_ROWS).clamp(1, BATCH_ROWS);
     let mut pager = Pager::new(Arc::clone(&pool), request, inbox, rows, may_wait);
-    let produce = move || {
+    let scan = move || {
         let scanned = pool.read(Purpose::Scan, |connection| {
             at_snapshot(connection, &target, |collection, access| {
                 pager.exact = access.exact;
                 pager.sorted = access.sorted;
-                read(connection, collection, access, |document| pager.push(document))
+                produce(connection, collection, access, &mut pager)
             })
         });
         pager.finish(scanned);
     };
-    readers.spawn_scan(produce).await?;
+    readers.spawn_scan(scan).await?;
     Ok((first.await.map_err(|_| Error::shut_down())??, requests))
 }
 
@@ -163,12 +214,12 @@ fn statement(access: &Access<'_>) -> String {
     [select, if access.backwards { " DESC" } else { "" }].concat()
 }
 
-/// Gives documents to `wants_more` until it says no.
+/// Gives the row of each [`document`] to `wants_more` until it says no.
 fn read(
     connection: &Connection,
     collection: i64,
     access: &Access<'_>,
-    mut wants_more: impl FnMut(Document) -> Result<bool>,
+    mut wants_more: impl FnMut(&Row<'_>) -> SqlResult<bool>,
 ) -> SqlResult<()> {
     let mut select = connection.prepare_cached(&statement(access))?;
     let owner = match access.route {
@@ -182,8 +233,7 @@ fn read(
             let mut fetch = connection
                 .prepare_cached("SELECT key_json, revision, body FROM documents WHERE id = ?")?;
             while let Some(id) = ids.next()? {
-                if !wants_more(fetch.query_row([id.get::<_, i64>(0)?], |row| Ok(document(row)))??)?
-                {
+                if !fetch.query_row([id.get::<_, i64>(0)?], |row| Ok(wants_more(row)))?? {
                     break;
                 }
             }
@@ -197,7 +247,7 @@ fn read(
     for (low, high) in ranges {
         let mut rows = select.query(params![owner, low, high])?;
         while let Some(row) = rows.next()? {
-            if !wants_more(document(row)?)? {
+            if !wants_more(row)? {
                 return Ok(());
             }
         }

@@ -418,6 +418,16 @@ impl Documents for Faulty {
         pass!(self, [Call::ReadDocuments], count(namespace, collection, filter))
     }
 
+    async fn tally(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: &Scan,
+        fields: &[lockstead_core::FieldPath],
+    ) -> Result<Option<lockstead_core::seam::Tallies>> {
+        pass!(self, [Call::ReadDocuments], tally(namespace, collection, scan, fields))
+    }
+
     async fn explain(
         &self,
         namespace: &Namespace,

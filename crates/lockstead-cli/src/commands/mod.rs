@@ -12,6 +12,7 @@ mod get;
 mod import;
 mod init;
 mod lock;
+mod mutate;
 mod plan;
 mod put;
 mod query;
@@ -53,7 +54,7 @@ pub enum Command {
     Put(put::Args),
     /// Delete one document
     Delete(delete::Args),
-    /// Run a SELECT statement and print one JSON row a line
+    /// Run a SELECT and print one JSON row a line, or run an UPDATE or a DELETE
     Query(query::Args),
     /// Run a command under a lock; list locks; break one
     #[command(subcommand)]

@@ -2,7 +2,8 @@
 
 use lockstead::{
     Error, ServiceName, Value,
-    query::{Explanation, Parameters, Query},
+    lock::Fence,
+    query::{Explanation, Mutator, Parameters, Statement},
 };
 
 use crate::{context::Context, error::CommandResult, output};
@@ -10,7 +11,7 @@ use crate::{context::Context, error::CommandResult, output};
 #[derive(clap::Args)]
 pub struct Args {
     service: ServiceName,
-    /// SQL++, such as 'SELECT name FROM beers WHERE abv > $1'
+    /// A SQL++ SELECT, UPDATE or DELETE, such as 'SELECT name FROM beers WHERE abv > $1'
     statement: String,
     /// A value for $NAME, such as 1=6.5 or style=Porter: JSON, or else text
     #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parameter)]
@@ -21,6 +22,9 @@ pub struct Args {
     /// Read as another service, which sees only public fields
     #[arg(long = "as", value_name = "OTHER_SERVICE")]
     reader: Option<ServiceName>,
+    /// Change documents only while this lock is still held; `lock run` sets $LOCKSTEAD_FENCE
+    #[arg(long, conflicts_with = "reader")]
+    fence: Option<Fence>,
 }
 
 fn parameter(text: &str) -> Result<(String, Value), &'static str> {
@@ -37,21 +41,40 @@ impl Args {
             .parameters
             .into_iter()
             .fold(Parameters::new(), |all, (name, value)| all.with(&name, value));
-        let selection = match self.reader.filter(|reader| *reader != self.service) {
-            Some(_) => service.public_view().query(&self.statement, &parameters).await?,
-            None => service.query(&self.statement, &parameters)?,
+        let statement = self.statement.parse::<Statement>()?.bind(&parameters)?;
+        let selection = match statement {
+            _ if self.reader.is_some_and(|reader| reader != self.service) => {
+                service.public_view().statement(statement).await?
+            }
+            Statement::Query(_) if self.fence.is_some() => {
+                return Err(Error::invalid(
+                    "--fence guards an UPDATE or a DELETE, and a SELECT changes nothing",
+                )
+                .into());
+            }
+            Statement::Query(query) => service.select(query)?,
+            Statement::Mutation(mutation) => {
+                let collection =
+                    service.collection(mutation.query.require_collection()?.as_str())?;
+                let mutator =
+                    self.fence.iter().fold(collection.mutate(mutation.clone())?, Mutator::fenced);
+                collection.require().await?;
+                return match self.explain {
+                    true => print(context, mutator.explain().await?).await,
+                    false => super::mutate::run(context, &mutation, &mutator).await,
+                };
+            }
         };
         selection.require_collection().await?;
-        if !self.explain {
-            return output::lines(selection.rows_as_json().await?).await;
+        match self.explain {
+            true => print(context, selection.explain().await?).await,
+            false => output::lines(selection.rows_as_json().await?).await,
         }
-        let explanation = selection.explain().await?;
-        output::either(context.is_json, &explanation, describe(&explanation)).await
     }
 
     /// A shell may have expanded `$style`, or quotes may have made text of it.
     fn refuse_unused_parameters(&self) -> lockstead::Result<()> {
-        let used = self.statement.parse::<Query>()?.parameter_uses();
+        let used = self.statement.parse::<Statement>()?.parameter_uses();
         let mut given = Vec::new();
         for name in self.parameters.iter().map(|(name, _)| name.trim_start_matches('$')) {
             if given.contains(&name) {
@@ -70,6 +93,10 @@ impl Args {
     }
 }
 
+async fn print(context: &Context, explanation: Explanation) -> CommandResult {
+    output::either(context.is_json, &explanation, describe(&explanation)).await
+}
+
 fn describe(explanation: &Explanation) -> String {
     let row = |name: &str, text: &str| [name.to_owned(), output::printable(text)];
     let mut rows = vec![row(
@@ -78,6 +105,9 @@ fn describe(explanation: &Explanation) -> String {
     )];
     rows.extend(explanation.native.lines().map(|native| row("native:", native)));
     let filter = explanation.evaluator_filter.iter().map(|filter| format!("WHERE {filter}"));
+    if let Some(fields) = explanation.counted_by.as_ref().filter(|fields| !fields.is_empty()) {
+        rows.push(row("counted by:", &fields.join(", ")));
+    }
     let left: Vec<_> = filter
         .chain(explanation.evaluator_sort.iter().map(|order| format!("ORDER BY {order}")))
         .collect();

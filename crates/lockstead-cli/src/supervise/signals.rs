@@ -31,6 +31,11 @@ impl Signals {
         Self::catch(FORWARDED.into_iter().chain([SIGTSTP])).await
     }
 
+    /// Catches only the signals that ask a process to stop.
+    pub async fn to_stop() -> CommandResult<Self> {
+        Self::catch([SIGTERM, SIGINT, SIGHUP].into_iter()).await
+    }
+
     /// A signal that is being ignored, as under `nohup`, stays so, for the command as well.
     pub(super) async fn catch(signals: impl Iterator<Item = Signal>) -> CommandResult<Self> {
         let status = tokio::fs::read_to_string("/proc/self/status").await.unwrap_or_default();

@@ -6,6 +6,7 @@ use lockstead_testkit::named;
 use crate::{Cases, shell::Shell};
 
 pub const CASES: Cases = named![
+    statements_change_documents_and_say_how_many,
     the_main_job,
     documents_are_found_by_the_key_as_typed,
     processes_take_turns_at_a_counter,
@@ -144,4 +145,26 @@ fn reading_creates_nothing(shell: &Shell) {
     let script =
         "lockstead --manifest m.toml plan >/dev/null; lockstead lock list; lockstead status; ls";
     assert_eq!(shell.run(script), "No lock is held.\nNothing is declared or stored.\nm.toml\n");
+}
+
+fn statements_change_documents_and_say_how_many(shell: &Shell) {
+    shell.run(r#"lockstead put s/items a '{"n": 1}'; lockstead put s/items b '{"n": 2}'"#);
+    let said = shell.run("lockstead query s 'UPDATE items SET n = $n' --param n=2");
+    assert_eq!(said, "Updated 1 document; 1 more matched and needed no change.\n");
+    let returning =
+        "lockstead query s 'UPDATE items USE KEYS \"a\" SET n = 5 RETURNING n' 2>said; cat said";
+    assert_eq!(shell.run(returning), "{\"n\":5}\nUpdated 1 document.\n");
+    assert_eq!(shell.run("lockstead query s 'SELECT RAW SUM(n) FROM items'"), "7\n");
+
+    shell.run("lockstead lock run s/backfill -- sh -c 'echo $LOCKSTEAD_FENCE > fence'");
+    shell.fails(
+        "lockstead query s 'DELETE FROM items' --fence $(cat fence)",
+        76,
+        "changing 0 documents",
+    );
+    shell.fails("lockstead query s 'DELETE FROM items' --as other", 1, "read-only");
+    shell.fails("lockstead query s 'DELETE FROM itmes'", 1, "did you mean `items`?");
+    shell.run("lockstead query s 'DELETE FROM items' --explain");
+    let deleted = shell.rows("lockstead query s 'DELETE FROM items' --json");
+    assert_eq!(deleted, [lockstead::json!({ "changed": 2, "matched": 2 })]);
 }

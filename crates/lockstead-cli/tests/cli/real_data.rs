@@ -29,7 +29,7 @@ fn lines(name: &str) -> Vec<Value> {
 fn couchbases_own_statements_give_its_rows(shell: &Shell) {
     let files = folder().join("sqlpp");
     shell.run(&format!("for file in '{}'/*.jsonl; do lockstead import s/$(basename \"$file\" .jsonl) \"$file\"; done", files.display()));
-    let cases = lines("sqlpp/cases.jsonl");
+    let cases = [lines("sqlpp/cases.jsonl"), lines("sqlpp/more-cases.jsonl")].concat();
     assert!(!cases.is_empty());
     for case in cases {
         shell.write("statement", case["statement"].as_str().unwrap());

@@ -4,23 +4,85 @@ use std::cmp::Ordering;
 
 use serde_json::Value;
 
-use crate::{CollectionName, FieldPath, Result};
+use super::Builtin;
+use crate::{CollectionName, value::arithmetic::Arithmetic};
+
+/// A statement, parsed from text.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Statement {
+    /// `SELECT`.
+    Query(Query),
+    /// `UPDATE` or `DELETE`.
+    Mutation(Mutation),
+}
 
 /// A `SELECT` over one collection, parsed from text or [built](Query::from).
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Query {
-    /// The collection to read.
-    pub collection: CollectionName,
+    /// The collection to read. Without one there is a single row, with no fields.
+    pub collection: Option<CollectionName>,
+    /// The bucket and the scope that the collection's name was qualified with.
+    pub qualifier: Option<[String; 2]>,
+    /// The arrays whose elements each make a row.
+    pub unnests: Vec<Unnest>,
     /// What each row holds.
     pub projection: Vec<Projection>,
-    /// Which documents become rows.
+    /// Whether equal rows count as one.
+    pub is_distinct: bool,
+    /// Which documents become rows. `USE KEYS` is part of it.
     pub filter: Option<Expr>,
+    /// What the rows of a group have in common.
+    pub group_by: Vec<Expr>,
+    /// Which groups become rows.
+    pub having: Option<Expr>,
     /// The order. Ties go by key, in the direction of the last term.
     pub order: Vec<OrderTerm>,
     /// The most rows to return: an expression that reads no document.
     pub limit: Option<Expr>,
     /// How many rows to skip first: an expression that reads no document.
     pub offset: Option<Expr>,
+}
+
+/// An `UPDATE` or a `DELETE`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mutation {
+    /// The documents to change. Its projection is what follows `RETURNING`, and may be empty.
+    pub query: Query,
+    /// What to do to each.
+    pub action: Action,
+}
+
+/// What a [`Mutation`] does to a document.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Makes these assignments, in order.
+    Update(Vec<Assignment>),
+    /// Deletes it.
+    Delete,
+}
+
+/// One item after `SET`. An item after `UNSET` assigns MISSING.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assignment {
+    /// The path to write.
+    pub target: Expr,
+    /// What to write there.
+    pub value: Expr,
+    /// The bindings of each `FOR`, outermost first.
+    pub loops: Vec<Vec<Binding>>,
+    /// What follows `WHEN`.
+    pub condition: Expr,
+}
+
+/// `[LEFT] UNNEST array AS alias`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unnest {
+    /// The array.
+    pub array: Expr,
+    /// The name of an element.
+    pub alias: String,
+    /// Whether a document without elements still makes a row.
+    pub is_outer: bool,
 }
 
 /// One item after `SELECT`.
@@ -30,8 +92,8 @@ pub enum Projection {
     Named(String, Expr),
     /// Every field of an object: `path.*`.
     Fields(Expr),
-    /// `COUNT(*)` under a name, which makes the query return one row.
-    Count(String),
+    /// `RAW value`, which is the whole row.
+    Raw(Expr),
 }
 
 /// One item after `ORDER BY`.
@@ -56,14 +118,18 @@ pub enum Expr {
     Document,
     /// `META().id`.
     Key,
-    /// A name bound by an enclosing quantifier.
+    /// `META().cas`: the document's revision, as text.
+    Revision,
+    /// `NOW_MILLIS()`, until the statement [starts](Query::started_at).
+    Now,
+    /// A name that a [`Binding`] or an [`Unnest`] has given.
     Variable(String),
     /// `object.name`.
     Field(Box<Expr>, String),
     /// `[a, b]`.
     Array(Vec<Expr>),
     /// `{"name": a}`.
-    Object(Vec<(String, Expr)>),
+    Object(Vec<(Expr, Expr)>),
     /// `a < b` and its like.
     Compare(Comparison, Box<Expr>, Box<Expr>),
     /// `a IS NULL` and its like.
@@ -74,11 +140,94 @@ pub enum Expr {
     And(Vec<Expr>),
     /// `a OR b OR …`.
     Or(Vec<Expr>),
-    /// `ANY variable IN array SATISFIES condition END` and its like.
-    #[allow(missing_docs)]
-    Quantified { quantifier: Quantifier, variable: String, array: Box<Expr>, condition: Box<Expr> },
+    /// `CASE … END`.
+    Case(Box<Case>),
+    /// `ANY`, `EVERY`, `ARRAY`, `FIRST` or `OBJECT`, up to its `END`.
+    Loop(Box<Loop>),
+    /// `SUM(a)` and its like. `COUNT(*)` counts `TRUE`.
+    Aggregate(Aggregate, Box<Expr>),
     /// A function or operator over its arguments.
     Call(Function, Vec<Expr>),
+}
+
+/// `CASE [subject] WHEN a THEN b … ELSE otherwise END`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Case {
+    /// What each `WHEN` is compared with. Without it, each is a condition.
+    pub subject: Option<Expr>,
+    /// Each `WHEN` and its `THEN`.
+    pub arms: Vec<(Expr, Expr)>,
+    /// The value if no arm applies.
+    pub otherwise: Expr,
+}
+
+/// An expression that runs over the elements of arrays or objects.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loop {
+    /// What it runs over. Several advance together, up to the end of the shortest.
+    pub bindings: Vec<Binding>,
+    /// What follows `SATISFIES` or `WHEN`.
+    pub condition: Expr,
+    /// What it makes of the elements that meet the condition.
+    pub result: LoopResult,
+}
+
+/// `[name:] variable IN source`, or `WITHIN`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Binding {
+    /// The variable for an element's index or a field's name.
+    pub name_variable: Option<String>,
+    /// The variable for its value.
+    pub variable: String,
+    /// The array or object.
+    pub source: Expr,
+    /// Whether it takes in what is nested at any depth: `WITHIN`.
+    pub descends: bool,
+}
+
+/// What a [`Loop`] gives.
+#[derive(Clone, Debug, PartialEq)]
+pub enum LoopResult {
+    /// Whether enough elements meet the condition.
+    Quantified(Quantifier),
+    /// An array of this for each.
+    Array(Expr),
+    /// This for the first.
+    First(Expr),
+    /// An object with a field of this name and value for each.
+    Object(Expr, Expr),
+}
+
+/// A function over the rows of a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aggregate {
+    /// Which one.
+    pub kind: AggregateKind,
+    /// Whether equal values count once.
+    pub is_distinct: bool,
+}
+
+/// What an [`Aggregate`] works out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum AggregateKind {
+    Count,
+    Sum,
+    Average,
+    Minimum,
+    Maximum,
+    Array,
+}
+
+impl AggregateKind {
+    pub(super) const NAMED: [(&str, Self); 6] = [
+        ("COUNT", Self::Count),
+        ("SUM", Self::Sum),
+        ("AVG", Self::Average),
+        ("MIN", Self::Minimum),
+        ("MAX", Self::Maximum),
+        ("ARRAY_AGG", Self::Array),
+    ];
 }
 
 /// A comparison operator.
@@ -111,35 +260,33 @@ pub enum Quantifier {
     AnyAndEvery,
 }
 
-/// The operations that give MISSING if any argument is MISSING.
+/// An operator, or a function that is called by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Function {
     /// `a[b]`.
     Element,
+    /// `a.[b]`.
+    Member,
+    /// `a[b:c]` or `a[b:]`.
+    Slice,
     /// `a BETWEEN b AND c`.
     Between,
     /// `a IN b`.
     In,
+    /// `a WITHIN b`.
+    Within,
     /// `a LIKE b`.
     Like,
-    /// `LOWER(a)`.
-    Lower,
-    /// `UPPER(a)`.
-    Upper,
-    /// `ARRAY_LENGTH(a)`.
-    ArrayLength,
-    /// `ARRAY_CONTAINS(a, b)`.
-    ArrayContains,
-}
-
-impl Function {
-    /// The functions that are called by name, with the number of arguments that each takes.
-    pub(super) const NAMED: [(&str, Self, usize); 4] = [
-        ("LOWER", Self::Lower, 1),
-        ("UPPER", Self::Upper, 1),
-        ("ARRAY_LENGTH", Self::ArrayLength, 1),
-        ("ARRAY_CONTAINS", Self::ArrayContains, 2),
-    ];
+    /// `EXISTS a`.
+    Exists,
+    /// `a + b` and its like.
+    Arithmetic(Arithmetic),
+    /// `-a`.
+    Negate,
+    /// `a || b || …`.
+    Concatenate,
+    /// `LOWER(a)` and its like.
+    Named(&'static Builtin),
 }
 
 impl Comparison {
@@ -174,66 +321,5 @@ impl Comparison {
             Self::Greater => Self::LessOrEqual,
             Self::GreaterOrEqual => Self::Less,
         }
-    }
-}
-
-impl Expr {
-    /// Calls `visit` on each direct subexpression, stopping at the first error.
-    pub fn for_each_child(&mut self, mut visit: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
-        match self {
-            Self::Field(inner, _) | Self::Is(_, inner) | Self::Not(inner) => visit(inner),
-            Self::Compare(_, a, b) | Self::Quantified { array: a, condition: b, .. } => {
-                visit(a).and_then(|()| visit(b))
-            }
-            Self::Array(all) | Self::And(all) | Self::Or(all) | Self::Call(_, all) => {
-                all.iter_mut().try_for_each(visit)
-            }
-            Self::Object(fields) => fields.iter_mut().try_for_each(|(_, field)| visit(field)),
-            _ => Ok(()),
-        }
-    }
-
-    /// Splits `root.a.b` into its root and the names after it.
-    pub fn root_and_names(&self) -> (&Self, Vec<String>) {
-        let mut root = self;
-        let mut names = Vec::new();
-        while let Self::Field(parent, name) = root {
-            names.push(name.clone());
-            root = parent;
-        }
-        names.reverse();
-        (root, names)
-    }
-
-    /// The path that this expression reads from the document, if that is all it does.
-    pub fn as_path(&self) -> Option<FieldPath> {
-        let (root, names) = self.root_and_names();
-        (*root == Self::Document).then(|| FieldPath::new(names)).flatten()
-    }
-}
-
-impl Query {
-    /// Every top-level expression of the query.
-    pub fn expressions(&mut self) -> impl Iterator<Item = &mut Expr> {
-        let selected = self.projection.iter_mut().filter_map(|item| match item {
-            Projection::Named(_, expr) | Projection::Fields(expr) => Some(expr),
-            Projection::Count(_) => None,
-        });
-        let sorted = self.order.iter_mut().map(|term| &mut term.expr);
-        selected
-            .chain(&mut self.filter)
-            .chain(sorted)
-            .chain(&mut self.limit)
-            .chain(&mut self.offset)
-    }
-
-    /// Whether the query returns one row that counts the matches.
-    pub fn is_count(&self) -> bool {
-        self.projection.iter().any(|item| matches!(item, Projection::Count(_)))
-    }
-
-    /// Whether ties go by descending key.
-    pub fn descending_keys(&self) -> bool {
-        self.order.last().is_some_and(|term| term.descending)
     }
 }

@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use super::{Comparison, Expr, Function, OrderTerm, Projection, Quantifier, Query, Test};
+use super::{
+    Binding, Comparison, Expr, Function, Loop, LoopResult, OrderTerm, Projection, Quantifier,
+    Query, Test,
+};
 use crate::{CollectionName, KEY_FIELD};
 
 /// The field at a dotted path, such as `brewery.city`.
@@ -100,22 +103,22 @@ impl Expr {
 
     /// `LOWER(self)`.
     pub fn lower(self) -> Self {
-        Self::Call(Function::Lower, vec![self])
+        Self::call("LOWER", vec![self])
     }
 
     /// `UPPER(self)`.
     pub fn upper(self) -> Self {
-        Self::Call(Function::Upper, vec![self])
+        Self::call("UPPER", vec![self])
     }
 
     /// `ARRAY_LENGTH(self)`.
     pub fn array_length(self) -> Self {
-        Self::Call(Function::ArrayLength, vec![self])
+        Self::call("ARRAY_LENGTH", vec![self])
     }
 
     /// `ARRAY_CONTAINS(self, element)`.
     pub fn array_contains(self, element: impl Into<Self>) -> Self {
-        Self::Call(Function::ArrayContains, vec![self, element.into()])
+        Self::call("ARRAY_CONTAINS", vec![self, element.into()])
     }
 
     /// `ANY v IN self SATISFIES condition(v) END`.
@@ -138,8 +141,20 @@ impl Expr {
         // A fresh name, so that a nested quantifier cannot hide an outer one's variable.
         static VARIABLES: AtomicU64 = AtomicU64::new(0);
         let variable = format!("v{}", VARIABLES.fetch_add(1, Ordering::Relaxed));
-        let condition = condition(Self::Variable(variable.clone())).into();
-        Self::Quantified { quantifier, variable, array: self.into(), condition }
+        let condition = condition(Self::Variable(variable.clone()));
+        Self::over(self, variable, quantifier, condition)
+    }
+
+    /// `ANY variable IN array SATISFIES condition END`, or another quantifier.
+    pub(super) fn over(
+        array: Self,
+        variable: String,
+        quantifier: Quantifier,
+        condition: Self,
+    ) -> Self {
+        let bindings =
+            vec![Binding { name_variable: None, variable, source: array, descends: false }];
+        Self::Loop(Loop { bindings, condition, result: LoopResult::Quantified(quantifier) }.into())
     }
 
     /// An order by this expression, least first.
@@ -157,7 +172,7 @@ impl From<CollectionName> for Query {
     /// Every document of a collection, whole, in key order.
     fn from(collection: CollectionName) -> Self {
         let projection = vec![Projection::Fields(Expr::Document)];
-        Self { collection, projection, filter: None, order: Vec::new(), limit: None, offset: None }
+        Self { collection: Some(collection), projection, ..Self::default() }
     }
 }
 

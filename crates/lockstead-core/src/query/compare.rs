@@ -76,20 +76,28 @@ fn order_of_scalars(left: &Value, right: &Value, meter: &Meter) -> Option<Orderi
 
 /// The steps that [`value::compare`] takes for two scalars of one kind.
 fn cost(left: &Value, right: &Value) -> usize {
-    let encoding = |value: &Value| match value.as_i64() {
-        // Its digits are compared with the whole expansion of the nearest double.
-        Some(integer) if integer.unsigned_abs() > 1 << 53 => 512,
-        _ if value.get("$numberDecimal").is_some() => 512,
-        _ => 2 + value::size(value) / BYTES_PER_STEP,
-    };
     match (left, right) {
         (Value::String(a), Value::String(b)) => a.len().min(b.len()) / BYTES_PER_STEP,
         _ if left.is_i64() && right.is_i64() => 0,
-        _ => encoding(left) + encoding(right),
+        _ => sorting_cost(left) + sorting_cost(right),
+    }
+}
+
+/// The steps that it takes to make a value's [sort bytes](value::sort_bytes).
+pub(super) fn sorting_cost(value: &Value) -> usize {
+    match (value, value::object(value)) {
+        (Value::Array(items), _) => 1 + items.iter().map(sorting_cost).sum::<usize>(),
+        (_, Some(fields)) => {
+            let field_cost = |(name, field): (&String, _)| 8 + name.len() / 8 + sorting_cost(field);
+            1 + fields.iter().map(field_cost).sum::<usize>()
+        }
+        // Its digits are compared with the whole expansion of the nearest double.
+        _ if value.as_i64().is_some_and(|integer| integer.unsigned_abs() > 1 << 53) => 512,
+        _ if value.get("$numberDecimal").is_some() => 512,
+        _ => 2 + value::size(value) / BYTES_PER_STEP,
     }
 }
 
 fn as_objects<'a>(a: &'a Value, b: &'a Value) -> Option<[&'a Map<String, Value>; 2]> {
-    let plain = |value: &'a Value| value.as_object().filter(|_| Kind::of(value) == Kind::Object);
-    Some([plain(a)?, plain(b)?])
+    Some([value::object(a)?, value::object(b)?])
 }

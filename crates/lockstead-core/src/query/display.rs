@@ -2,7 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Comparison, Expr, Function, OrderTerm, Quantifier, Test, lexer};
+use super::{
+    AggregateKind, Arithmetic, Binding, Case, Comparison, Expr, Function, Loop, LoopResult,
+    OrderTerm, Quantifier, Test, lexer,
+};
 
 struct Name<'a>(&'a str);
 
@@ -30,7 +33,17 @@ impl Display for Operand<'_> {
             | Expr::Not(_)
             | Expr::And(_)
             | Expr::Or(_)
-            | Expr::Call(Function::Between | Function::In | Function::Like, _) => {
+            | Expr::Call(
+                Function::Between
+                | Function::In
+                | Function::Within
+                | Function::Like
+                | Function::Exists
+                | Function::Arithmetic(_)
+                | Function::Negate
+                | Function::Concatenate,
+                _,
+            ) => {
                 write!(f, "({})", self.0)
             }
             tight => tight.fmt(f),
@@ -50,12 +63,14 @@ impl Display for Expr {
             Self::Parameter(name) => write!(f, "${name}"),
             Self::Document => f.write_str("self"),
             Self::Key => f.write_str("META().id"),
+            Self::Revision => f.write_str("META().cas"),
+            Self::Now => f.write_str("NOW_MILLIS()"),
             Self::Variable(name) => Name(name).fmt(f),
             Self::Field(parent, name) if **parent == Self::Document => Name(name).fmt(f),
             Self::Field(parent, name) => write!(f, "{}.{}", Operand(parent), Name(name)),
             Self::Array(items) => write!(f, "[{}]", joined(items, ", ")),
             Self::Object(fields) => {
-                let field = |(name, e): &(String, Self)| format!("{}: {e}", Self::from(&**name));
+                let field = |(name, value): &(Self, Self)| format!("{name}: {value}");
                 write!(f, "{{{}}}", joined(fields.iter().map(field), ", "))
             }
             Self::Compare(op, left, right) => {
@@ -81,32 +96,82 @@ impl Display for Expr {
                 f.write_str(&joined(operands.iter().map(operand), " AND "))
             }
             Self::Or(operands) => f.write_str(&joined(operands, " OR ")),
-            Self::Quantified { quantifier, variable, array, condition } => {
+            Self::Case(case) => case.fmt(f),
+            Self::Loop(each) => each.fmt(f),
+            Self::Aggregate(aggregate, argument) => {
+                let named = AggregateKind::NAMED.iter().find(|(_, kind)| *kind == aggregate.kind);
+                let distinct = if aggregate.is_distinct { "DISTINCT " } else { "" };
+                write!(f, "{}({distinct}{argument})", named.map_or("", |(name, _)| name))
+            }
+            Self::Call(function, arguments) => write_call(*function, arguments, f),
+        }
+    }
+}
+
+fn write_call(function: Function, arguments: &[Expr], f: &mut Formatter<'_>) -> fmt::Result {
+    let infix = match (function, arguments) {
+        (Function::Named(builtin), _) => {
+            return write!(f, "{}({})", builtin.name(), joined(arguments, ", "));
+        }
+        (Function::Element, [array, index]) => return write!(f, "{}[{index}]", Operand(array)),
+        (Function::Member, [object, name]) => return write!(f, "{}.[{name}]", Operand(object)),
+        (Function::Slice, [array, start, end @ ..]) => {
+            return write!(f, "{}[{start}:{}]", Operand(array), joined(end, ""));
+        }
+        (Function::Between, [a, b, c]) => {
+            return write!(f, "{} BETWEEN {} AND {}", Operand(a), Operand(b), Operand(c));
+        }
+        (Function::Exists, [array]) => return write!(f, "EXISTS {}", Operand(array)),
+        (Function::Negate, [number]) => return write!(f, "- {}", Operand(number)),
+        (Function::In, _) => " IN ",
+        (Function::Within, _) => " WITHIN ",
+        (Function::Like, _) => " LIKE ",
+        (Function::Concatenate, _) => " || ",
+        (Function::Arithmetic(Arithmetic::Add), _) => " + ",
+        (Function::Arithmetic(Arithmetic::Subtract), _) => " - ",
+        (Function::Arithmetic(Arithmetic::Multiply), _) => " * ",
+        (Function::Arithmetic(Arithmetic::Divide), _) => " / ",
+        (Function::Arithmetic(Arithmetic::Remainder), _) => " % ",
+        _ => " ",
+    };
+    f.write_str(&joined(arguments.iter().map(Operand), infix))
+}
+
+impl Display for Case {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str("CASE")?;
+        self.subject.iter().try_for_each(|subject| write!(f, " {subject}"))?;
+        self.arms.iter().try_for_each(|(when, then)| write!(f, " WHEN {when} THEN {then}"))?;
+        write!(f, " ELSE {} END", self.otherwise)
+    }
+}
+
+impl Display for Loop {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { bindings, condition, result } = self;
+        let bindings = joined(bindings, ", ");
+        match result {
+            LoopResult::Quantified(quantifier) => {
                 let keyword = match quantifier {
                     Quantifier::Any => "ANY",
                     Quantifier::Every => "EVERY",
                     Quantifier::AnyAndEvery => "ANY AND EVERY",
                 };
-                write!(f, "{keyword} {} IN {array} SATISFIES {condition} END", Name(variable))
+                return write!(f, "{keyword} {bindings} SATISFIES {condition} END");
             }
-            Self::Call(function, arguments) => match (function, arguments.as_slice()) {
-                (Function::Element, [array, index]) => write!(f, "{}[{index}]", Operand(array)),
-                (Function::In, [a, b]) => write!(f, "{} IN {}", Operand(a), Operand(b)),
-                (Function::Like, [a, b]) => write!(f, "{} LIKE {}", Operand(a), Operand(b)),
-                (Function::Between, [a, b, c]) => {
-                    write!(f, "{} BETWEEN {} AND {}", Operand(a), Operand(b), Operand(c))
-                }
-                _ => {
-                    let named = Function::NAMED.iter().find(|(_, named, _)| named == function);
-                    write!(
-                        f,
-                        "{}({})",
-                        named.map_or("", |(name, ..)| name),
-                        joined(arguments, ", ")
-                    )
-                }
-            },
-        }
+            LoopResult::Array(element) => write!(f, "ARRAY {element}"),
+            LoopResult::First(element) => write!(f, "FIRST ({element})"),
+            LoopResult::Object(name, value) => write!(f, "OBJECT ({name}): {value}"),
+        }?;
+        write!(f, " FOR {bindings} WHEN {condition} END")
+    }
+}
+
+impl Display for Binding {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.name_variable.iter().try_for_each(|name| write!(f, "{}:", Name(name)))?;
+        let keyword = if self.descends { "WITHIN" } else { "IN" };
+        write!(f, "{} {keyword} {}", Name(&self.variable), self.source)
     }
 }
 

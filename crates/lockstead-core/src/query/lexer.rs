@@ -84,14 +84,15 @@ pub(super) fn error_at(statement: &str, offset: usize, fault: &str) -> Error {
     Error::invalid(format!("query, line {line}, column {column}: {fault}"))
 }
 
-/// Words that end or join expressions, and so need backticks to name a field.
-const KEYWORDS: &str = "AND ANY AS ASC BETWEEN BY DESC END EVERY FALSE FROM IN IS LIKE LIMIT \
-    MISSING NOT NULL OFFSET OR ORDER SATISFIES SELECT SOME TRUE VALUED WHERE";
+/// Words that end or join expressions, and so need backticks to name a field. Others, such as `SET`
+/// and `FIRST`, are keywords only where they could be nothing else.
+const KEYWORDS: &str = "ALL AND ANY ARRAY AS ASC BETWEEN BY CASE DELETE DESC DISTINCT END EVERY \
+    EXISTS FALSE FROM GROUP HAVING IN INNER IS LEFT LIKE LIMIT MISSING NOT NULL OFFSET OR ORDER RAW \
+    SATISFIES SELECT SOME TRUE UNNEST UPDATE USE VALUED WHERE WITHIN";
 
 /// Words that start a part of SQL++ that Lockstead does not have.
-const UNSUPPORTED: &str = "ALL ARRAY CASE CREATE DELETE DISTINCT DROP ESCAPE EXCEPT EXISTS EXPLAIN \
-    GROUP HAVING INNER INSERT INTERSECT JOIN LEFT LET LETTING MERGE NEST NULLS RAW RIGHT UNION \
-    UNNEST UPDATE UPSERT USE WINDOW WITH WITHIN";
+const UNSUPPORTED: &str = "CREATE DROP ESCAPE EXCEPT EXPLAIN INSERT INTERSECT JOIN LET LETTING \
+    MERGE NEST NULLS RIGHT UNION UPSERT WINDOW WITH";
 
 fn is_listed(list: &str, word: &str) -> bool {
     list.split_ascii_whitespace().any(|listed| listed.eq_ignore_ascii_case(word))

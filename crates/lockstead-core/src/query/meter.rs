@@ -8,7 +8,10 @@ use std::{
     },
 };
 
-use crate::{Error, MemoryAccount, Reservation, Result};
+use serde_json::Value;
+
+use super::compare::sorting_cost;
+use crate::{Error, MemoryAccount, Reservation, Result, value};
 
 /// The most work for one clause on one row. A step takes some tens of nanoseconds.
 pub(super) const MAX_STEPS: usize = 1 << 24;
@@ -60,7 +63,13 @@ impl Meter {
     /// A meter that reserves memory for what is copied, and fails evaluation once a flag is set.
     pub fn cancellable(memory: &MemoryAccount, is_cancelled: Arc<AtomicBool>) -> Self {
         let memory = RefCell::new(memory.empty());
-        Self { memory, is_cancelled: Some(is_cancelled), ..Self::default() }
+        // The first step looks at the flag, so that many short evaluations stop too.
+        Self {
+            memory,
+            is_cancelled: Some(is_cancelled),
+            next_check: Cell::new(0),
+            ..Self::default()
+        }
     }
 
     /// How many steps have been taken.
@@ -82,6 +91,19 @@ impl Meter {
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         self.allocate(bytes);
         self.outcome()
+    }
+
+    /// Counts a copy of a value that is about to be made, and makes it.
+    pub(super) fn copy_of(&self, value: &Value) -> Option<Value> {
+        self.copy(value::size(value)).map(|()| value.clone())
+    }
+
+    /// Bytes that are equal, and sort, as values do. `None` says to stop instead.
+    pub(super) fn sort_bytes(&self, value: Option<&Value>) -> Option<Vec<u8>> {
+        self.spend(value.map_or(0, sorting_cost))?;
+        // The bytes grow by doubling.
+        self.copy(2 * value.map_or(0, value::size))?;
+        Some(value::sort_bytes(value))
     }
 
     /// Evaluates one clause. Its output means nothing if it was stopped.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Expr, Function, Query, Row, like};
+use super::{Expr, Mutation, Query, Row, Statement, fold};
 use crate::{Error, Result, value};
 
 /// The most values in a query's parameters, counted at each use.
@@ -38,38 +38,69 @@ impl Parameters {
     }
 }
 
-impl Query {
-    /// Fills in the parameters and checks every literal. A query must be bound before it is
-    /// evaluated; binding again changes nothing.
-    pub fn bind(mut self, parameters: &Parameters) -> Result<Self> {
-        let mut copied = 0;
-        for expr in self.expressions() {
-            bind(expr, parameters, &mut copied)?;
-            normalize_literals(expr).map_err(|e| e.context("query"))?;
+impl Statement {
+    /// [Binds](Query::bind) either kind.
+    pub fn bind(self, parameters: &Parameters) -> Result<Self> {
+        match self {
+            Self::Query(query) => query.bind(parameters).map(Self::Query),
+            Self::Mutation(mutation) => mutation.bind(parameters).map(Self::Mutation),
         }
-        Ok(self)
     }
 
     /// The name of each parameter that is still to be filled in, once for each use.
     pub fn parameter_uses(&mut self) -> Vec<String> {
-        fn collect(expr: &mut Expr, names: &mut Vec<String>) -> Result<()> {
-            if let Expr::Parameter(name) = expr {
-                names.push(name.clone());
-            }
-            expr.for_each_child(|child| collect(child, names))
-        }
         let mut names = Vec::new();
-        let _never_fails = self.expressions().try_for_each(|expr| collect(expr, &mut names));
+        for expr in self.expressions() {
+            expr.visit(&mut |part| {
+                if let Expr::Parameter(name) = part {
+                    names.push(name.clone());
+                }
+            });
+        }
         names
+    }
+}
+
+impl Mutation {
+    /// See [`Query::bind`].
+    pub fn bind(mut self, parameters: &Parameters) -> Result<Self> {
+        bind_all(self.expressions().collect(), parameters)?;
+        Ok(self)
+    }
+
+    /// See [`Query::started_at`].
+    pub fn started_at(mut self, millis: i64) -> Result<Self> {
+        set_clock(self.expressions().collect(), millis)?;
+        Ok(self)
+    }
+}
+
+impl Query {
+    /// Fills in the parameters and checks every literal. A query must be bound before it is
+    /// evaluated; binding again changes nothing.
+    pub fn bind(mut self, parameters: &Parameters) -> Result<Self> {
+        bind_all(self.expressions().collect(), parameters)?;
+        Ok(self)
+    }
+
+    /// Whether it asks for the time.
+    pub fn reads_clock(&mut self) -> bool {
+        self.expressions().any(|expr| expr.contains(|part| *part == Expr::Now))
+    }
+
+    /// A bound query with the time filled in, as milliseconds since 1970.
+    pub fn started_at(mut self, millis: i64) -> Result<Self> {
+        set_clock(self.expressions().collect(), millis)?;
+        Ok(self)
     }
 
     /// How many rows a bound query skips, and the most that it returns.
     pub fn window(&self) -> Result<(u64, Option<u64>)> {
         let count = |clause: &str, expr: &Option<Expr>| {
             let Some(expr) = expr else { return Ok(None) };
-            let number = Row::constant(expr)?.and_then(|n| value::approximate(&n));
+            let number = Row::constant(expr)?.and_then(|n| value::whole(&n));
             // As in Couchbase, a negative count is zero.
-            let count = number.filter(|n| n.fract() == 0.0).map(|n| Some(n as u64));
+            let count = number.map(|n| Some(n.try_into().unwrap_or(0)));
             count.ok_or_else(|| Error::invalid(format!("query: {clause} takes a whole number")))
         };
         Ok((count("OFFSET", &self.offset)?.unwrap_or(0), count("LIMIT", &self.limit)?))
@@ -77,7 +108,7 @@ impl Query {
 }
 
 /// How many values there are in a value, with 32 bytes of text as one.
-fn count(value: &Value) -> usize {
+pub(super) fn count(value: &Value) -> usize {
     1 + match value {
         Value::Array(items) => items.iter().map(count).sum(),
         Value::Object(fields) => fields.iter().map(|(name, v)| name.len() / 32 + count(v)).sum(),
@@ -86,42 +117,38 @@ fn count(value: &Value) -> usize {
     }
 }
 
-fn bind(expr: &mut Expr, parameters: &Parameters, copied: &mut usize) -> Result<()> {
-    expr.for_each_child(|child| bind(child, parameters, copied))?;
-    let is_literal = |expr: &Expr| matches!(expr, Expr::Literal(_));
-    let constant = match &*expr {
-        Expr::Parameter(name) => {
-            let value = parameters.0.get(name).ok_or_else(|| {
-                Error::invalid(format!("query: no value was given for the parameter ${name}"))
-            })?;
-            *copied += count(value);
-            if *copied > MAX_VALUES {
-                return Err(Error::invalid(
-                    "query: the parameters, counted at each use, are over the limit of 4 million values",
-                ));
-            }
-            Some(value.clone())
-        }
-        Expr::Array(items) if items.iter().all(is_literal) => Row::constant(expr)?,
-        Expr::Object(fields) if fields.iter().all(|(_, f)| is_literal(f)) => Row::constant(expr)?,
-        Expr::Call(Function::Like, arguments) => {
-            if let Some(Expr::Literal(Value::String(pattern))) = arguments.get(1) {
-                like::check(pattern)?;
-            }
-            None
-        }
-        _ => None,
-    };
-    if let Some(value) = constant {
-        *expr = Expr::Literal(value);
+fn bind_all(mut expressions: Vec<&mut Expr>, parameters: &Parameters) -> Result<()> {
+    let mut copied = 0;
+    for expr in &mut expressions {
+        bind(expr, parameters, &mut copied)?;
     }
+    fold::constants(expressions)
+}
+
+fn bind(expr: &mut Expr, parameters: &Parameters, copied: &mut usize) -> Result<()> {
+    let Expr::Parameter(name) = expr else {
+        return expr.for_each_child(|child| bind(child, parameters, copied));
+    };
+    let value = parameters.0.get(name).ok_or_else(|| {
+        Error::invalid(format!("query: no value was given for the parameter ${name}"))
+    })?;
+    *copied += count(value);
+    if *copied > MAX_VALUES {
+        return Err(Error::invalid(
+            "query: the parameters, counted at each use, are over the limit of 4 million values",
+        ));
+    }
+    *expr = Expr::Literal(value.clone());
     Ok(())
 }
 
-/// Runs after folding, so that `{"$date": {"$numberLong": "5"}}` is read as one value.
-fn normalize_literals(expr: &mut Expr) -> Result<()> {
-    match expr {
-        Expr::Literal(value) => value::normalize(value),
-        _ => expr.for_each_child(normalize_literals),
+fn set_clock(mut expressions: Vec<&mut Expr>, millis: i64) -> Result<()> {
+    for expr in &mut expressions {
+        expr.visit(&mut |part| {
+            if *part == Expr::Now {
+                *part = millis.into();
+            }
+        });
     }
+    fold::constants(expressions)
 }

@@ -41,7 +41,7 @@ impl Pushdown {
     fn with(condition: &Expr, bias: Bias) -> Self {
         let mut filters = Vec::new();
         let mut residual = Vec::new();
-        for conjunct in conjuncts(condition) {
+        for conjunct in condition.conjuncts() {
             let narrowed = narrow(conjunct, false, None, bias);
             if !narrowed.exact {
                 residual.push(conjunct.clone());
@@ -49,13 +49,6 @@ impl Pushdown {
             filters.push(narrowed.filter);
         }
         Self { filter: all(filters), residual: residual.into_iter().reduce(Expr::and) }
-    }
-}
-
-fn conjuncts(condition: &Expr) -> Vec<&Expr> {
-    match condition {
-        Expr::And(operands) => operands.iter().flat_map(conjuncts).collect(),
-        single => vec![single],
     }
 }
 
@@ -84,28 +77,25 @@ fn narrow(expr: &Expr, negated: bool, element: Element<'_>, bias: Bias) -> Narro
             Narrowed { filter: if is_conjunction { all(filters) } else { any(filters) }, exact }
         }
         _ if element.is_some() || negated => leaf(expr, negated, element, bias).unwrap_or_default(),
-        Expr::Quantified { quantifier, variable, array, condition } => {
+        _ if let Some((quantifier, variable, array, condition)) = expr.as_quantified() => {
             match (quantifier, array.as_path()) {
                 (Quantifier::Every, _) | (_, None) => Narrowed::default(),
                 (_, Some(array)) => {
                     let Narrowed { filter, exact } =
                         narrow(condition, false, Some((variable, &array)), bias);
-                    Narrowed { filter, exact: exact && *quantifier == Quantifier::Any }
+                    Narrowed { filter, exact: exact && quantifier == Quantifier::Any }
                 }
             }
         }
-        Expr::Call(Function::ArrayContains, arguments) => {
-            let contains = |array: &Expr, wanted| {
+        _ if let Some([array, wanted]) = expr.arguments_of("ARRAY_CONTAINS") => {
+            let contains = || {
                 let subject = Subject::Field(IndexField::Elements(array.as_path()?, None));
                 let wanted = scalar(wanted)?;
                 let spans = spans::comparing(Comparison::Equal, wanted, bias);
                 let exact = bias == Bias::Subset || spans::are_exact(wanted);
                 Some(Narrowed { filter: Filter::Within(subject, spans), exact })
             };
-            match arguments.as_slice() {
-                [array, wanted] => contains(array, wanted).unwrap_or_default(),
-                _ => Narrowed::default(),
-            }
+            contains().unwrap_or_default()
         }
         _ => leaf(expr, negated, element, bias).unwrap_or_default(),
     }

@@ -4,8 +4,10 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::future::try_join_all;
 
-use super::{Explanation, Filter, Scan, ScanResult};
-use crate::{Body, CollectionName, Document, Error, ErrorKind, Key, Namespace, Result, Revision};
+use super::{Explanation, Filter, Scan, ScanResult, Tallies};
+use crate::{
+    Body, CollectionName, Document, Error, ErrorKind, FieldPath, Key, Namespace, Result, Revision,
+};
 
 /// What a write requires of the document that it changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -235,6 +237,18 @@ pub trait Documents: Send + Sync {
         collection: &CollectionName,
         filter: &Filter,
     ) -> Result<Option<u64>>;
+
+    /// Streams the documents that match, cut down to some fields, with those that then look alike
+    /// counted together. `None` says that a [scan](Self::scan) is as quick.
+    async fn tally(
+        &self,
+        _namespace: &Namespace,
+        _collection: &CollectionName,
+        _scan: &Scan,
+        _fields: &[FieldPath],
+    ) -> Result<Option<Tallies>> {
+        Ok(None)
+    }
 
     /// How [`scan`](Self::scan) would go about it.
     async fn explain(

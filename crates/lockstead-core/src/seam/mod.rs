@@ -29,7 +29,7 @@ pub use driven::driven;
 pub use register::{Durability, Notice, Record, RecordWrite, Register, Version, WriteOutcome};
 pub use scan::{
     Band, Explanation, Filter, Position, Scan, ScanResult, SortField, Sorted, SortedRun, Span,
-    Subject,
+    Subject, Tallies, Tally,
 };
 pub use seat::{Leader, Seat, Tenure};
 pub use single_flight::SingleFlight;

@@ -9,7 +9,7 @@ use futures_util::stream::BoxStream;
 use serde_json::Value;
 
 use crate::{
-    Document, FieldPath, IndexField, Key, Result,
+    Body, Document, FieldPath, IndexField, Key, Result,
     value::{self, Kind},
 };
 
@@ -92,6 +92,36 @@ pub struct SortedRun {
 impl std::fmt::Debug for SortedRun {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("SortedRun").finish_non_exhaustive()
+    }
+}
+
+/// The answer to a [tally](super::Documents::tally). Every document in it matches the filter.
+pub struct Tallies(pub BoxStream<'static, Result<Vec<Tally>>>);
+
+impl std::fmt::Debug for Tallies {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tallies").finish_non_exhaustive()
+    }
+}
+
+/// Some documents that agree in the fields that were asked for. Other tallies may have the same fields.
+#[derive(Clone, Debug)]
+pub struct Tally {
+    /// Those fields, and maybe more.
+    pub fields: Body,
+    /// How many documents.
+    pub count: u64,
+}
+
+impl Tally {
+    /// The tally of documents that have these values at these paths, none of which lies inside another.
+    pub fn new(
+        paths: &[FieldPath],
+        values: impl IntoIterator<Item = Option<Value>>,
+        count: u64,
+    ) -> Self {
+        let present = paths.iter().zip(values).filter_map(|(path, value)| Some((path, value?)));
+        Self { fields: Body::stored(FieldPath::nest(present).to_string()), count }
     }
 }
 

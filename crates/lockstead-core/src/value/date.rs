@@ -31,7 +31,12 @@ pub(crate) fn date(instant: i64) -> Value {
 
 /// The day of an instant in UTC, such as `2020-01-31`, if its year has four digits.
 pub(crate) fn day(instant: i64) -> Option<String> {
+    Some(instant_text(instant)?.get(..10)?.to_owned())
+}
+
+/// An instant as RFC 3339 text in UTC, if its year has four digits.
+pub(crate) fn instant_text(instant: i64) -> Option<String> {
     const YEARS_0_TO_9999: std::ops::Range<i64> = -62_167_219_200_000..253_402_300_800_000;
     let date = YEARS_0_TO_9999.contains(&instant).then(|| DateTime::from_millis(instant))?;
-    Some(date.try_to_rfc3339_string().ok()?.get(..10)?.to_owned())
+    date.try_to_rfc3339_string().ok()
 }

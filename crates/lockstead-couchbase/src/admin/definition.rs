@@ -50,11 +50,8 @@ fn field(key: &str) -> Option<IndexField> {
         return parsed(key)?.as_path().map(IndexField::Value);
     };
     let (mapped, binding) = array.strip_suffix(" end))")?.rsplit_once(" for `")?;
-    let Expr::Quantified { array, condition, .. } =
-        parsed(&format!("ANY `{binding} SATISFIES {mapped} END"))?
-    else {
-        return None;
-    };
+    let any = parsed(&format!("ANY `{binding} SATISFIES {mapped} END"))?;
+    let (_, _, array, condition) = any.as_quantified()?;
     let (Expr::Variable(_), names) = condition.root_and_names() else { return None };
     let inner = if names.is_empty() { None } else { Some(FieldPath::new(names)?) };
     Some(IndexField::Elements(array.as_path()?, inner))

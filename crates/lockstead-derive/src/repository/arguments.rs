@@ -1,11 +1,11 @@
 //! Checking each argument's type against the field that the query compares it with.
 
-use lockstead_core::query::{Expr, Function, Query};
+use lockstead_core::query::{Expr, Function};
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{FnArg, Path, Signature, Type, spanned::Spanned};
 
-use super::statement::{Form, Scope, Statement};
+use super::statement::{self, Form, Scope, Statement};
 use crate::{
     declaration::Declaration,
     fields::{peel, probe_type},
@@ -26,12 +26,11 @@ pub(super) fn checks(
     signature: &Signature,
     statement: &Statement,
 ) -> Vec<TokenStream> {
-    let Ok(mut query) = Query::parse_condition(declaration.collection.clone(), &statement.text)
-    else {
+    let Ok(mut parsed) = statement::parsed(&statement.text, statement.is_whole, declaration) else {
         return Vec::new();
     };
     let mut uses = Vec::new();
-    let _ = query.filter.as_mut().map(|filter| collect(filter, &mut Scope::default(), &mut uses));
+    Scope::visit(&mut parsed, &mut |expr, scope| collect(expr, scope, &mut uses));
 
     let generated = quote!(::lockstead::repository::generated);
     let check = |Use { parameter, path, role }: Use| {
@@ -81,7 +80,7 @@ fn can_be_named(ty: &Type, signature: &Signature) -> bool {
     signature.generics.type_params().next().is_none() && is_plain(ty.to_token_stream())
 }
 
-fn collect(expr: &mut Expr, scope: &mut Scope, uses: &mut Vec<Use>) -> lockstead_core::Result<()> {
+fn collect(expr: &Expr, scope: &Scope, uses: &mut Vec<Use>) {
     let mut note = |subject: &Expr, operand: &Expr, role: TokenStream| {
         if let (Some(path), Expr::Parameter(name)) =
             (scope.path(unfolded(subject)), unfolded(operand))
@@ -94,10 +93,16 @@ fn collect(expr: &mut Expr, scope: &mut Scope, uses: &mut Vec<Use>) -> lockstead
         matches!(unfolded(subject), Expr::Variable(_) | Expr::Call(Function::Element, _))
     };
     let value = |subject: &Expr| if is_element(subject) { quote!(Element) } else { quote!(Value) };
-    match &*expr {
+    match expr {
         Expr::Compare(_, left, right) => {
             note(left, right, value(left));
             note(right, left, value(right));
+        }
+        _ if let Some([array, wanted]) = expr.arguments_of("ARRAY_CONTAINS") => {
+            note(array, wanted, quote!(Element))
+        }
+        _ if let Some([text, pattern]) = expr.arguments_of("REGEXP_LIKE") => {
+            note(text, pattern, quote!(Pattern))
         }
         Expr::Call(function, arguments) => match (function, arguments.as_slice()) {
             (Function::Between, [subject, ends @ ..]) => {
@@ -107,21 +112,14 @@ fn collect(expr: &mut Expr, scope: &mut Scope, uses: &mut Vec<Use>) -> lockstead
                 note(left, right, quote!(Values));
                 note(right, left, quote!(Element));
             }
-            (Function::ArrayContains, [array, wanted]) => note(array, wanted, quote!(Element)),
             (Function::Like, [subject, pattern]) => note(subject, pattern, quote!(Pattern)),
             _ => {}
         },
         _ => {}
     }
-    scope.for_each_child(expr, |child, scope| collect(child, scope, uses))
 }
 
 /// What is inside `LOWER` or `UPPER`.
 fn unfolded(expr: &Expr) -> &Expr {
-    match expr {
-        Expr::Call(Function::Lower | Function::Upper, arguments) => {
-            arguments.first().unwrap_or(expr)
-        }
-        _ => expr,
-    }
+    expr.arguments_of("LOWER").or(expr.arguments_of("UPPER")).and_then(<[_]>::first).unwrap_or(expr)
 }

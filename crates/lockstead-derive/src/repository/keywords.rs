@@ -69,7 +69,7 @@ impl Operator {
         kind: Kind,
         ignores_case: bool,
         mut parameter: impl FnMut(usize, Form) -> String,
-    ) -> Result<String, String> {
+    ) -> String {
         let fold =
             |text: &str| if ignores_case { format!("LOWER({text})") } else { text.to_owned() };
         let not = |negated| if negated { "NOT " } else { "" };
@@ -77,7 +77,7 @@ impl Operator {
             format!("ANY `#` IN {array} SATISFIES {} = {} END", fold("`#`"), fold(wanted))
         };
         let subject = fold(field);
-        Ok(match self {
+        match self {
             Test(test) => format!("{field} {test}"),
             Binary(operator) => {
                 format!("{subject} {operator} {}", fold(&parameter(0, Form::Value)))
@@ -110,7 +110,10 @@ impl Operator {
                 }
                 format!("({})", tests.join(" OR "))
             }
-            Regex => return Err("regular expressions are not supported; use `like`".to_owned()),
-        })
+            Regex => {
+                let flags = if ignores_case { "'(?i)' || " } else { "" };
+                format!("REGEXP_LIKE({field}, {flags}{})", parameter(0, Form::Value))
+            }
+        }
     }
 }

@@ -31,6 +31,8 @@ enum Output {
     Number,
     Flag,
     Nothing,
+    /// Any other type, which is the one row of a projection.
+    Other,
 }
 
 pub(super) fn body(
@@ -88,12 +90,18 @@ pub(super) fn body(
     let checks = statement.paths.iter().map(|path| check_path(document, path, span));
     let checks = checks.chain(arguments::checks(declaration, document, signature, &statement));
     let text = &statement.text;
-    let row = row.map_or_else(|| quote!(#document), |row| quote!(#row));
+    let is_whole = statement.is_whole;
+    let bind = match (statement.verb, output) {
+        (Some(Verb::Mutate { .. }), _) => quote!(mutator),
+        (Some(Verb::Project), _) => quote!(projected::<#row, _>),
+        (_, Output::Number | Output::Flag | Output::Nothing) => quote!(matches::<#document, _>),
+        _ => quote!(matches::<#row, _>),
+    };
     // The arguments become values before the future exists, so that it is `Send` whatever they are.
     Ok(quote! {
         #(#checks)*
-        static QUERY: #generated::Prepared = #generated::Prepared::new(#text);
-        let #matches = QUERY.bind::<#row, _>(#receiver, [#(#values),*]);
+        static QUERY: #generated::Prepared = #generated::Prepared::new(#text, #is_whole);
+        let #matches = QUERY.#bind(#receiver, [#(#values),*]);
         async move { ::core::result::Result::Ok(#result) }
     })
 }
@@ -105,46 +113,63 @@ fn result(
     matches: &Ident,
     paging: &[&Ident],
 ) -> std::result::Result<TokenStream, &'static str> {
-    use Verb::{Count, Delete, Exists, Find};
+    use Verb::{Count, Delete, Exists, Find, Mutate, Project};
     Ok(match (statement.verb, output) {
-        (None | Some(Find), Output::Page) | (None | Some(Count), Output::Number)
+        (None | Some(Find | Project), Output::Page) | (None | Some(Count), Output::Number)
             if statement.has_window =>
         {
             return Err("a query with a limit or an offset cannot be paged or counted");
         }
-        (None | Some(Find), Output::All) => quote!(#matches?.all().await?),
-        (None | Some(Find), Output::One) => quote!(#matches?.one().await?),
-        (None | Some(Find), Output::Page) => quote!(#matches?.page(#(#paging),*).await?),
-        (None | Some(Find), Output::Stream) => quote!(#matches?.stream().await?),
+        (None | Some(Find | Project), Output::All) => quote!(#matches?.all().await?),
+        (None | Some(Find | Project), Output::One) => quote!(#matches?.one().await?),
+        (None | Some(Find | Project), Output::Page) => quote!(#matches?.page(#(#paging),*).await?),
+        (None | Some(Find | Project), Output::Stream) => quote!(#matches?.stream().await?),
         (None | Some(Find), Output::Matches) => quote!(#matches?),
         (None | Some(Count), Output::Number) => quote!(#matches?.count().await?),
         (None | Some(Exists), Output::Flag) => quote!(#matches?.exists().await?),
         (Some(Delete), Output::Number) => quote!(#matches?.delete().await?),
         (Some(Delete), Output::Flag) => quote!(#matches?.delete().await? > 0),
         (Some(Delete), Output::Nothing) => quote!(#matches?.delete().await.map(|_| ())?),
+        (Some(Project), Output::Number | Output::Flag | Output::Other) => {
+            quote!(#matches?.single().await?)
+        }
+        (Some(Project), _) => {
+            return Err("a projection returns its one row, or a Vec, Option, Page or Rows");
+        }
+        (Some(Mutate { .. }), Output::Number) => quote!(#matches?.run().await?.changed),
+        (Some(Mutate { .. }), Output::Flag) => quote!(#matches?.run().await?.changed > 0),
+        (Some(Mutate { .. }), Output::Nothing) => quote!(#matches?.run().await.map(|_| ())?),
+        (Some(Mutate { has_returning: true }), Output::All) => {
+            quote!(::lockstead::repository::generated::returned(#matches?).await?)
+        }
+        (Some(Mutate { .. }), _) => {
+            return Err(
+                "an UPDATE or a DELETE returns a `Result` of u64, bool or (), or with RETURNING of a Vec",
+            );
+        }
+        (None, Output::Other) => return Err(RETURN_TYPES),
         (Some(Find), _) => return Err("a find returns a Vec, Option, Page, Rows or Matches"),
         (Some(Count), _) => return Err("a count returns `Result<u64>`"),
         (Some(Exists), _) => return Err("an exists returns `Result<bool>`"),
         (Some(Delete), _) => {
             return Err("a delete returns `Result<u64>`, `Result<bool>` or `Result<()>`");
         }
-        (None, Output::Nothing) => return Err("only a delete returns `Result<()>`"),
+        (None, Output::Nothing) => return Err("only an update or a delete returns `Result<()>`"),
     })
 }
 
-/// What the method returns, and the type of its rows if it has any.
-fn output(signature: &Signature) -> Result<(Output, Option<&Type>)> {
-    let unknown = || {
-        let fault = "a query returns a `Result` of Vec<T>, Option<T>, Page<T>, Rows<T>, Matches<T>, u64, bool or ()";
-        Error::new(signature.ident.span(), fault)
-    };
+const RETURN_TYPES: &str = "a query returns a `Result` of Vec<T>, Option<T>, Page<T>, Rows<T>, Matches<T>, u64, bool or ()";
+
+/// What the method returns, and the type of its rows.
+fn output(signature: &Signature) -> Result<(Output, &Type)> {
+    let unknown = || Error::new(signature.ident.span(), RETURN_TYPES);
     let ReturnType::Type(_, result) = &signature.output else { return Err(unknown()) };
     let inner = last_segment(result).filter(|(name, _)| name.ends_with("Result"));
     let inner = inner.and_then(|(_, inner)| inner).ok_or_else(unknown)?;
     if matches!(inner, Type::Tuple(tuple) if tuple.elems.is_empty()) {
-        return Ok((Output::Nothing, None));
+        return Ok((Output::Nothing, inner));
     }
-    let (name, row) = last_segment(inner).ok_or_else(unknown)?;
+    let (name, row) = last_segment(inner).unwrap_or_default();
     let output = match name.as_str() {
         "Vec" => Output::All,
         "Option" => Output::One,
@@ -153,9 +178,9 @@ fn output(signature: &Signature) -> Result<(Output, Option<&Type>)> {
         "Matches" => Output::Matches,
         "u64" => Output::Number,
         "bool" => Output::Flag,
-        _ => return Err(unknown()),
+        _ => return Ok((Output::Other, inner)),
     };
-    Ok((output, row))
+    Ok((output, row.unwrap_or(inner)))
 }
 
 fn argument(input: &FnArg) -> Result<&Ident> {

@@ -268,12 +268,8 @@ impl Reading<'_> {
                 format!("${name}")
             };
             text += joint;
-            text += &operator.condition(
-                &property.expression,
-                property.kind,
-                ignores_case,
-                parameter,
-            )?;
+            text +=
+                &operator.condition(&property.expression, property.kind, ignores_case, parameter);
             used += operator.arguments();
         }
         for (place, (property, descending)) in self.order.iter().enumerate() {
@@ -288,6 +284,7 @@ impl Reading<'_> {
         Ok(Statement {
             verb: Some(verb),
             text,
+            is_whole: false,
             parameters,
             has_window: limit.is_some(),
             paths: Vec::new(),

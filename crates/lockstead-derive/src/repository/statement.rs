@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use lockstead_core::{
-    query::{Expr, Function, Parameters, Query},
+    query::{self, Binding, Expr, Function, Parameters, Query},
     suggestion,
 };
 use syn::{Attribute, Error, Ident, LitStr, Result, Token, parse::ParseStream};
@@ -13,8 +13,9 @@ use crate::{declaration::Declaration, fields::Kind};
 pub(super) struct Statement {
     /// What to do with the matches, unless that is left to the return type.
     pub verb: Option<Verb>,
-    /// What would follow `WHERE`. No argument is ever part of it.
+    /// A whole statement, or what would follow `WHERE`. No argument is ever part of it.
     pub text: String,
+    pub is_whole: bool,
     pub parameters: Vec<Parameter>,
     /// Whether it has a `LIMIT` or an `OFFSET`.
     pub has_window: bool,
@@ -28,6 +29,12 @@ pub(super) enum Verb {
     Count,
     Exists,
     Delete,
+    /// A `SELECT` whose rows are not whole documents.
+    Project,
+    /// An `UPDATE` or a `DELETE`.
+    Mutate {
+        has_returning: bool,
+    },
 }
 
 pub(super) struct Parameter {
@@ -65,16 +72,33 @@ pub(super) fn parse(
     let text = literal.value();
     let span = literal.span();
     let first_word = text.split_whitespace().next().unwrap_or_default().to_ascii_uppercase();
-    if ["SELECT", "WHERE"].contains(&first_word.as_str()) {
-        return Err(Error::new(span, "write only what would follow WHERE"));
+    if first_word == "WHERE" {
+        return Err(Error::new(span, "write a whole statement, or only what would follow WHERE"));
     }
+    let is_whole = ["SELECT", "UPDATE", "DELETE"].contains(&first_word.as_str());
     let at_text = |error| Error::new(span, error);
-    let mut query = Query::parse_condition(document.collection.clone(), &text).map_err(at_text)?;
+    let mut parsed = parsed(&text, is_whole, document).map_err(at_text)?;
+    let collection = &document.collection;
+    if parsed.query().collection.as_ref() != Some(collection) {
+        return Err(Error::new(span, format!("this repository's collection is `{collection}`")));
+    }
+    let verb = match &parsed {
+        _ if is_whole && verb.is_some() => {
+            return Err(Error::new(span, "`delete` goes with a condition; or write DELETE FROM"));
+        }
+        query::Statement::Mutation(mutation) => {
+            Some(Verb::Mutate { has_returning: !mutation.query.projection.is_empty() })
+        }
+        query::Statement::Query(query) if !query.selects_documents() => Some(Verb::Project),
+        query::Statement::Query(_) => verb,
+    };
     let mut uses = Uses::default();
-    query
-        .expressions()
-        .try_for_each(|expr| uses.collect(expr, &mut Scope::default()))
-        .map_err(at_text)?;
+    Scope::visit(&mut parsed, &mut |expr, scope| uses.note(expr, scope));
+    for assignment in parsed.parts().1 {
+        if assignment.target.as_path().is_some_and(|path| document.is_key(&path.names()[0])) {
+            return Err(Error::new(span, "a document's key cannot be changed"));
+        }
+    }
 
     for (path, is_direct) in &uses.paths {
         let kind = document.stored_field(&path[0], span)?.map(|field| field.kind);
@@ -88,13 +112,26 @@ pub(super) fn parse(
     let parameters = parameters(&uses.parameters, arguments).map_err(|e| Error::new(span, e))?;
     // Binding finds what parsing does not, such as a bad date or pattern.
     let samples = parameters.iter().fold(Parameters::new(), |all, p| all.with(&p.name, 0));
-    let window = query.clone().bind(&samples).and_then(|bound| bound.window());
+    let window = parsed.clone().bind(&samples).and_then(|bound| bound.query().window());
     window.map_err(at_text)?;
 
     let paths: BTreeSet<_> = uses.paths.into_iter().map(|(path, _)| path).collect();
     let paths = paths.into_iter().filter(|path| !document.is_tag(&path[0])).collect();
-    let has_window = query.limit.is_some() || query.offset.is_some();
-    Ok(Statement { verb, text, parameters, has_window, paths })
+    let has_window = parsed.query().limit.is_some() || parsed.query().offset.is_some();
+    Ok(Statement { verb, text, is_whole, parameters, has_window, paths })
+}
+
+pub(super) fn parsed(
+    text: &str,
+    is_whole: bool,
+    document: &Declaration,
+) -> lockstead_core::Result<query::Statement> {
+    match is_whole {
+        true => text.parse(),
+        false => {
+            Query::parse_condition(document.collection.clone(), text).map(query::Statement::Query)
+        }
+    }
 }
 
 /// Gives each parameter its argument, and checks that every argument is used.
@@ -136,13 +173,12 @@ struct Uses {
 }
 
 impl Uses {
-    fn collect(&mut self, expr: &mut Expr, scope: &mut Scope) -> lockstead_core::Result<()> {
+    fn note(&mut self, expr: &Expr, scope: &Scope) {
         let path = scope.path(expr).filter(|path| !path.is_empty());
         self.paths.extend(path.map(|path| (path, expr.as_path().is_some())));
         if let Expr::Parameter(name) = expr {
             self.parameters.insert(name.clone());
         }
-        scope.for_each_child(expr, |child, scope| self.collect(child, scope))
     }
 }
 
@@ -152,21 +188,51 @@ pub(super) struct Scope {
     variables: Vec<(String, Option<Vec<String>>)>,
 }
 
+type Visitor<'a> = dyn FnMut(&Expr, &Scope) + 'a;
+
 impl Scope {
-    /// Visits each direct subexpression with its own scope.
-    pub(super) fn for_each_child(
+    /// Visits every expression of a statement, and all inside them. An assignment is visited as
+    /// `target = value`.
+    pub(super) fn visit(statement: &mut query::Statement, visitor: &mut Visitor<'_>) {
+        let mut scope = Self::default();
+        let (query, assignments) = statement.parts();
+        for unnest in &query.unnests {
+            scope.variables.push((unnest.alias.clone(), scope.path(&unnest.array)));
+        }
+        query.expressions().for_each(|expr| scope.descend(expr, visitor));
+        for assignment in assignments {
+            let (loops, [target, value, condition]) = assignment.parts();
+            let body = [&mut target.clone().eq(value.clone()), condition];
+            scope.descend_in(loops.iter_mut().flatten(), body, visitor);
+        }
+    }
+
+    fn descend(&mut self, expr: &mut Expr, visitor: &mut Visitor<'_>) {
+        visitor(expr, self);
+        if let Expr::Loop(each) = expr {
+            let (bindings, body) = each.parts();
+            return self.descend_in(bindings, body, visitor);
+        }
+        let _never_fails = expr.for_each_child(|child| {
+            self.descend(child, visitor);
+            Ok(())
+        });
+    }
+
+    fn descend_in<'b, 'e>(
         &mut self,
-        expr: &mut Expr,
-        mut visit: impl FnMut(&mut Expr, &mut Self) -> lockstead_core::Result<()>,
-    ) -> lockstead_core::Result<()> {
-        let Expr::Quantified { variable, array, condition, .. } = expr else {
-            return expr.for_each_child(|child| visit(child, self));
-        };
-        visit(array, self)?;
-        self.variables.push((variable.clone(), self.path(array)));
-        visit(condition, self)?;
-        self.variables.pop();
-        Ok(())
+        bindings: impl IntoIterator<Item = &'b mut Binding>,
+        body: impl IntoIterator<Item = &'e mut Expr>,
+        visitor: &mut Visitor<'_>,
+    ) {
+        let outer = self.variables.len();
+        for binding in bindings {
+            self.descend(&mut binding.source, visitor);
+            let path = self.path(&binding.source).filter(|_| binding.is_plain());
+            self.variables.extend(binding.variables().map(|name| (name.clone(), path.clone())));
+        }
+        body.into_iter().for_each(|expr| self.descend(expr, visitor));
+        self.variables.truncate(outer);
     }
 
     /// The names that lead to what an expression reads. An element has its array's path.

@@ -2,6 +2,7 @@
 
 mod plan;
 mod probe;
+mod tally;
 
 use bson::{Bson, Document, RawDocumentBuf, Timestamp, doc};
 use futures_util::{StreamExt, stream};

@@ -176,6 +176,41 @@ pub(super) async fn put_document(
     Ok((StatusCode::NO_CONTENT, etag(revision)).into_response())
 }
 
+/// Change some fields of a document with a JSON merge patch (RFC 7396), atomically. A null removes its field.
+#[utoipa::path(
+    patch, path = "/v1/{service}/collections/{collection}/documents/{key}", tag = "documents",
+    params(InService, Place, Spelling, Conditions, Fences),
+    request_body(content = Object, content_type = "application/merge-patch+json"),
+    responses((status = 200, description = "The document as it now is", body = Object, headers(("ETag" = String))))
+)]
+pub(super) async fn patch_document(
+    Own(service): Own,
+    State(app): State<App>,
+    Path(place): Path<Place>,
+    Query(spelling): Query<Spelling>,
+    headers: HeaderMap,
+    memory: Memory,
+    Document(text): Document,
+) -> ApiResult<Response> {
+    let key = place.key(spelling)?;
+    let Conditions { if_match, if_none_match } = Conditions::of(&headers)?;
+    if if_none_match.is_some() {
+        return Err(Problem::invalid("a patch takes no If-None-Match"));
+    }
+    let patch = extract::parse::<&RawValue>(&text)?;
+    let collection = place.fenced(&app, &service, &headers).await?;
+    let revision = match &if_match {
+        Some(Tags::Revisions(listed)) => Some(current_among(listed, &collection, &key).await?),
+        _ => None,
+    };
+    let patched = collection.patch_within(key, patch, revision, &memory.account()).await;
+    let document =
+        patched.map_err(if if_match.is_some() { of_conditional } else { Problem::from })?;
+    memory.account().note_size((service.name(), collection.name()), document.body.as_str().len());
+    let json = [(header::CONTENT_TYPE, "application/json")];
+    Ok((etag(document.revision), json, document.to_line()?).into_response())
+}
+
 /// Delete a document.
 #[utoipa::path(
     delete, path = "/v1/{service}/collections/{collection}/documents/{key}", tag = "documents",

@@ -9,6 +9,7 @@ mod elections;
 mod health;
 mod journal;
 pub(crate) mod locks;
+mod mutate;
 mod primary;
 mod query;
 mod runs;
@@ -62,9 +63,11 @@ pub(crate) fn router(app: &App) -> Router {
         .routes(routes!(
             documents::get_document,
             documents::put_document,
+            documents::patch_document,
             documents::delete_document
         ))
         .routes(routes!(query::query))
+        .routes(routes!(mutate::mutate))
         .routes(routes!(commit::commit))
         .routes(routes!(storage::declare))
         .routes(routes!(storage::withdraw_declaration))

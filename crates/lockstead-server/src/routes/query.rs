@@ -10,7 +10,7 @@ use axum::{
 use futures_util::TryStreamExt;
 use lockstead::{
     Value, json,
-    query::{Page, Parameters, Query, Selection},
+    query::{self, Page, Parameters, Selection},
 };
 use lockstead_core::value;
 use serde::Deserialize;
@@ -26,7 +26,7 @@ use crate::{
 };
 
 const DEFAULT_ROWS: usize = 1000;
-const MAX_ROWS: usize = 10_000;
+pub(super) const MAX_ROWS: usize = 10_000;
 const MAX_BYTES: usize = 16 << 20;
 
 /// How many copies of a query exist while it is bound, split and sent to the store.
@@ -39,7 +39,7 @@ const MAX_STATEMENT_BYTES: usize = 1 << 20;
 #[derive(serde::Serialize, ToSchema)]
 #[serde(untagged)]
 #[expect(dead_code, reason = "reading a value through an untagged enum would copy it")]
-enum Arguments {
+pub(super) enum Arguments {
     Positional(Vec<Value>),
     Named(HashMap<String, Value>),
 }
@@ -65,7 +65,7 @@ pub(super) struct Statement {
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "the reply is put together from text")]
 pub(super) struct Rows {
-    #[schema(value_type = Vec<Object>)]
+    /// Objects or, with RAW, any values.
     rows: Vec<Value>,
     /// Send it with the same statement for the next page. It is null on the last.
     cursor: Option<String>,
@@ -86,12 +86,19 @@ pub(super) async fn query(
     if !(1..=MAX_ROWS).contains(&size) {
         return Err(Problem::invalid(format!("a page has 1 to {MAX_ROWS} rows")));
     }
-    let query = bind(&asked.statement, asked.parameters, &memory).await?;
-    let selection = match reader {
-        Readable::Own(service) => {
-            app.collection(&service, query.collection.as_str()).await?.select(query)?
+    let selection = match (reader, bind(&asked.statement, asked.parameters, &memory).await?) {
+        (Readable::Own(service), query::Statement::Query(query)) => match &query.collection {
+            Some(name) => app.collection(&service, name.as_str()).await?.select(query)?,
+            None => service.select(query)?,
+        },
+        (Readable::Own(service), query::Statement::Mutation(mutation)) => {
+            return Err(Problem::invalid(format!(
+                "{} changes documents, and this route only reads; send it to /v1/{}/mutate",
+                mutation.verb(),
+                service.name()
+            )));
         }
-        Readable::Public(view) => view.select(query).await?,
+        (Readable::Public(view), statement) => view.statement(statement).await?,
     };
     let selection = selection.within(memory.account());
     let run = async {
@@ -109,7 +116,11 @@ pub(super) async fn query(
     reply(page, &memory).await
 }
 
-async fn bind(statement: &str, parameters: Value, memory: &Memory) -> ApiResult<Query> {
+pub(super) async fn bind(
+    statement: &str,
+    parameters: Value,
+    memory: &Memory,
+) -> ApiResult<query::Statement> {
     let parameters = match parameters {
         Value::Null => Parameters::new(),
         Value::Array(values) => Parameters::positional(values),
@@ -120,7 +131,7 @@ async fn bind(statement: &str, parameters: Value, memory: &Memory) -> ApiResult<
     };
     let statement_bytes = statement.len().min(MAX_STATEMENT_BYTES) * BYTES_PER_STATEMENT_BYTE;
     memory.hold(QUERY_COPIES * statement_bytes).await?;
-    let mut query: Query = statement.parse()?;
+    let mut query: query::Statement = statement.parse()?;
 
     // A parameter is copied for each use.
     let mut uses = HashMap::<String, usize>::new();

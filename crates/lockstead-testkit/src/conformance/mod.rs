@@ -10,8 +10,10 @@ mod lock_faults;
 mod locks;
 mod manager;
 mod minimum_hold;
+mod mutations;
 mod placement;
 mod queries;
+mod query_generator;
 mod random_queries;
 mod register;
 mod repositories;
@@ -46,8 +48,10 @@ const GROUPS: &[(&str, Cases)] = &[
     ("placement", placement::CASES),
     ("queries", queries::CASES),
     ("queries", random_queries::CASES),
+    ("mutations", mutations::CASES),
     ("views", views::CASES),
     ("repositories", repositories::CASES),
+    ("repositories", repositories::statements::CASES),
     ("repositories", repositories::types::CASES),
     ("repositories", repositories::writes::CASES),
     ("transfer", transfer::CASES),

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use lockstead::{
-    ErrorKind::Invalid,
-    Value, json,
+    ErrorKind::{Invalid, TooLarge},
+    MemoryPool, Value, json,
     query::{Parameters, field},
 };
 
@@ -22,6 +22,9 @@ pub(super) const CASES: Cases = named_async![
     ties_go_by_key_in_the_direction_of_the_last_term,
     paging_through_ties_shows_each_row_once_while_others_are_inserted,
     every_kind_of_read_sees_the_write_before_it,
+    statements_as_spring_data_writes_them_work,
+    a_query_reads_the_clock_each_time_that_it_runs,
+    groups_and_unnested_rows_count_against_the_memory_limit,
 ];
 
 /// A client with the same documents in `plain` and in `indexed`, which has an index on `v`.
@@ -171,4 +174,68 @@ async fn every_kind_of_read_sees_the_write_before_it(world: &World) {
         assert_eq!(selection.delete().await.unwrap(), 4);
     }
     assert_eq!(rows(&reader.service, "SELECT v FROM indexed").await, json!([{"v": "kept"}]));
+}
+
+async fn statements_as_spring_data_writes_them_work(world: &World) {
+    let client = world.client().await;
+    let revision =
+        client.collection("items").insert("k", json!({ "name": "Night" })).await.unwrap();
+    let entity =
+        "SELECT META(`items`).id AS __id, META(`items`).`cas` AS __cas, `items`.* FROM `items`";
+    let expected = json!([{ "__id": "k", "__cas": revision.to_string(), "name": "Night" }]);
+    assert_eq!(rows(&client.service, entity).await, expected);
+    for source in [
+        "default:`shop`.`_default`.`items`",
+        "items USE KEYS ['k', 'k', 'gone']",
+        "items USE INDEX (`by_name` USING GSI) WHERE LOWER(name) LIKE '%' || 'igh' || '%'",
+    ] {
+        assert_eq!(
+            rows(&client.service, &format!("SELECT RAW name FROM {source}")).await,
+            json!(["Night"])
+        );
+    }
+    for source in ["bank._default.items", "shop.archive.items"] {
+        let query = client.service.query(&format!("SELECT name FROM {source}"), &Parameters::new());
+        assert_fails(query, Invalid, "is not this service");
+    }
+    assert_eq!(
+        rows(&client.service, "SELECT COUNT(1), 1 + 1").await,
+        json!([{ "$1": 1, "$2": 2 }])
+    );
+}
+
+async fn a_query_reads_the_clock_each_time_that_it_runs(world: &World) {
+    let client = world.client().await;
+    client.collection("items").insert("k", json!({})).await.unwrap();
+    let stamp =
+        client.service.mutate(r#"UPDATE items SET at = {"$date": NOW_STR()}"#, &Parameters::new());
+    stamp.unwrap().run().await.unwrap();
+    let age = "SELECT RAW NOW_MILLIS() - STR_TO_MILLIS(at) FROM items WHERE TYPE(at) = 'date'";
+    let age = client.service.query(age, &Parameters::new()).unwrap();
+    assert_eq!(age.all().await.unwrap(), [0]);
+    world.pass(std::time::Duration::from_secs(2)).await;
+    assert_eq!(age.all().await.unwrap(), [2000]);
+}
+
+async fn groups_and_unnested_rows_count_against_the_memory_limit(world: &World) {
+    let client = world.client().await;
+    client
+        .collection("items")
+        .insert("k", json!({ "list": Vec::from_iter(0..300) }))
+        .await
+        .unwrap();
+    let pool = MemoryPool::new(4 << 20);
+    for (results, tail) in [
+        ("a, b", ""),
+        ("DISTINCT a, b", ""),
+        ("COUNT(*)", "GROUP BY a, b"),
+        ("ARRAY_AGG([a, b])", ""),
+    ] {
+        let statement = format!("SELECT {results} FROM items UNNEST list a UNNEST list b {tail}");
+        let query = client.service.query(&statement, &Parameters::new()).unwrap();
+        assert_fails(query.within(pool.account()).all().await, TooLarge, "memory");
+    }
+    let endless = "SELECT COUNT(*) FROM items UNNEST list a UNNEST list b UNNEST list c UNNEST list d WHERE d < 0 - c";
+    let query = client.service.query(endless, &Parameters::new()).unwrap();
+    assert_fails(query.all().await, Invalid, "16 million steps");
 }

@@ -2,14 +2,21 @@
 //! and sort with the reference evaluator does.
 
 use lockstead::{
-    Body, Key, StoredDocument, Value, json,
-    query::{Expr, Parameters, Query},
+    Body, MemoryAccount, StoredDocument, Value, json,
+    query::{Action, Expr, Mutation, Parameters, Query},
+    seam::Backend,
 };
-use lockstead_core::{Revision, query::Row, value};
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use lockstead_core::{
+    query::{Meter, Reducer, Reduction, Row},
+    value,
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{Cases, import};
-use crate::{named_async, world::World};
+use super::{Cases, export, import, query_generator::Generator};
+use crate::{
+    named_async,
+    world::{Client, World},
+};
 
 pub(super) const CASES: Cases = named_async![
     random_queries_over_mixed_values_match_the_evaluator,
@@ -68,6 +75,7 @@ async fn compare(world: &World, mut generator: Generator) {
         }
     }
 
+    compare_reductions(&client, &mut generator, &documents).await;
     let mut informative = 0;
     for _ in 0..300 {
         let clauses = generator.clauses();
@@ -106,15 +114,114 @@ async fn compare(world: &World, mut generator: Generator) {
         }
     }
     assert!(informative > 100, "only {informative} queries kept some documents and not others");
+    compare_mutations(&client, &mut generator, documents).await;
+}
+
+fn matching<'a>(filter: Option<&Expr>, documents: &'a [StoredDocument]) -> Vec<&'a StoredDocument> {
+    let keeps =
+        |one: &&StoredDocument| filter.is_none_or(|f| Row::new(one).unwrap().satisfies(f).unwrap());
+    documents.iter().filter(keeps).collect()
+}
+
+/// A store may count documents together, and give them in any order. The reference takes them singly.
+async fn compare_reductions(
+    client: &Client,
+    generator: &mut Generator,
+    documents: &[StoredDocument],
+) {
+    let mut informative = 0;
+    for _ in 0..100 {
+        let template = generator.reduction();
+        let mut query = template
+            .replace('#', "plain")
+            .parse::<Query>()
+            .unwrap()
+            .bind(&Parameters::new())
+            .unwrap();
+        let plan = Reduction::of(&mut query).unwrap().unwrap();
+        let mut reducer =
+            Reducer::new(plan.clone().into(), None, usize::MAX, MemoryAccount::default().empty());
+        for document in matching(plan.document_filter.as_ref(), documents).into_iter().rev() {
+            reducer.add(document, 1, &Meter::default()).unwrap();
+        }
+        reducer.finish(Meter::default).unwrap();
+        let expected: Vec<Value> =
+            std::iter::from_fn(|| reducer.pop()).map(|row| row.json.parse().unwrap()).collect();
+        informative += usize::from(expected.len() > 1);
+        for name in ["plain", "indexed"] {
+            let statement = template.replace('#', name);
+            let selection = client.service.query(&statement, &Parameters::new()).unwrap();
+            let mut paged = Vec::new();
+            let mut cursor = None;
+            loop {
+                let page = selection.page(1 + expected.len() / 2, cursor.as_deref()).await.unwrap();
+                paged.extend(page.rows);
+                let Some(next) = page.next else { break };
+                cursor = Some(next);
+            }
+            for rows in [selection.all().await.unwrap(), paged] {
+                // Inside an array or an object, a server may spell equal numbers either way.
+                let is_equal = value::compare(&json!(rows), &json!(expected)).is_eq();
+                assert!(
+                    is_equal,
+                    "seed {}: {statement}\n{}\n{}",
+                    seed(),
+                    json!(rows),
+                    json!(expected)
+                );
+            }
+        }
+    }
+    assert!(informative > 40, "only {informative} reductions had several rows");
+}
+
+async fn compare_mutations(
+    client: &Client,
+    generator: &mut Generator,
+    mut documents: Vec<StoredDocument>,
+) {
+    let has_bson_types = client.faults.capabilities().has_bson_types;
+    let mut changed = 0;
+    for _ in 0..12 {
+        let template = generator.mutation();
+        let mutation = template
+            .replace('#', "plain")
+            .parse::<Mutation>()
+            .unwrap()
+            .bind(&Parameters::new())
+            .unwrap();
+        let matches = matching(mutation.query.filter.as_ref(), &documents);
+        let keys: Vec<_> = matches.into_iter().map(|document| document.key.clone()).collect();
+        documents.retain_mut(|document| match &mutation.action {
+            _ if !keys.contains(&document.key) => true,
+            Action::Delete => false,
+            Action::Update(assignments) => {
+                let fields =
+                    Row::new(document).unwrap().assigned(assignments, has_bson_types).unwrap();
+                document.body = Body::split(fields).unwrap().1;
+                true
+            }
+        });
+        for name in ["plain", "indexed"] {
+            let mutator =
+                client.service.mutate(&template.replace('#', name), &Parameters::new()).unwrap();
+            let progress = mutator.run().await.unwrap();
+            assert_eq!(progress.matched, keys.len() as u64, "seed {}: {template}", seed());
+            changed += progress.changed;
+        }
+    }
+    documents.sort_by(|a, b| a.key.cmp(&b.key));
+    let expected: Vec<_> = documents.iter().map(|document| document.to_line().unwrap()).collect();
+    for name in ["plain", "indexed"] {
+        assert_eq!(export(&client.collection(name)).await, expected, "seed {}", seed());
+    }
+    assert!(changed > 50, "only {changed} documents changed");
 }
 
 fn reference(statement: &str, documents: &[StoredDocument]) -> Vec<Value> {
     let query = statement.parse::<Query>().unwrap().bind(&Parameters::new()).unwrap();
     let row = |document| Row::new(document).unwrap();
-    let mut kept: Vec<_> = documents
-        .iter()
-        .filter(|d| query.filter.as_ref().is_none_or(|f| row(*d).satisfies(f).unwrap()))
-        .collect();
+    let mut kept = matching(query.filter.as_ref(), documents);
     kept.sort_by(|a, b| {
         let directed = |order: std::cmp::Ordering, descending| {
             if descending { order.reverse() } else { order }
@@ -136,160 +243,4 @@ fn reference(statement: &str, documents: &[StoredDocument]) -> Vec<Value> {
         by_terms.chain([by_key]).find(|order| order.is_ne()).unwrap_or(by_key)
     });
     kept.into_iter().map(|document| row(document).project(&query.projection).unwrap()).collect()
-}
-
-struct Generator {
-    rng: StdRng,
-    is_tidy: bool,
-}
-
-impl Generator {
-    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
-        choices.choose(&mut self.rng).unwrap().clone()
-    }
-
-    fn scalar(&mut self) -> Value {
-        let common = json!([-1, 0, 1, 1.0, 2, 2.5, "", "a", "ab", "b", "B"]);
-        let regular = json!([
-            {"$numberLong": "2"}, 9_007_199_254_740_993_i64, 9_007_199_254_740_992.0, -0.0, "é", "a\0",
-            {"$numberDecimal": "2.5"}, {"$numberDecimal": "0.1"}, 0.1, {"$numberDouble": "NaN"},
-            {"$numberDouble": "-Infinity"}, {"$symbol": "a"}, {"$oid": "000000000000000000000001"},
-            {"$date": "2020-01-01T00:00:00Z"}, {"$date": {"$numberLong": "-1"}},
-            {"$binary": {"base64": "AQ==", "subType": "00"}}, {"$timestamp": {"t": 1, "i": 1}},
-            "2020-01-01T00:00:00Z", "2019-12-31T19:00:00-05:00", "2020-01-02T09:00:00+23:00", "2020-01-01",
-            {"$date": "2020-01-01T00:00:00Z"}, {"$date": "2020-01-01T11:00:00Z"}, {"$date": "2031-01-01T00:00:00Z"},
-            {"$oid": "000000000000000000000000"}, {"$binary": {"base64": "", "subType": "00"}},
-        ]);
-        let odd = json!([null, null, true, false, {"$minKey": 1}, {"$regularExpression": {"pattern": "a", "options": ""}}]);
-        let pool = match self.rng.random_range(0..10) {
-            0..2 if !self.is_tidy => odd,
-            2..4 => regular,
-            _ => common,
-        };
-        self.pick(pool.as_array().unwrap())
-    }
-
-    fn array(&mut self, element: fn(&mut Self) -> Value) -> Value {
-        (0..self.rng.random_range(0..4)).map(|_| element(self)).collect()
-    }
-
-    fn object(&mut self) -> Value {
-        let names = self.pick(&[&["x"][..], &["x"], &["x", "y"], &["y"], &[]]);
-        names.iter().map(|name| (*name, self.value())).collect()
-    }
-
-    fn value(&mut self) -> Value {
-        match self.rng.random_range(0..10) {
-            0 if !self.is_tidy => self.array(Self::value),
-            1 if !self.is_tidy => self.object(),
-            _ => self.scalar(),
-        }
-    }
-
-    fn key(&mut self, n: usize) -> Value {
-        match n % 12 {
-            0 => json!(n),
-            1 => json!({ "$oid": format!("{n:024x}") }),
-            2 if n == 26 => Value::Null,
-            2 if n == 14 => json!(true),
-            2 => json!({ self.pick(&["p", "q"]): self.pick(&[json!(1), json!("a")]), "n": n }),
-            _ => json!(format!("{}{n}", self.pick(&["a", "b"]))),
-        }
-    }
-
-    fn documents(&mut self) -> Vec<StoredDocument> {
-        let document = |n| {
-            // `c` is never an array: MongoDB refuses a document with two in one index.
-            let mut body = json!({
-                "a": self.value(),
-                "b": self.value(),
-                "c": self.scalar(),
-                "o": if self.is_tidy || self.rng.random_bool(0.8) { self.object() } else { self.array(Self::object) },
-                "tags": if self.rng.random_bool(0.8) { self.array(Self::value) } else { self.scalar() },
-                "kids": self.array(|g| if g.rng.random_bool(0.8) { g.object() } else { g.value() }),
-            });
-            body.as_object_mut().unwrap().retain(|_, _| self.rng.random_bool(0.88));
-            StoredDocument {
-                key: Key::new(self.key(n)).unwrap(),
-                revision: Revision(0),
-                body: Body::split(body).unwrap().1,
-            }
-        };
-        (0..90).map(document).collect()
-    }
-
-    fn path(&mut self) -> &'static str {
-        self.pick(&[
-            "a",
-            "a",
-            "b",
-            "b",
-            "c",
-            "c",
-            "o.x",
-            "o.x",
-            "a.x",
-            "META().id",
-            "tags[0]",
-            "LOWER(b)",
-        ])
-    }
-
-    fn test(&mut self, subject: &str) -> String {
-        let not = self.pick(&["", "", "NOT "]);
-        match self.rng.random_range(0..12) {
-            0..3 => format!("{subject} = {}", self.value()),
-            3..6 => {
-                format!("{subject} {} {}", self.pick(&["!=", "<", "<=", ">", ">="]), self.value())
-            }
-            6 => format!("{} {} {subject}", self.scalar(), self.pick(&["<", ">="])),
-            7 => format!("{subject} {not}BETWEEN {} AND {}", self.scalar(), self.scalar()),
-            8 => format!("{subject} {not}IN {}", self.array(Self::scalar)),
-            9 => format!("{subject} {not}LIKE '{}'", self.pick(&["a%", "%b", "_", "a", "b1%"])),
-            _ => format!("{subject} IS {not}{}", self.pick(&["NULL", "MISSING", "VALUED"])),
-        }
-    }
-
-    fn condition(&mut self, depth: u32) -> String {
-        match self.rng.random_range(0..12) {
-            0..3 if depth > 0 => {
-                format!("({} AND {})", self.condition(depth - 1), self.condition(depth - 1))
-            }
-            3..5 if depth > 0 => {
-                format!("({} OR {})", self.condition(depth - 1), self.condition(depth - 1))
-            }
-            5 if depth > 0 => format!("NOT ({})", self.condition(depth - 1)),
-            6 | 7 => {
-                let quantifier = self.pick(&["ANY", "ANY", "ANY", "EVERY", "ANY AND EVERY"]);
-                let (array, element) =
-                    self.pick(&[("tags", "e"), ("tags", "e"), ("kids", "e.x"), ("o.x", "e")]);
-                let mut test = self.test(element);
-                if self.rng.random_bool(0.3) {
-                    test = format!("{test} {} {}", self.pick(&["AND", "OR"]), {
-                        let other = self.pick(&[element, element, "a"]);
-                        self.test(other)
-                    });
-                }
-                format!("{quantifier} e IN {array} SATISFIES {test} END")
-            }
-            8 => format!("ARRAY_CONTAINS(tags, {})", self.scalar()),
-            _ => {
-                let path = self.path();
-                self.test(path)
-            }
-        }
-    }
-
-    fn clauses(&mut self) -> String {
-        let filter = match self.rng.random_range(0..10) {
-            0 => String::new(),
-            1 | 2 => format!("WHERE {} = {}", self.pick(&["b", "c"]), self.scalar()),
-            3 => format!("WHERE b IN {} AND {}", self.array(Self::scalar), self.test("c")),
-            _ => format!("WHERE {}", self.condition(2)),
-        };
-        let terms: Vec<_> = (0..self.rng.random_range(0..3))
-            .map(|_| format!("{}{}", self.path(), self.pick(&["", " DESC"])))
-            .collect();
-        if terms.is_empty() { filter } else { format!("{filter} ORDER BY {}", terms.join(", ")) }
-    }
 }

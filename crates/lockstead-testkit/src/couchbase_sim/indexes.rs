@@ -89,12 +89,9 @@ fn holds(condition: &Expr, test: &dyn Fn(&Expr) -> bool) -> bool {
 /// Whether a test rules out the documents that lack a key, which its index leaves out.
 fn constrains(leaf: &Expr, key: &Expr) -> bool {
     match (leaf, key) {
-        (
-            Expr::Quantified { quantifier: Quantifier::Any, variable, array, condition },
-            Expr::Quantified {
-                variable: own_variable, array: own_array, condition: element, ..
-            },
-        ) => {
+        _ if let Some((Quantifier::Any, variable, array, condition)) = leaf.as_quantified()
+            && let Some((_, own_variable, own_array, element)) = key.as_quantified() =>
+        {
             (variable, array) == (own_variable, own_array)
                 && holds(condition, &|leaf| constrains(leaf, element))
         }
@@ -133,7 +130,7 @@ fn respelt(expr: &Expr) -> String {
         Expr::Variable(name) => quoted(name),
         Expr::Field(parent, name) if **parent == Expr::Document => quoted(name),
         Expr::Field(parent, name) => format!("({}.{})", respelt(parent), quoted(name)),
-        Expr::Quantified { variable, array, condition, .. } => {
+        _ if let Some((_, variable, array, condition)) = expr.as_quantified() => {
             format!(
                 "(distinct (array {} for {} in {} end))",
                 respelt(condition),

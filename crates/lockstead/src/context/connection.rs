@@ -195,18 +195,26 @@ impl Connection {
 
     /// Gives each batch of a scan a deadline of its own.
     pub(crate) fn each_batch(&self, mut rows: ScanResult) -> ScanResult {
-        let limit = self.limit;
         for run in &mut rows.runs {
-            let batches = std::mem::replace(&mut run.batches, stream::empty().boxed());
-            let timed = stream::try_unfold(batches, move |mut batches| async move {
-                let next = tokio::time::timeout(limit, batches.next())
-                    .await
-                    .map_err(|_| unanswered_read(limit))?;
-                Ok(next.transpose()?.map(|batch| (batch, batches)))
-            });
-            run.batches = timed.boxed();
+            run.batches =
+                self.each_item(std::mem::replace(&mut run.batches, stream::empty().boxed()));
         }
         rows
+    }
+
+    /// Gives each item of a stream from the back end a deadline of its own.
+    pub(crate) fn each_item<T: Send + 'static>(
+        &self,
+        items: BoxStream<'static, Result<T>>,
+    ) -> BoxStream<'static, Result<T>> {
+        let limit = self.limit;
+        let timed = stream::try_unfold(items, move |mut items| async move {
+            let next = tokio::time::timeout(limit, items.next())
+                .await
+                .map_err(|_| unanswered_read(limit))?;
+            Ok(next.transpose()?.map(|item| (item, items)))
+        });
+        timed.boxed()
     }
 }
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use lockstead_core::{
     Error, Key, Result,
-    query::{Parameters, Query},
+    query::{Mutation, Parameters, Query},
 };
 
 use super::Service;
 use crate::{
     documents::{
         Batch, Collection, Transaction,
-        query::{PublicView, Selection},
+        query::{Mutator, PublicView, Selection},
         repository::{Document, Repository},
     },
     storage::{CollectionSpec, KnownCollection},
@@ -84,8 +84,21 @@ impl Service {
 
     /// Parses a `SELECT` statement and fills in its parameters.
     pub fn query(&self, statement: &str, parameters: &Parameters) -> Result<Selection> {
-        let query: Query = statement.parse()?;
-        self.collection(query.collection.as_str())?.select(query.bind(parameters)?)
+        self.select(statement.parse::<Query>()?.bind(parameters)?)
+    }
+
+    /// Checks a query against the collection that it names, if it names one.
+    pub fn select(&self, query: Query) -> Result<Selection> {
+        match &query.collection {
+            Some(name) => self.collection(name.as_str())?.select(query),
+            None => Selection::new(self.storage(), None, query),
+        }
+    }
+
+    /// Parses an `UPDATE` or a `DELETE` statement and fills in its parameters.
+    pub fn mutate(&self, statement: &str, parameters: &Parameters) -> Result<Mutator> {
+        let mutation = statement.parse::<Mutation>()?.bind(parameters)?;
+        self.collection(mutation.query.require_collection()?.as_str())?.mutate(mutation)
     }
 
     /// The read-only view that other services get.

@@ -17,7 +17,7 @@ mod spec;
 
 use std::sync::Arc;
 
-use lockstead_core::{Environment, Namespace, Result, ServiceName, seam::Commit};
+use lockstead_core::{Environment, Error, Namespace, Result, ServiceName, seam::Commit};
 
 pub use self::{
     budget::{Budget, BudgetScope},
@@ -103,6 +103,23 @@ impl Storage {
 
     pub(crate) fn records(&self) -> Records<'_> {
         self.context.records()
+    }
+
+    /// The wall clock, in milliseconds since 1970.
+    pub(crate) fn wall_millis(&self) -> i64 {
+        self.context.timer.wall().as_millis().try_into().unwrap_or(i64::MAX)
+    }
+
+    /// Fails unless the start of a `bucket.scope.collection` name means this service.
+    pub(crate) fn check_qualifier(&self, [bucket, scope]: &[String; 2]) -> Result<()> {
+        let Namespace { service, environment } = self.namespace();
+        let is_own_bucket = [self.name.as_str(), service.as_str()].contains(&bucket.as_str());
+        if is_own_bucket && (scope == "_default" || environment.tag().as_ref() == Some(scope)) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "query: `{bucket:.100}`.`{scope:.100}` is not this service; a bucket.scope.collection name starts with `{service}`.`_default`"
+        )))
     }
 
     pub(crate) fn dependent(&self) -> Dependent {

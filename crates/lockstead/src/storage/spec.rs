@@ -97,7 +97,7 @@ impl TypeTag {
         [&self.value].into_iter().chain(&self.aliases)
     }
 
-    fn admits(&self, tag: Option<&Value>) -> bool {
+    pub(crate) fn admits(&self, tag: Option<&Value>) -> bool {
         tag.map_or(self.untagged, |tag| self.values().any(|own| tag == own))
     }
 

@@ -9,6 +9,7 @@ use crate::{Cases, shell::Shell};
 pub const CASES: Cases = named![
     http_writes_are_conditional_and_numbers_exact,
     http_conditions_are_honoured_or_refused,
+    http_changes_documents_by_statement_and_by_patch,
     http_services_see_only_each_others_public_fields,
     http_pages_are_bounded_by_their_rows_and_not_by_hidden_fields,
     http_declarations_reach_every_instance,
@@ -223,4 +224,40 @@ fn http_declarations_reach_every_instance(shell: &Shell) {
             cost
         );
     }
+}
+
+fn http_changes_documents_by_statement_and_by_patch(shell: &Shell) {
+    let api = Api::start(shell, "");
+    let path = "catalog/collections/items/documents/k";
+    let etag =
+        api.call("catalog", &format!("PUT {path}"), json!({ "n": 1, "old": 1 })).etag.unwrap();
+    let patch = |headers: &[_]| {
+        api.send("catalog", &format!("PATCH {path}"), headers, r#"{"old": null}"#.into())
+    };
+    assert_eq!(patch(&[("If-Match", etag.as_str())]).is(200), json!({ "_id": "k", "n": 1 }));
+    patch(&[("If-Match", etag.as_str())]).fails(412, "has changed");
+    api.own("PATCH collections/items/documents/gone", json!({})).fails(404, "does not exist");
+
+    let mut update =
+        json!({ "statement": "UPDATE items SET n = n + $1 RETURNING n", "parameters": [2] });
+    api.own("POST query", update.clone()).fails(400, "send it to /v1/catalog/mutate");
+    api.call("shop", "POST catalog/query", update.clone()).fails(403, "read-only");
+    api.call("shop", "POST catalog/mutate", update.clone()).is(403);
+    let reply = api.own("POST mutate", update.clone()).is(200);
+    assert_eq!(reply, json!({ "changed": 1, "matched": 1, "rows": [{ "n": 3 }] }));
+
+    let grant = api.own("POST locks/backfill/acquire", json!({ "request_id": "r" })).is(200);
+    let fence = [("Lockstead-Fence", grant["fence"].as_str().unwrap())];
+    update["stream"] = true.into();
+    let lines = |update: &Value| -> Vec<Value> {
+        let reply = api.send("catalog", "POST catalog/mutate", &fence, update.to_string());
+        reply.text.lines().map(|line| line.parse().unwrap()).collect()
+    };
+    let streamed = lines(&update);
+    assert_eq!((&streamed[0]["rows"], &streamed[1]["done"]), (&json!([{ "n": 5 }]), &json!(true)));
+    shell.run("lockstead lock revoke catalog/backfill");
+    assert_eq!(lines(&update).last().unwrap()["problem"]["status"], 410);
+    update["stream"] = false.into();
+    assert_eq!(lines(&update)[0]["changed"], 0);
+    assert_eq!(api.get("collections/items/documents/k")["n"], 5);
 }

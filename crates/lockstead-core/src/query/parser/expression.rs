@@ -1,11 +1,9 @@
-//! Expressions, from the loosest binding to the tightest.
-
-use serde_json::Value;
+//! Operators, from the loosest binding to the tightest.
 
 use super::{Kind, MAX_NESTING, Parser};
 use crate::{
     Result,
-    query::{Comparison, Expr, Function, Quantifier, Test},
+    query::{Arithmetic, Builtin, Comparison, Expr, Function, Test},
 };
 
 const COMPARISONS: [(&str, Comparison); 8] = [
@@ -79,10 +77,9 @@ impl Parser<'_> {
         let left = self.tested()?;
         let negated = self.eat("NOT");
         let call = if self.eat("IN") {
-            if self.at("(") && self.tokens.get(self.position + 2).is_some_and(|t| t.text != ".") {
-                return Err(self.error("IN takes an array in square brackets, as in IN [1, 2]"));
-            }
-            Expr::Call(Function::In, vec![left, self.tested()?])
+            Expr::Call(Function::In, vec![left, self.list()?])
+        } else if self.eat("WITHIN") {
+            Expr::Call(Function::Within, vec![left, self.tested()?])
         } else if self.eat("LIKE") {
             Expr::Call(Function::Like, vec![left, self.tested()?])
         } else if self.eat("BETWEEN") {
@@ -90,15 +87,31 @@ impl Parser<'_> {
             self.expect("AND")?;
             Expr::Call(Function::Between, vec![left, low, self.tested()?])
         } else if negated {
-            return Err(self.unexpected("IN, LIKE or BETWEEN"));
+            return Err(self.unexpected("IN, WITHIN, LIKE or BETWEEN"));
         } else {
             return Ok(left);
         };
         Ok(if negated { !call } else { call })
     }
 
+    /// What follows `IN`: an array, or values in parentheses as SQL has them.
+    fn list(&mut self) -> Result<Expr> {
+        if !self.eat("(") {
+            return self.tested();
+        }
+        let items = self.enclosed(")", Self::expression)?;
+        Ok(match items.len() {
+            1 => Expr::call("TO_ARRAY", items),
+            _ => Expr::Array(items),
+        })
+    }
+
     fn tested(&mut self) -> Result<Expr> {
-        let operand = self.operand()?;
+        if self.eat("EXISTS") {
+            return Ok(Expr::Call(Function::Exists, vec![self.operand()?]));
+        }
+        let operand =
+            self.chain("||", |parts| Expr::Call(Function::Concatenate, parts), Self::sum)?;
         if !self.eat("IS") {
             return Ok(operand);
         }
@@ -111,127 +124,87 @@ impl Parser<'_> {
         Ok(if negated { !expr } else { expr })
     }
 
+    pub(super) fn sum(&mut self) -> Result<Expr> {
+        self.left_to_right(Self::product, |symbol| match symbol {
+            "+" => Some(Function::Arithmetic(Arithmetic::Add)),
+            "-" => Some(Function::Arithmetic(Arithmetic::Subtract)),
+            _ => None,
+        })
+    }
+
+    fn product(&mut self) -> Result<Expr> {
+        self.left_to_right(Self::signed, |symbol| match symbol {
+            "*" => Some(Function::Arithmetic(Arithmetic::Multiply)),
+            "/" => Some(Function::Arithmetic(Arithmetic::Divide)),
+            "%" => Some(Function::Arithmetic(Arithmetic::Remainder)),
+            "^" => Builtin::named("POWER").map(Function::Named),
+            _ => None,
+        })
+    }
+
+    fn left_to_right(
+        &mut self,
+        operand: fn(&mut Self) -> Result<Expr>,
+        operator: fn(&str) -> Option<Function>,
+    ) -> Result<Expr> {
+        let elsewhere = std::mem::replace(&mut self.deepest, self.depth);
+        let mut expr = operand(self)?;
+        while let Some(function) = operator(self.peek().text) {
+            self.position += 1;
+            expr = Expr::Call(function, vec![expr, operand(self)?]);
+            // An operator goes on top of the tree, and so pushes all of it down.
+            self.reach(self.deepest + 1)?;
+        }
+        self.deepest = self.deepest.max(elsewhere);
+        Ok(expr)
+    }
+
+    fn signed(&mut self) -> Result<Expr> {
+        if !self.eat("-") {
+            return self.operand();
+        }
+        if self.peek().kind == Kind::Number {
+            return self.number("-");
+        }
+        self.deepen()?;
+        let operand = self.signed()?;
+        self.depth -= 1;
+        Ok(Expr::Call(Function::Negate, vec![operand]))
+    }
+
     /// A primary expression with its `.field` and `[index]` steps.
     pub(super) fn operand(&mut self) -> Result<Expr> {
         let elsewhere = std::mem::replace(&mut self.deepest, self.depth);
         let mut expr = self.primary()?;
         loop {
-            if !self.at_all(&[".", "*"]) && self.eat(".") {
+            if self.eat_all(&[".", "["]) {
+                expr = Expr::Call(Function::Member, vec![expr, self.expression()?]);
+                self.expect("]")?;
+            } else if !self.at_all(&[".", "*"]) && self.eat(".") {
                 if !matches!(self.peek().kind, Kind::Word | Kind::QuotedName) {
                     return Err(self.unexpected("a field name"));
                 }
                 expr = Expr::Field(expr.into(), self.take_text()?);
             } else if self.at_all(&["[", "*"]) {
-                return Err(self.error("[*] is not supported; use ANY … SATISFIES … END"));
+                return Err(self.error("[*] is not supported; use ARRAY … FOR … END"));
             } else if self.eat("[") {
-                expr = Expr::Call(Function::Element, vec![expr, self.expression()?]);
-                if self.at(":") {
-                    return Err(self.error("array slices are not supported"));
-                }
-                self.expect("]")?;
+                expr = self.subscript(expr)?;
             } else {
                 self.deepest = self.deepest.max(elsewhere);
                 return Ok(expr);
             }
-            // A step goes on top of the tree, and so pushes all of it down.
             self.reach(self.deepest + 1)?;
         }
     }
 
-    fn primary(&mut self) -> Result<Expr> {
-        let token = self.peek().clone();
-        let is_call = self.tokens.get(self.position + 1).is_some_and(|next| next.text == "(");
-        match token.kind {
-            Kind::Text => Ok(Expr::Literal(self.take_text()?.into())),
-            Kind::Number => self.number(""),
-            Kind::Parameter => {
-                self.position += 1;
-                Ok(Expr::Parameter(token.text[1..].to_owned()))
-            }
-            Kind::Word if is_call && self.at_name() => self.call(),
-            _ if self.at_name() => Ok(Expr::Variable(self.take_text()?)),
-            _ if self.eat("TRUE") => Ok(Expr::Literal(true.into())),
-            _ if self.eat("FALSE") => Ok(Expr::Literal(false.into())),
-            _ if self.eat("NULL") => Ok(Expr::Literal(Value::Null)),
-            _ if self.eat("MISSING") => Ok(Expr::Missing),
-            _ if self.eat("-") => self.number("-"),
-            _ if self.eat("[") => self.enclosed("]", Self::expression).map(Expr::Array),
-            _ if self.eat("{") => self.enclosed("}", Self::object_field).map(Expr::Object),
-            _ if self.at_all(&["(", "SELECT"]) => Err(self.error("subqueries are not supported")),
-            _ if self.eat("(") => {
-                let inner = self.expression()?;
-                self.expect(")").map(|()| inner)
-            }
-            _ if self.eat("EVERY") => self.quantified(Quantifier::Every),
-            _ if self.eat("ANY") || self.eat("SOME") => {
-                let every = self.eat_all(&["AND", "EVERY"]);
-                self.quantified(if every { Quantifier::AnyAndEvery } else { Quantifier::Any })
-            }
-            _ => Err(self.unexpected("an expression")),
+    /// An index or a slice, after its `[`.
+    fn subscript(&mut self, array: Expr) -> Result<Expr> {
+        let start = if self.at(":") { 0.into() } else { self.expression()? };
+        let mut arguments = vec![array, start];
+        let function = if self.eat(":") { Function::Slice } else { Function::Element };
+        if function == Function::Slice && !self.at("]") {
+            arguments.push(self.expression()?);
         }
-    }
-
-    fn number(&mut self, sign: &str) -> Result<Expr> {
-        if self.peek().kind != Kind::Number {
-            return Err(self.error("arithmetic (-) is not supported"));
-        }
-        let text = format!("{sign}{}", self.peek().text);
-        let double = text.parse().ok().and_then(serde_json::Number::from_f64);
-        let number = text.parse::<i64>().ok().map(Into::into).or(double);
-        let number = number.ok_or_else(|| self.error("the number is out of range"))?;
-        self.position += 1;
-        Ok(Expr::Literal(Value::Number(number)))
-    }
-
-    fn call(&mut self) -> Result<Expr> {
-        if self.eat_all(&["META", "("]) {
-            // The optional alias can only name the one collection.
-            self.position += usize::from(self.at_name());
-            self.expect(")")?;
-            if !self.eat_all(&[".", "id"]) {
-                return Err(self.error("of META(), only META().id is supported"));
-            }
-            return Ok(Expr::Key);
-        }
-        let start = self.position;
-        let Some(&(name, function, arity)) = Function::NAMED.iter().find(|(n, ..)| self.at(n))
-        else {
-            return Err(self.unknown_function());
-        };
-        self.position += 2;
-        let arguments = self.enclosed(")", Self::expression)?;
-        if arguments.len() != arity {
-            self.position = start;
-            let plural = if arity == 1 { "" } else { "s" };
-            return Err(self.error(&format!("{name} takes {arity} argument{plural}")));
-        }
-        Ok(Expr::Call(function, arguments))
-    }
-
-    fn quantified(&mut self, quantifier: Quantifier) -> Result<Expr> {
-        let variable = self.name("a variable")?;
-        self.expect("IN")?;
-        let array = self.expression()?.into();
-        if self.at(",") {
-            return Err(self.error("several variables in one ANY or EVERY are not supported"));
-        }
-        self.expect("SATISFIES")?;
-        let condition = self.expression()?.into();
-        self.expect("END")?;
-        Ok(Expr::Quantified { quantifier, variable, array, condition })
-    }
-
-    fn object_field(&mut self) -> Result<(String, Expr)> {
-        if self.peek().kind != Kind::Text {
-            return Err(self.unexpected("a field name in quotes"));
-        }
-        let name = self.take_text()?;
-        self.expect(":")?;
-        Ok((name, self.expression()?))
-    }
-
-    fn enclosed<T>(&mut self, close: &str, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        let items = if self.at(close) { Vec::new() } else { self.separated(item)? };
-        self.expect(close).map(|()| items)
+        self.expect("]").map(|()| Expr::Call(function, arguments))
     }
 }

@@ -1,5 +1,6 @@
 //! Typed repositories: declarations and derived queries, and the beers that other cases use.
 
+pub(super) mod statements;
 pub(super) mod types;
 pub(super) mod writes;
 

@@ -61,7 +61,7 @@ pub(super) fn create(
         .map(|text| key(request, text));
     let keys: Vec<_> = keys.collect::<Result<_, _>>()?;
     if keys.is_empty() != part("name").is_none()
-        || keys.iter().filter(|key| matches!(key, Expr::Quantified { .. })).count() > 1
+        || keys.iter().filter(|key| matches!(key, Expr::Loop(_))).count() > 1
     {
         return Err(syntax("only a secondary index has keys, and at most one is an array"));
     }

@@ -29,7 +29,7 @@ fn evaluate<'a>(
             query.filter.as_ref().is_none_or(|filter| row(*document).satisfies(filter).unwrap())
         })
         .collect();
-    if query.is_count() {
+    if lockstead_core::query::Reduction::of(&mut query.clone()).map_err(syntax)?.is_some() {
         return Err(syntax("the simulator does not count"));
     }
     // Without an order, the server promises none.

@@ -74,20 +74,33 @@ impl Evaluator {
         document: Document,
         evaluation: Evaluation<C, T>,
     ) -> Result<T> {
-        let thread = THREADS.acquire().await;
-        let cancel = CancelOnDrop(Arc::default());
-        let meter = Meter::cancellable(&self.memory, Arc::clone(&cancel.0));
-        let work = tokio::task::spawn_blocking(move || {
-            let _thread = thread;
+        let work = move |new_meter: &dyn Fn() -> Meter| {
+            let meter = new_meter();
             meter.reserve(value::parsed_size(document.body.as_str().as_bytes()))?;
             let output = evaluation(&context, &document, &meter)?;
-            Ok::<_, Error>((output, meter.into_reservation()))
-        });
-        let (output, reservation) =
-            work.await.map_err(|e| Error::internal(format!("query: {e}")))??;
+            Ok((output, meter.into_reservation()))
+        };
+        let (output, reservation) = offload(&self.memory, work).await?;
         self.latest = reservation;
         Ok(output)
     }
+}
+
+/// Runs work on a blocking thread. Each meter that it makes reserves memory, and stops evaluation
+/// once the caller has gone.
+pub(crate) async fn offload<T: Send + 'static>(
+    memory: &MemoryAccount,
+    work: impl FnOnce(&dyn Fn() -> Meter) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let thread = THREADS.acquire().await;
+    let cancel = CancelOnDrop(Arc::default());
+    let is_cancelled = Arc::clone(&cancel.0);
+    let memory = memory.clone();
+    let task = tokio::task::spawn_blocking(move || {
+        let _thread = thread;
+        work(&|| Meter::cancellable(&memory, Arc::clone(&is_cancelled)))
+    });
+    task.await.map_err(|e| Error::internal(format!("query: {e}")))?
 }
 
 #[cfg(test)]

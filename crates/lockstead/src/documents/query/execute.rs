@@ -12,6 +12,7 @@ use lockstead_core::{
 use super::{
     Selection,
     cursor::{Cursor, RowFilter},
+    reduce::Resume,
     sort::{Sort, SortKey},
 };
 
@@ -33,27 +34,30 @@ impl Selection {
         });
         let scan = Scan {
             filter,
-            order: if self.query.is_count() { None } else { order.collect() },
+            order: order.collect(),
             descending_keys: self.query.descending_keys(),
             after,
             wanted: limit
                 .map(|limit| usize::try_from(limit.saturating_add(offset)).unwrap_or(usize::MAX)),
             keeps_all: residual.is_none(),
-            type_tag: self.collection.spec().tag.as_ref().and_then(|tag| tag.field.parse().ok()),
+            type_tag: self
+                .collection
+                .as_ref()
+                .and_then(|own| own.spec().tag.as_ref()?.field.parse().ok()),
         };
         (scan, residual)
     }
 
     /// Starts a scan, and returns it with the condition that its documents must still meet.
-    async fn start(
+    pub(super) async fn start(
         &self,
         scan: &Scan,
         residual: Option<Expr>,
     ) -> Result<(Vec<SortedRun>, Option<Expr>)> {
-        let storage = &self.collection.storage;
-        let source = &self.collection.spec().source;
+        let storage = &self.storage;
+        let source = &self.collection()?.spec().source;
         let scan = storage.backend().read(|b| b.scan(storage.namespace(), source, scan.clone()));
-        let place = (storage.name.clone(), self.collection.name().clone());
+        let place = (storage.name.clone(), self.collection()?.name().clone());
         let rows = self.memory.read_in_turn(&place, scan).await?;
         let ScanResult { mut runs, exact } = storage.backend().each_batch(rows);
         for run in &mut runs {
@@ -69,9 +73,29 @@ impl Selection {
         Ok((runs, if exact { residual } else { self.query.filter.clone() }))
     }
 
-    /// How many documents meet the condition, whatever `LIMIT` and `OFFSET` say.
-    #[tracing::instrument(level = "debug", skip_all, fields(collection = %self.query.collection))]
+    /// How many documents meet the condition, whatever `LIMIT` and `OFFSET` say. With `GROUP BY`,
+    /// `DISTINCT` or `UNNEST`, it is how many rows there are.
+    #[tracing::instrument(level = "debug", skip_all, fields(collection = self.traced_name()))]
     pub async fn count(&self) -> Result<u64> {
+        let this = self.started()?;
+        match &this.reduction {
+            Some(plan)
+                if !plan.has_one_group()
+                    || !this.query.unnests.is_empty()
+                    || this.collection.is_none() =>
+            {
+                let rows = Box::pin(this.reduced(plan, (0, None), Resume::default())).await?;
+                rows.into_json().try_fold(0, async |count, _| Ok(count + 1)).await
+            }
+            _ => this.count_documents().await,
+        }
+    }
+
+    fn traced_name(&self) -> Option<&str> {
+        self.query.collection.as_ref().map(|name| name.as_str())
+    }
+
+    pub(super) async fn count_documents(&self) -> Result<u64> {
         let (scan, residual) = self.scan((0, None), None);
         if let Some(count) = self.count_natively(&scan.filter, residual.is_none()).await? {
             return Ok(count);
@@ -90,8 +114,8 @@ impl Selection {
     /// The count, if the back end can give it. With a filter that matches too much it still can, if
     /// one that matches too little gives the same.
     async fn count_natively(&self, filter: &Filter, is_exact: bool) -> Result<Option<u64>> {
-        let storage = &self.collection.storage;
-        let source = &self.collection.spec().source;
+        let storage = &self.storage;
+        let source = &self.collection()?.spec().source;
         let count = async |filter: &Filter| {
             storage.backend().read(|b| b.count(storage.namespace(), source, filter)).await
         };
@@ -106,7 +130,7 @@ impl Selection {
     }
 
     /// The documents of a window of the result, in order, from just after a position.
-    #[tracing::instrument(name = "query", level = "debug", skip_all, fields(collection = %self.query.collection))]
+    #[tracing::instrument(name = "query", level = "debug", skip_all, fields(collection = self.traced_name()))]
     pub(super) async fn matches(&self, window: Window, after: Option<Position>) -> Result<Cursor> {
         let cursor = |batches, row_filter| Cursor::new(batches, row_filter, window, &self.memory);
         if window.1 == Some(0) {

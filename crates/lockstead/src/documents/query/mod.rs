@@ -6,35 +6,62 @@ mod cursor;
 mod evaluator;
 mod execute;
 mod explain;
+mod mutation;
 mod page;
 mod public;
+mod reduce;
 mod sort;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
-use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 pub use lockstead_core::query::{
-    Comparison, Expr, Function, OrderTerm, Parameters, Projection, Quantifier, Query, Test,
-    escape_like, field, key,
+    Action, Aggregate, AggregateKind, Arithmetic, Assignment, Binding, Builtin, Case, Comparison,
+    Expr, Function, Loop, LoopResult, Mutation, OrderTerm, Parameters, Projection, Quantifier,
+    Query, Statement, Test, Unnest, escape_like, field, key,
 };
 use lockstead_core::{
-    Document, Error, ErrorKind, MemoryAccount, Result,
-    query::{Meter, Row},
+    Document, Error, MemoryAccount, Result,
+    query::{Meter, Reduction, Row},
 };
 use serde_json::Value;
 
-use self::{cursor::RowFilter, evaluator::Evaluator};
-pub use self::{explain::Explanation, page::Page, public::PublicView};
+pub(super) use self::evaluator::offload;
+use self::reduce::Resume;
+pub use self::{
+    explain::Explanation,
+    mutation::{MutationRun, Mutator, Progress},
+    page::Page,
+    public::PublicView,
+};
 use super::Collection;
+use crate::storage::Storage;
 
-/// A query that is ready to run.
-#[derive(Clone, Debug)]
+/// A query that is ready to run. Each method runs it afresh.
+#[derive(Clone)]
 pub struct Selection {
-    collection: Collection,
+    storage: Arc<Storage>,
+    /// There is none without a `FROM`.
+    collection: Option<Collection>,
     query: Arc<Query>,
+    /// How its rows are made, unless each is simply a document.
+    reduction: Option<Arc<Reduction>>,
+    /// Whether the time has yet to be filled in.
+    reads_clock: bool,
     memory: MemoryAccount,
     /// Whether results are cut down to the collection's public fields.
     is_public: bool,
+}
+
+impl std::fmt::Debug for Selection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Selection").field("collection", &self.collection).finish_non_exhaustive()
+    }
+}
+
+fn parse_row(json: &str) -> Result<Value> {
+    serde_json::from_str(json)
+        .map_err(|e| Error::invalid(format!("query: a row cannot be read back: {e}")))
 }
 
 impl Collection {
@@ -50,30 +77,72 @@ impl Collection {
 
     /// Checks a query against this collection.
     pub fn select(&self, query: Query) -> Result<Selection> {
-        if query.collection != *self.name() {
+        let named = query.require_collection()?;
+        if named != self.name() {
             return Err(Error::invalid(format!(
-                "the query reads `{}`, not `{}`",
-                query.collection,
+                "the query reads `{named}`, not `{}`",
                 self.name()
             )));
         }
-        let mut query =
-            self.spec().tag.iter().fold(query, |query, tag| query.filter(tag.condition()));
-        // Keys differ, so no later term could matter.
-        if let Some(place) = query.order.iter().position(|term| term.expr == Expr::Key) {
-            query.order.truncate(place + 1);
-        }
-        let query = query.bind(&Parameters::new())?;
-        query.window()?;
-        let memory = MemoryAccount::default();
-        Ok(Selection { collection: self.clone(), query: query.into(), memory, is_public: false })
+        let query = self.spec().tag.iter().fold(query, |query, tag| query.filter(tag.condition()));
+        Selection::new(&self.storage, Some(self.clone()), query)
     }
 }
 
 impl Selection {
+    pub(crate) fn new(
+        storage: &Arc<Storage>,
+        collection: Option<Collection>,
+        query: Query,
+    ) -> Result<Self> {
+        query.qualifier.iter().try_for_each(|qualifier| storage.check_qualifier(qualifier))?;
+        let mut query = query.bind(&Parameters::new())?;
+        query.window()?;
+        let reduction = Reduction::of(&mut query)?.map(Arc::new);
+        // Keys differ, so no later term could matter.
+        if let Some(place) = query.order.iter().position(|term| term.expr == Expr::Key)
+            && reduction.is_none()
+        {
+            query.order.truncate(place + 1);
+        }
+        Ok(Self {
+            storage: Arc::clone(storage),
+            collection,
+            reads_clock: query.reads_clock(),
+            query: query.into(),
+            reduction,
+            memory: MemoryAccount::default(),
+            is_public: false,
+        })
+    }
+
+    /// The query as it runs if it starts now.
+    fn started(&self) -> Result<Cow<'_, Self>> {
+        if !self.reads_clock {
+            return Ok(Cow::Borrowed(self));
+        }
+        let mut query = Query::clone(&self.query).started_at(self.storage.wall_millis())?;
+        let reduction = Reduction::of(&mut query)?.map(Arc::new);
+        Ok(Cow::Owned(Self { query: query.into(), reduction, reads_clock: false, ..self.clone() }))
+    }
+
+    fn collection(&self) -> Result<&Collection> {
+        self.collection.as_ref().ok_or_else(|| Error::invalid("the query has no FROM"))
+    }
+
+    /// Fails unless each row is one document.
+    fn check_has_documents(&self) -> Result<()> {
+        self.reduction.as_ref().map_or(Ok(()), |_| {
+            Err(Error::invalid("the query's rows are not documents: it groups, unnests, has DISTINCT or has no FROM"))
+        })
+    }
+
     /// Fails unless its collection exists; see [`Collection::require`].
     pub async fn require_collection(&self) -> Result<()> {
-        self.collection.require().await
+        match &self.collection {
+            Some(collection) => collection.require().await,
+            None => Ok(()),
+        }
     }
 
     /// The same query, which reserves the memory that it uses, and fails if that is refused.
@@ -96,28 +165,26 @@ impl Selection {
         self.documents().await?.try_collect().await
     }
 
-    /// Streams the result, one JSON object a row. Only a sort holds rows in memory.
+    /// Streams the result: a JSON object for each row, or with `RAW` any value. Only sorting, grouping
+    /// and `DISTINCT` hold rows in memory.
     pub async fn rows(&self) -> Result<BoxStream<'static, Result<Value>>> {
-        if self.query.is_count() {
-            let (offset, limit) = self.query.window()?;
-            let count = self.count().await?;
-            let named = self.query.projection.iter().filter_map(|item| match item {
-                Projection::Count(name) => Some((name.as_str(), count)),
-                _ => None,
-            });
-            let row = (offset == 0 && limit != Some(0)).then(|| Ok(named.collect()));
-            return Ok(stream::iter(row).boxed());
+        if self.reduction.is_some() {
+            return Ok(self.rows_as_json().await?.map(|row| parse_row(&row?)).boxed());
         }
-        Ok(self.matches(self.query.window()?, None).await?.map(self.clone().into(), Self::project))
+        let this = self.started()?.into_owned();
+        Ok(this.matches(this.query.window()?, None).await?.map(this.into(), Self::project))
     }
 
     /// The same [rows](Self::rows) as JSON text, which takes far less memory.
     pub async fn rows_as_json(&self) -> Result<BoxStream<'static, Result<String>>> {
-        if self.query.is_count() {
-            return Ok(self.rows().await?.map_ok(|row| row.to_string()).boxed());
-        }
-        let cursor = self.matches(self.query.window()?, None).await?;
-        Ok(cursor.map(self.clone().into(), Self::project_as_json))
+        let this = self.started()?.into_owned();
+        let window = this.query.window()?;
+        Ok(match &this.reduction {
+            Some(plan) => {
+                Box::pin(this.reduced(plan, window, Resume::default())).await?.into_json()
+            }
+            None => this.matches(window, None).await?.map(this.into(), Self::project_as_json),
+        })
     }
 
     /// The whole result.
@@ -127,44 +194,23 @@ impl Selection {
 
     /// Streams the documents behind the rows, whatever the query selects from them.
     pub async fn documents(&self) -> Result<BoxStream<'static, Result<Document>>> {
-        let cursor = self.matches(self.query.window()?, None).await?;
+        self.check_has_documents()?;
+        let cursor = self.started()?.matches(self.query.window()?, None).await?;
         Ok(match self.is_public {
             true => cursor.map(self.clone().into(), Self::visible),
             false => cursor.documents(),
         })
     }
 
-    /// Deletes the documents behind the rows, one by one, and returns how many it deleted. One that
-    /// changes meanwhile is deleted only if it still matches.
+    /// Deletes the documents behind the rows, as a [`Mutator`] does, and returns how many it deleted.
     pub async fn delete(&self) -> Result<u64> {
-        const AT_ONCE: usize = 16;
         if self.is_public {
-            return Err(Error::new(ErrorKind::Denied, "a public view is read-only"));
+            return Err(public::read_only());
         }
-        let deletions =
-            self.documents().await?.map_ok(|document| self.delete_while_matching(document));
-        deletions
-            .try_buffer_unordered(AT_ONCE)
-            .try_fold(0, async |count, deleted| Ok(count + u64::from(deleted)))
-            .await
-    }
-
-    async fn delete_while_matching(&self, mut document: Document) -> Result<bool> {
-        const ATTEMPTS: usize = 32;
-        for _ in 1..ATTEMPTS {
-            match self.collection.delete_at(&document.key, document.revision).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                result => return result.map(|()| true),
-            }
-            let Some(current) = self.collection.get(&document.key).await? else { return Ok(false) };
-            let row_filter =
-                Arc::new(RowFilter { condition: self.query.filter.clone(), start: None });
-            if !Evaluator::new(&self.memory).run(&row_filter, &current, RowFilter::passes).await? {
-                return Ok(false);
-            }
-            document = current;
-        }
-        self.collection.delete_at(&document.key, document.revision).await.map(|()| true)
+        self.check_has_documents()?;
+        let this = self.started()?.into_owned();
+        let query = Query { projection: Vec::new(), ..Query::clone(&this.query) }.into();
+        Ok(MutationRun::new(Self { query, ..this }, Action::Delete)?.finish().await?.changed)
     }
 
     fn project(&self, document: &Document, meter: &Meter) -> Result<Value> {
@@ -185,6 +231,6 @@ impl Selection {
             return Ok(document.clone());
         }
         meter.reserve(lockstead_core::value::size(document.body.json()?))?;
-        public::pruned(document, &self.collection.spec().public)
+        public::pruned(document, &self.collection()?.spec().public)
     }
 }

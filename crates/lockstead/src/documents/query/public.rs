@@ -1,16 +1,16 @@
 //! What other services see of a service: its declared public fields, and its keys.
 //!
-//! A query may filter and sort only on paths that are wholly public, so it runs on the real
-//! documents and cannot depend on anything else in them. Results are made from pruned documents.
+//! A query may filter, unnest and sort only on paths that are wholly public, so it runs on the real
+//! documents and cannot depend on anything else in them. Results and groups are made from pruned
+//! documents.
 
 use std::{fmt, sync::Arc};
 
 use lockstead_core::{
     Body, CollectionName, Document, Error, ErrorKind, FieldPath, Key, Result, Revision,
     ServiceName,
-    query::{Expr, Parameters, Projection, Query},
+    query::{Expr, Parameters, Projection, Query, Statement},
 };
-use serde_json::{Map, Value};
 
 use super::Selection;
 use crate::{
@@ -41,20 +41,33 @@ impl PublicView {
 
     /// Parses a `SELECT` statement, and refuses it if it names a field that is not public.
     pub async fn query(&self, statement: &str, parameters: &Parameters) -> Result<Selection> {
-        self.select(statement.parse::<Query>()?.bind(parameters)?).await
+        self.statement(statement.parse::<Statement>()?.bind(parameters)?).await
+    }
+
+    /// The same for a statement that is parsed and bound. One that would change anything is refused.
+    pub async fn statement(&self, statement: Statement) -> Result<Selection> {
+        match statement {
+            Statement::Query(query) => self.select(query).await,
+            Statement::Mutation(_) => Err(read_only()),
+        }
     }
 
     /// Checks a query, and refuses it if it names a field that is not public.
     pub async fn select(&self, mut query: Query) -> Result<Selection> {
-        let collection = self.collection(&query.collection).await?;
+        let Some(name) = &query.collection else { return Selection::new(&self.0, None, query) };
+        let collection = self.collection(name).await?;
         let public = &collection.spec().public;
-        for item in &mut query.projection {
-            if let Projection::Named(_, expr) | Projection::Fields(expr) = item {
-                check(expr, public, true)?;
-            }
-        }
+        let results = query.projection.iter_mut().map(Projection::expr);
+        results
+            .chain(&mut query.group_by)
+            .chain(&mut query.having)
+            .try_for_each(|expr| check(expr, public, true))?;
+        let unnested = query.unnests.iter_mut().map(|unnest| &mut unnest.array);
         let sorted = query.order.iter_mut().map(|term| &mut term.expr);
-        query.filter.iter_mut().chain(sorted).try_for_each(|expr| check(expr, public, false))?;
+        unnested
+            .chain(&mut query.filter)
+            .chain(sorted)
+            .try_for_each(|expr| check(expr, public, false))?;
         Ok(Selection { is_public: true, ..collection.select(query)? })
     }
 
@@ -89,9 +102,18 @@ impl PublicView {
     }
 }
 
+pub(super) fn read_only() -> Error {
+    Error::new(ErrorKind::Denied, "a public view is read-only")
+}
+
 /// Refuses any read of a path that is not public. A result may also read a parent of public
 /// fields, since it sees only those. The error is the same whether or not the field exists.
 fn check(expr: &mut Expr, public: &[FieldPath], is_result: bool) -> Result<()> {
+    if *expr == Expr::Revision {
+        let fault =
+            "META().cas is not public, since it changes with internal fields; there is META().id";
+        return Err(Error::new(ErrorKind::Denied, fault));
+    }
     let (Expr::Document, names) = expr.root_and_names() else {
         return expr.for_each_child(|child| check(child, public, is_result));
     };
@@ -110,11 +132,8 @@ fn check(expr: &mut Expr, public: &[FieldPath], is_result: bool) -> Result<()> {
 
 pub(super) fn pruned(document: &Document, public: &[FieldPath]) -> Result<Document> {
     let source = document.body.json()?;
-    let mut kept = Value::Object(Map::new());
-    for (path, value) in public.iter().filter_map(|path| Some((path, path.find(source)?))) {
-        // Every parent was an object in the source, so indexing only ever meets objects and nulls.
-        *path.names().iter().fold(&mut kept, |parent, name| &mut parent[name]) = value.clone();
-    }
+    let kept =
+        FieldPath::nest(public.iter().filter_map(|path| Some((path, path.find(source)?.clone()))));
     // A real revision may be a hash of the whole body, against which guesses could be checked.
     Ok(Document {
         key: document.key.clone(),

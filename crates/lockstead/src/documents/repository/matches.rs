@@ -129,7 +129,7 @@ impl<R: Row> Matches<R> {
 }
 
 /// A stream of rows.
-pub struct Rows<R>(BoxStream<'static, Result<R>>);
+pub struct Rows<R>(pub(super) BoxStream<'static, Result<R>>);
 
 impl<R> std::fmt::Debug for Rows<R> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

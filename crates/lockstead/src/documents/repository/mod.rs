@@ -4,7 +4,6 @@
 //! Start at [`Service::repository`](crate::Service::repository). The manual is `docs/repositories.md`.
 
 mod atomic;
-mod attempts;
 mod codec;
 #[doc(hidden)]
 pub mod generated;
@@ -12,6 +11,7 @@ mod locked;
 mod matches;
 mod merge;
 mod names;
+mod projected;
 mod public;
 mod shape;
 mod stored;
@@ -21,19 +21,23 @@ use std::{borrow::Borrow, fmt, marker::PhantomData};
 
 use lockstead_core::{
     Error, ErrorKind, Key, Result, Revision,
-    query::{Expr, Query},
+    query::{Expr, Mutation, Query, Statement},
     seam::Expect,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use self::attempts::Attempts;
 pub use self::{
     locked::Locked,
     matches::{Matches, Row, Rows},
+    projected::Projected,
     shape::Fields,
     stored::Stored,
 };
-use crate::{documents::Collection, lease::Fence, storage::CollectionSpec};
+use crate::{
+    documents::{Collection, attempts::Attempts, query::Mutator},
+    lease::Fence,
+    storage::CollectionSpec,
+};
 
 /// A struct that is stored as a document. [Derive](macro@crate::Document) it.
 pub trait Document: Fields + Serialize + DeserializeOwned + Send + Sync + 'static {
@@ -231,6 +235,26 @@ impl<T: Document> Repository<T> {
         self.collection
             .select(names::typed::<T>(query, names::Unknown::Refuse { tag })?)
             .map(Matches::new)
+    }
+
+    /// The rows of any query over these documents, such as a projection or an aggregate, each read
+    /// into an `R`. It names fields as for [`select`](Self::select).
+    pub fn project<R: DeserializeOwned>(&self, query: Query) -> Result<Projected<R>> {
+        let mut statement = Statement::Query(query);
+        self.name_fields(&mut statement)?;
+        self.collection.select(statement.try_into()?).map(Projected::new)
+    }
+
+    /// An `UPDATE` or a `DELETE` of these documents. It names fields as for [`select`](Self::select).
+    pub fn mutate(&self, mutation: Mutation) -> Result<Mutator> {
+        let mut statement = Statement::Mutation(mutation);
+        self.name_fields(&mut statement)?;
+        self.collection.mutate(statement.try_into()?)
+    }
+
+    fn name_fields(&self, statement: &mut Statement) -> Result<()> {
+        let tag = self.collection.spec().tag.as_ref().map(|tag| tag.field.as_str());
+        names::resolve::<T>(statement, names::Unknown::Refuse { tag })
     }
 
     async fn read(&self, key: Key) -> Result<Option<Stored<T>>> {

@@ -2,7 +2,7 @@
 
 use lockstead_core::{
     Error, Result,
-    query::{Expr, Function, Projection, Query},
+    query::{Binding, Expr, Function, Projection, Query, Statement},
 };
 
 use super::{Document, shape::Shape};
@@ -16,18 +16,36 @@ pub(super) enum Unknown<'a> {
     Leave,
 }
 
-/// Checks that a query returns whole documents. Turns Rust's names for `T`'s fields into the stored
-/// ones, and its key's field into the key.
-pub(super) fn typed<T: Document>(mut query: Query, unknown: Unknown<'_>) -> Result<Query> {
+/// Checks that a query returns whole documents. Then [resolves](resolve) its names.
+pub(super) fn typed<T: Document>(query: Query, unknown: Unknown<'_>) -> Result<Query> {
     if !matches!(query.projection.as_slice(), [Projection::Fields(Expr::Document)]) {
         return Err(Error::invalid(
-            "a typed query returns whole documents; select fields through the untyped collection",
+            "this query must return whole documents; for fields or aggregates, use `project`",
         ));
     }
+    let mut statement = Statement::Query(query);
+    resolve::<T>(&mut statement, unknown)?;
+    statement.try_into()
+}
+
+/// Turns Rust's names for `T`'s fields into the stored ones, and its key's field into the key.
+pub(super) fn resolve<T: Document>(statement: &mut Statement, unknown: Unknown<'_>) -> Result<()> {
     let mut resolver =
         Resolver { document: T::SHAPE, key_field: T::KEY_FIELD, unknown, variables: Vec::new() };
+    let (query, assignments) = statement.parts();
+    for unnest in &mut query.unnests {
+        let elements = resolver.resolve(&mut unnest.array)?;
+        resolver.variables.push((unnest.alias.clone(), elements));
+    }
     query.expressions().try_for_each(|expr| resolver.resolve(expr).map(drop))?;
-    Ok(query)
+    for assignment in assignments {
+        let (loops, body) = assignment.parts();
+        resolver.resolve_in(loops.iter_mut().flatten(), body)?;
+        if assignment.target == Expr::Key {
+            return Err(Error::invalid("query: a document's key cannot be changed"));
+        }
+    }
+    Ok(())
 }
 
 struct Resolver<'a> {
@@ -61,15 +79,28 @@ impl Resolver<'_> {
                 let shapes = arguments.iter_mut().map(|argument| self.resolve(argument));
                 Ok(shapes.collect::<Result<Vec<_>>>()?.first().copied().flatten())
             }
-            Expr::Quantified { variable, array, condition, .. } => {
-                let elements = self.resolve(array)?;
-                self.variables.push((variable.clone(), elements));
-                self.resolve(condition)?;
-                self.variables.pop();
-                Ok(None)
+            Expr::Loop(each) => {
+                let (bindings, body) = each.parts();
+                self.resolve_in(bindings, body).map(|()| None)
             }
             _ => expr.for_each_child(|child| self.resolve(child).map(drop)).map(|()| None),
         }
+    }
+
+    /// Resolves expressions that can read the variables of some bindings.
+    fn resolve_in<'e>(
+        &mut self,
+        bindings: impl IntoIterator<Item = &'e mut Binding>,
+        body: impl IntoIterator<Item = &'e mut Expr>,
+    ) -> Result<()> {
+        let outer = self.variables.len();
+        for binding in bindings {
+            let elements = self.resolve(&mut binding.source)?.filter(|_| binding.is_plain());
+            self.variables.extend(binding.variables().map(|name| (name.clone(), elements)));
+        }
+        body.into_iter().try_for_each(|expr| self.resolve(expr).map(drop))?;
+        self.variables.truncate(outer);
+        Ok(())
     }
 
     fn resolve_field(

@@ -5,7 +5,7 @@ mod elements;
 #[cfg(test)]
 mod tests;
 
-use lockstead_core::value::{self, Kind};
+use lockstead_core::value::{is_long, object, widened};
 use serde_json::{Map, Value};
 
 use super::shape::Shape;
@@ -88,19 +88,4 @@ fn merge_elements(
         }
     });
     merged.collect()
-}
-
-/// The fields of an object. An Extended JSON value such as a date is a scalar and has none.
-fn object(value: &Value) -> Option<&Map<String, Value>> {
-    value.as_object().filter(|_| Kind::of(value) == Kind::Object)
-}
-
-fn is_long(value: &Value, is_bson: bool) -> bool {
-    value.get("$numberLong").is_some()
-        || (is_bson && value.as_i64().is_some_and(|n| i32::try_from(n).is_err()))
-}
-
-/// An integer as a 64-bit one if `is_long`, and anything else as it is.
-fn widened(value: Value, is_long: bool) -> Value {
-    value.as_i64().filter(|_| is_long).map_or(value, |n| value::from_bson(bson::Bson::Int64(n)))
 }

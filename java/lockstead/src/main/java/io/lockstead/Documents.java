@@ -115,7 +115,7 @@ public final class Documents {
 
   /** The documents that meet a SQL++ condition, such as {@code team = $1 ORDER BY name LIMIT 9}. */
   public Query where(String condition, Object... parameters) {
-    return new Query(service, name, condition, fences).bindInOrder(parameters);
+    return new Query(Statement.of(service, name, condition, fences, parameters));
   }
 
   /** Every document, in key order. */

@@ -1,10 +1,7 @@
 package io.lockstead;
 
 import java.util.ArrayList;
-import java.util.HashMap;
 import java.util.List;
-import java.util.Map;
-import java.util.Objects;
 import java.util.Optional;
 import java.util.function.Consumer;
 
@@ -13,28 +10,17 @@ import java.util.function.Consumer;
  * and can be interrupted.
  */
 public final class Query {
-  private final Service service;
+  private final Statement statement;
+  private final Json json;
 
-  /** If there is one, the text is only a condition, and rows are whole documents. */
-  private final String collection;
-
-  private final String text;
-  private final List<Object> fences;
-  private final Map<String, Object> parameters = new HashMap<>();
-
-  Query(Service service, String collection, String text, List<Object> fences) {
-    this.service = service;
-    this.collection = collection;
-    this.text = Objects.requireNonNull(text);
-    this.fences = fences;
+  Query(Statement statement) {
+    this.statement = statement;
+    this.json = statement.service().store.json;
   }
 
   /** The same query with a value for {@code $name}. Pass users' text only as such values. */
   public Query bind(String name, Object value) {
-    Query bound = new Query(service, collection, text, fences);
-    bound.parameters.putAll(parameters);
-    bound.parameters.put(Objects.requireNonNull(name), service.store.json.write(value));
-    return bound;
+    return new Query(statement.bind(name, value));
   }
 
   /** Every row. */
@@ -44,11 +30,11 @@ public final class Query {
     return rows;
   }
 
-  /** The first row. */
+  /** The first row, unless it is null, as a {@code RAW} sum of nothing is. */
   public <T> Optional<T> first(Class<T> type) {
     List<T> rows = new ArrayList<>();
     read(type, true, rows::add);
-    return rows.stream().findFirst();
+    return rows.isEmpty() ? Optional.empty() : Optional.ofNullable(rows.get(0));
   }
 
   /** Gives each row to {@code action}. Only a sort holds more than a chunk of them in memory. */
@@ -63,27 +49,19 @@ public final class Query {
     Optional<String> next = Optional.ofNullable(reply.next(String.class));
     List<T> rows = new ArrayList<>();
     while (reply.hasNext()) {
-      rows.add(service.store.json.read(reply.nextText(), type));
+      rows.add(json.read(reply.nextText(), type));
     }
     return new Page<>(rows, next);
   }
 
   /** How many documents meet the condition, whatever {@code LIMIT} and {@code OFFSET} say. */
   public long count() {
-    return Calls.runInterruptibly(request("Count")).next(Long.class);
+    return Calls.runInterruptibly(statement.request("Count")).next(Long.class);
   }
 
   /** Deletes the documents behind the rows, one by one, and returns how many. */
   public long delete() {
-    return Calls.runInterruptibly(request("DeleteMatches")).next(Long.class);
-  }
-
-  /** Only for a query that nobody else has yet. */
-  Query bindInOrder(Object[] values) {
-    for (int place = 0; place < values.length; place++) {
-      parameters.put(Integer.toString(place + 1), service.store.json.write(values[place]));
-    }
-    return this;
+    return Calls.runInterruptibly(statement.request("DeleteMatches")).next(Long.class);
   }
 
   /** No cursor outlives this, since one that was forgotten would hold up other queries. */
@@ -95,7 +73,7 @@ public final class Query {
         Reply chunk = Calls.runInterruptibly(next);
         cursor = chunk.next(Long.class);
         while (chunk.hasNext()) {
-          action.accept(service.store.json.read(chunk.nextText(), type));
+          action.accept(json.read(chunk.nextText(), type));
         }
         next = new Request("NextRows").with("cursor", cursor).deep();
       } while (cursor != null);
@@ -107,16 +85,6 @@ public final class Query {
   }
 
   private Request reading(String operation, Class<?> type) {
-    return request(operation).with("with_key", service.store.json.wantsKey(type));
-  }
-
-  private Request request(String operation) {
-    Map<String, Object> statement = new HashMap<>();
-    statement.put("service", service.reference);
-    statement.put("collection", collection);
-    statement.put("text", text);
-    statement.put("parameters", parameters);
-    statement.put("fences", fences);
-    return new Request(operation).with("statement", statement).deep();
+    return statement.request(operation).with("with_key", json.wantsKey(type));
   }
 }

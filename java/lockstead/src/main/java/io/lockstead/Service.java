@@ -41,7 +41,12 @@ public final class Service {
 
   /** A SQL++ {@code SELECT}, with the values of {@code $1}, {@code $2} and so on. */
   public Query query(String statement, Object... parameters) {
-    return new Query(this, null, statement, List.of()).bindInOrder(parameters);
+    return new Query(Statement.of(this, null, statement, List.of(), parameters));
+  }
+
+  /** An {@code UPDATE} or a {@code DELETE}, with its parameters. Nothing changes until it is run. */
+  public Mutation mutate(String statement, Object... parameters) {
+    return new Mutation(Statement.of(this, null, statement, List.of(), parameters), progress -> {});
   }
 
   /** An empty batch of writes. */

@@ -5,6 +5,10 @@ public final class WaitInterruptedException extends LocksteadException {
   private static final long serialVersionUID = 1;
 
   WaitInterruptedException() {
-    super("the thread was interrupted while it waited");
+    this("the thread was interrupted while it waited");
+  }
+
+  WaitInterruptedException(String message) {
+    super(message);
   }
 }

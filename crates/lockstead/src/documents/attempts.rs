@@ -12,6 +12,9 @@ pub(super) struct Attempts {
 }
 
 impl Attempts {
+    /// The limit for a change that is worked out again from each new revision: about 20 seconds.
+    pub(super) const FOR_STATEMENTS: u32 = 256;
+
     pub(super) fn up_to(limit: u32) -> Self {
         Self { made: 0, limit, backoff: Backoff::after_conflict() }
     }
