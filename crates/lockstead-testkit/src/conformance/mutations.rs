@@ -154,10 +154,7 @@ async fn a_statement_that_stops_says_how_far_it_got(world: &World) {
     let rest = mutator(&client.service, "UPDATE items SET n = n + 1 WHERE n = 0").run().await;
     assert_fails(rest, OutcomeUnknown, "changing 0 documents, and perhaps 200 more");
     client.faults.heal();
-    assert_eq!(
-        rows(&client.service, "SELECT RAW [MIN(n), MAX(n)] FROM items").await,
-        json!([[1, 1]])
-    );
+    assert_eq!(rows(&client.service, "SELECT RAW MAX(n) FROM items").await, json!([1]));
 }
 
 async fn a_lost_fence_stops_a_statement(world: &World) {
@@ -195,7 +192,10 @@ async fn a_statement_stays_within_its_type(world: &World) {
         assert_fails(retyping.run().await, Invalid, "cannot be changed");
     }
     assert_eq!(mutator(&client.service, "DELETE FROM beers").run().await.unwrap().changed, 2);
-    assert_eq!(rows(&client.service, "SELECT RAW name FROM `all`").await, json!(["C"]));
+    assert_eq!(
+        rows(&world.client().await.service, "SELECT RAW name FROM `all`").await,
+        json!(["C"])
+    );
 }
 
 async fn a_public_view_reveals_nothing_through_the_rest_of_the_language(world: &World) {

@@ -191,12 +191,12 @@ impl Generator {
             0 => format!("SELECT {aggregate} AS v, COUNT(*) FROM # {filter}"),
             1 => format!("SELECT DISTINCT {first} AS v FROM # {filter} {order}"),
             2 => format!(
-                "SELECT t AS v, c FROM # {}UNNEST tags t WHERE {} {order}",
+                "SELECT u AS v, c FROM # {}UNNEST tags u WHERE {} {order}",
                 self.pick(&["", "LEFT "]),
-                self.test("t")
+                self.test("u")
             ),
             3 => format!(
-                "SELECT k.x, {aggregate} AS v FROM # UNNEST kids k {filter} GROUP BY k.x {order}"
+                "SELECT u.x, {aggregate} AS v FROM # UNNEST kids u {filter} GROUP BY u.x {order}"
             ),
             4 => format!(
                 "SELECT {aggregate} AS v FROM # {filter} GROUP BY c, {first} HAVING COUNT(*) > 1 {order}"
