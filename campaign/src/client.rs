@@ -48,9 +48,10 @@ pub struct Client {
 
 pub async fn connect(url: &str, sabotage: Option<Sabotage>) -> Result<Store> {
     let Some(sabotage) = sabotage else { return Store::open(url).await };
-    let backend: Arc<dyn Backend> = match url.starts_with("mongodb:") {
-        true => Arc::new(lockstead_mongodb::MongoBackend::connect(url).await?),
-        false => Arc::new(lockstead_sqlite::SqliteBackend::open(url).await?),
+    let backend: Arc<dyn Backend> = match url.split(':').next() {
+        Some("mongodb") => Arc::new(lockstead_mongodb::MongoBackend::connect(url).await?),
+        Some("couchbase") => Arc::new(lockstead_couchbase::CouchbaseBackend::connect(url).await?),
+        _ => Arc::new(lockstead_sqlite::SqliteBackend::open(url).await?),
     };
     let faulty = Faulty::new(backend, Activity::default());
     match sabotage {

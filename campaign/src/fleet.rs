@@ -116,12 +116,14 @@ pub struct Fleet {
     faketime: String,
     lease: Duration,
     sabotage: Option<Sabotage>,
+    /// Whether each client has a host of its own. The simulator listens only on the campaign's loopback.
+    has_hosts: bool,
     started: usize,
     pub clients: [Option<Process>; CLIENTS],
 }
 
 impl Fleet {
-    pub fn new(folder: &Path, lease: Duration, sabotage: Option<Sabotage>) -> Result<Self> {
+    pub fn new(folder: &Path, lease: Duration, sabotage: Option<Sabotage>, has_hosts: bool) -> Result<Self> {
         fs::create_dir(folder.join("history"))?;
         // The wrapper knows where its library is.
         let preload =
@@ -134,6 +136,7 @@ impl Fleet {
             faketime,
             lease,
             sabotage,
+            has_hosts,
             started: 0,
             clients: Default::default(),
         };
@@ -171,7 +174,7 @@ impl Fleet {
                 sabotage: self.sabotage,
                 only_works,
             };
-            let mut command = on_host(SERVERS + client, "env");
+            let mut command = if self.has_hosts { on_host(SERVERS + client, "env") } else { Command::new("env") };
             command.arg(format!("LD_PRELOAD={}", self.faketime)).arg(std::env::current_exe()?);
             command
                 .arg("--role")

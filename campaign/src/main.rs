@@ -3,6 +3,7 @@
 mod busy;
 mod checker;
 mod client;
+mod couchbase;
 mod embedded;
 mod fleet;
 mod history;
@@ -25,6 +26,8 @@ use clap::{Parser, ValueEnum};
 enum Kind {
     Mongodb,
     Embedded,
+    /// The simulator
+    Couchbase,
 }
 
 /// A way to break Lockstead on purpose, which the checker must report.
@@ -43,7 +46,7 @@ enum Sabotage {
 #[command(bin_name = "scripts/campaign")]
 struct Options {
     /// The stores to run on
-    #[arg(default_values = ["mongodb", "embedded"])]
+    #[arg(default_values = ["mongodb", "embedded", "couchbase"])]
     stores: Vec<Kind>,
     /// It fixes the faults and their order, and not the timing of the processes
     #[arg(long, default_value_t = 1)]

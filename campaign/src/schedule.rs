@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     Kind, Options, Sabotage, checker,
     client::{SERVICE, SHORT_LEASE},
+    couchbase,
     embedded::{self, Pair},
     fleet::{CLIENTS, Fleet},
     history,
@@ -38,6 +39,7 @@ const RECOVERY_LIMIT: Duration = Duration::from_secs(90);
 enum Site {
     Cluster(ReplicaSet),
     File(Pair),
+    Simulated(couchbase::Cluster),
 }
 
 impl Site {
@@ -45,6 +47,7 @@ impl Site {
         match self {
             Self::Cluster(set) => set.url(),
             Self::File(pair) => pair.url(),
+            Self::Simulated(cluster) => cluster.simulator.url(),
         }
     }
 
@@ -56,6 +59,10 @@ impl Site {
         match self {
             Self::Cluster(set) => set.heal(),
             Self::File(pair) => pair.heal(),
+            Self::Simulated(cluster) => {
+ cluster.heal();
+ Ok(())
+ }
         }
     }
 }
@@ -72,17 +79,16 @@ struct Campaign<'a> {
 
 /// Prints what happened, and says whether every promise held.
 pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path) -> Result<bool> {
-    let (site, began) = match kind {
-        Kind::Mongodb => (
-            Site::Cluster(ReplicaSet::start(folder, options.default_leases).await?),
-            Instant::now(),
-        ),
-        Kind::Embedded => (Site::File(Pair::new(folder)), Instant::now()),
+    let site = match kind {
+        Kind::Mongodb => Site::Cluster(ReplicaSet::start(folder, options.default_leases).await?),
+        Kind::Embedded => Site::File(Pair::new(folder)),
+        Kind::Couchbase => Site::Simulated(couchbase::Cluster::start()),
     };
+    let began = Instant::now();
     let service = Store::open(&site.url()).await?.service(SERVICE)?;
     survey::prepare(&service).await?;
     let lease = if options.default_leases { DEFAULT_LEASE } else { SHORT_LEASE };
-    let fleet = Fleet::new(folder, lease, options.sabotage)?;
+    let fleet = Fleet::new(folder, lease, options.sabotage, kind != Kind::Couchbase)?;
     let rng = StdRng::seed_from_u64(options.seed);
     let mut campaign = Campaign { site, fleet, network, service, rng, faults: BTreeMap::new() };
     campaign.recover().await?;
@@ -108,6 +114,7 @@ pub async fn run(kind: Kind, options: &Options, network: &Network, folder: &Path
             verdict.violations.extend(pair.differences().await?);
             ("embedded", format!("{} promotions", pair.epoch))
         }
+        Site::Simulated(cluster) => ("couchbase", format!("{} failovers", cluster.failovers)),
     };
     let seed = options.seed;
     let total = faults.values().sum::<usize>();
@@ -133,9 +140,10 @@ impl Campaign<'_> {
     async fn round(&mut self, options: &Options) -> Result<()> {
         let sabotage = options.sabotage;
         let is_cluster = matches!(self.site, Site::Cluster(_));
-        let store_faults = match is_cluster {
-            true => replica_set::FAULTS.map(|(_, name)| name).to_vec(),
-            false => embedded::FAULTS.to_vec(),
+        let store_faults = match self.site {
+            Site::Cluster(_) => replica_set::FAULTS.map(|(_, name)| name).to_vec(),
+            Site::File(_) => embedded::FAULTS.to_vec(),
+            Site::Simulated(_) => couchbase::FAULTS.to_vec(),
         };
         let client_faults = CLIENT_FAULTS.len() - usize::from(!is_cluster);
         let mut of_store = self.rng.random_range(0..store_faults.len());
@@ -153,7 +161,11 @@ impl Campaign<'_> {
         match sabotage {
             // A missing fence shows only when a holder outsleeps its lease while the store works.
             Some(Sabotage::Fences) => {
-                of_store = place_of(Fault::CutOffSecondary).filter(|_| is_cluster).unwrap_or(0);
+                of_store = match self.site {
+                    Site::Cluster(_) => place_of(Fault::CutOffSecondary).unwrap_or(0),
+                    Site::File(_) => 0,
+                    Site::Simulated(_) => couchbase::MILDEST,
+                };
                 of_client = 0;
                 length = 3 * SHORT_LEASE;
             }
@@ -187,6 +199,9 @@ impl Campaign<'_> {
         if let Site::Cluster(set) = &mut self.site {
             let stranded = SERVERS + self.rng.random_range(0..CLIENTS);
             set.harm(replica_set::FAULTS[of_store].0, stranded, self.network).await?;
+        }
+        if let Site::Simulated(cluster) = &mut self.site {
+            cluster.harm(of_store, self.rng.random_range(0..SERVERS)).await;
         }
         for fault in [store_faults[of_store], CLIENT_FAULTS[of_client]] {
             *self.faults.entry(fault).or_default() += 1;

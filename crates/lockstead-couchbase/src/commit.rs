@@ -2,8 +2,8 @@
 //!
 //! A transaction stages each write with a CAS check, commits, and then overwrites the documents
 //! whatever has happened to them since. So a plain write names the CAS of a state that is not
-//! staged, and staging changes the CAS. No CAS can guard a plain insert against a staged one, so
-//! documents are always created by transactions.
+//! staged, and staging changes the CAS. [Creating](crate::create) takes more care. Only a batch or a
+//! fenced write goes by transaction, which could overwrite another program's plain write.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use couchbase::options::kv_options::ReplaceOptions;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lockstead_core::{
     Body, Error, Namespace, Result, Revision,
-    seam::{Change, Commit, GroupOutcome},
+    seam::{Change, Commit, Expect, GroupOutcome},
     value,
 };
 use serde_json::Value;
@@ -19,7 +19,7 @@ use tokio::time::Instant;
 
 use crate::{
     CouchbaseBackend, keys,
-    kv::{JSON_FLAGS, Kv, Stored},
+    kv::{self, JSON_FLAGS, Kv, Stored},
     place::Place,
     query::Statement,
     transaction::{Setback, Transaction},
@@ -29,13 +29,17 @@ use crate::{
 const MAX_STAGED_BYTES: usize = 10_000_000;
 
 /// A statement takes no more documents once it has this much, to stay within a request's limit.
-pub(crate) const STATEMENT_BYTES: usize = 4 << 20;
+const STATEMENT_BYTES: usize = 4 << 20;
 
 /// How many key-value operations one call has in flight.
 pub(crate) const IN_FLIGHT: usize = 64;
 
 /// How long to go on losing races before giving up.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// How long a plain write waits for a transaction on its document. One that takes longer may have
+/// lost its node, and only another transaction can get past that.
+const STAGING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The revision of a write that was overwritten before it could be read back. No document has it.
 const SUPERSEDED: Revision = Revision(0);
@@ -79,7 +83,7 @@ pub(crate) fn lost_race() -> Setback {
     Setback::Retry(Error::unavailable("Couchbase: other writers kept changing the documents"))
 }
 
-pub(crate) fn check_size(body: &Body) -> Result<()> {
+fn check_size(body: &Body) -> Result<()> {
     if body.as_str().len() <= MAX_STAGED_BYTES {
         return Ok(());
     }
@@ -99,10 +103,9 @@ impl CouchbaseBackend {
         namespace: &Namespace,
         commit: &Commit,
     ) -> Result<Vec<Option<Revision>>> {
-        commit.changes.iter().filter_map(|change| change.body.as_ref()).try_for_each(check_size)?;
         let mut attempts = Attempts::new();
         loop {
-            match self.attempt(namespace, commit).await {
+            match self.attempt(namespace, commit, attempts.began.elapsed()).await {
                 Ok(revisions) => return Ok(revisions),
                 Err(setback) => attempts.after(setback).await?,
             }
@@ -120,7 +123,7 @@ impl CouchbaseBackend {
         if !plain.is_empty() {
             return Ok(GroupOutcome::Declined(plain));
         }
-        match self.attempt(namespace, &Commit::merge(commits)).await {
+        match self.attempt(namespace, &Commit::merge(commits), Duration::ZERO).await {
             Err(Setback::Retry(_)) => Ok(GroupOutcome::Declined(Vec::new())),
             result => GroupOutcome::of_merged(result.map_err(Error::from)),
         }
@@ -130,10 +133,11 @@ impl CouchbaseBackend {
         &self,
         namespace: &Namespace,
         commit: &Commit,
+        waited: Duration,
     ) -> Result<Vec<Option<Revision>>, Setback> {
         // Given up between attempts, so that a commit that has to wait holds up no other.
         let _turns = self.fence_turns.take(&commit.fences).await;
-        let records = Place::records(namespace);
+        let records = self.layout.records(namespace);
         let mut fences = Vec::new();
         // A deposed holder must hear that it is, whatever else is wrong with its write.
         for fence in commit.fences.iter().map(|fence| keys::fitted(fence)) {
@@ -146,43 +150,56 @@ impl CouchbaseBackend {
         let mut collections = BTreeMap::new();
         for Change { collection, .. } in &commit.changes {
             if !collections.contains_key(collection) {
-                let place = Place::of(namespace, collection);
+                let place = self.layout.place(namespace, collection);
                 collections
                     .insert(collection, self.open(&place).await?.ok_or_else(|| place.missing())?);
             }
         }
         let finds =
             commit.changes.iter().map(|change| self.find(&collections[&change.collection], change));
-        let (writes, staged): (Vec<_>, Vec<_>) = each(finds.collect()).await?.into_iter().unzip();
+        let found: Vec<_> = each(finds.collect())
+            .await?
+            .into_iter()
+            .collect::<Option<_>>()
+            .ok_or_else(|| Setback::Retry(kv::locked()))?;
+        let (writes, staged): (Vec<_>, Vec<_>) = found.into_iter().unzip();
 
-        let lone =
-            writes.first().filter(|_| writes.len() == 1 && fences.is_empty() && staged == [false]);
-        if let Some(write) = lone.filter(|write| write.found.is_some() || write.body.is_none()) {
-            return write.plainly().await;
-        }
-        match (self.transact(&records, &fences, &writes).await, lone) {
-            // Where there are no transactions, there is no staged insert to fear.
-            (Err(Setback::Unsupported), Some(write)) => write.plainly().await,
-            (result, _) => {
-                result?;
-                Ok(each(writes.iter().map(Write::finish).collect()).await?)
+        if let ([write], []) = (&*writes, &*fences) {
+            let written = match (write.body, write.found) {
+                _ if staged == [true] => None,
+                (Some(body), None) => {
+                    self.create_plainly(&write.kv, &write.id, body.as_str()).await?.map(Some)
+                }
+                _ => Some(write.plainly().await?),
+            };
+            match written {
+                Some(revision) => return Ok(vec![revision]),
+                None if waited < STAGING_PATIENCE => return Err(lost_race()),
+                None => {}
             }
         }
+        writes.iter().filter_map(|write| write.body).try_for_each(check_size)?;
+        self.transact(&records, &fences, &writes).await?;
+        Ok(each(writes.iter().map(Write::finish).collect()).await?)
     }
 
-    /// Checks a change against its document, and says whether that is staged.
-    async fn find<'a>(&self, kv: &Kv, change: &'a Change) -> Result<(Write<'a>, bool)> {
-        let id = keys::id(&change.key);
+    /// Checks a change against its document, and says whether that is staged. It gives `None` while
+    /// the document is locked, which hides whether it has changed.
+    async fn find<'a>(&self, kv: &Kv, change: &'a Change) -> Result<Option<(Write<'a>, bool)>> {
+        let id = keys::id(kv.place(), &change.key);
         let stored = self.read_committed(kv, &id).await?;
         let found = stored.as_ref().map(Stored::revision);
-        change.check(found)?;
+        match (&stored, change.expect) {
+            (Some(_), Expect::Absent) => return Err(change.already_exists()),
+            (Some(stored), _) if stored.is_locked() => return Ok(None),
+            (Some(stored), Expect::Revision(expected)) if stored.is_at(expected) => {}
+            _ => change.check(found)?,
+        }
         if found.is_none() && change.body.is_some() {
             self.note_spelling(kv.place(), &id, &change.key).await?;
         }
-        Ok((
-            Write { kv: kv.clone(), id, found, body: change.body.as_ref() },
-            stored.is_some_and(|stored| stored.is_staged),
-        ))
+        let is_staged = stored.is_some_and(|stored| stored.is_staged);
+        Ok(Some((Write { kv: kv.clone(), id, found, body: change.body.as_ref() }, is_staged)))
     }
 
     /// Applies writes together, if their documents are still as found and the fences still exist.
@@ -193,8 +210,18 @@ impl CouchbaseBackend {
         writes: &[Write<'_>],
     ) -> Result<(), Setback> {
         let transaction = Transaction::begin(&self.rest, records).await?;
-        match self.prepare(&transaction, records, fences, writes).await {
-            Ok(()) => transaction.commit().await,
+        let prepared = async {
+            self.prepare(&transaction, records, fences, writes).await?;
+            Ok(self.announce(records, writes).await?)
+        };
+        match prepared.await {
+            Ok(announced) => {
+                let committed = transaction.commit().await;
+                if !matches!(&committed, Err(Setback::Final(error)) if error.is_in_doubt()) {
+                    announced.close(committed.is_ok()).await;
+                }
+                committed
+            }
             Err(setback) => {
                 transaction.roll_back().await;
                 Err(setback)
@@ -272,7 +299,7 @@ fn statements(writes: &[Write<'_>]) -> Result<Vec<Statement>> {
 }
 
 impl Write<'_> {
-    async fn plainly(&self) -> Result<Vec<Option<Revision>>, Setback> {
+    async fn plainly(&self) -> Result<Option<Revision>, Setback> {
         // Only the revision of a document that is not staged is a bare CAS.
         let found =
             self.found.map(|found| u64::try_from(found.0)).transpose().map_err(|_| lost_race())?;
@@ -283,7 +310,7 @@ impl Write<'_> {
             (None, Some(cas)) if !self.kv.remove(&self.id, cas).await? => return Err(lost_race()),
             (None, _) => None,
         };
-        Ok(vec![revision.map(|cas| Revision(cas.into()))])
+        Ok(revision.map(|cas| Revision(cas.into())))
     }
 
     /// Learns the revision of a committed write, which a transaction does not report.
@@ -292,17 +319,17 @@ impl Write<'_> {
     /// was given. That need not be durable: losing it leaves an equal document.
     pub(crate) async fn finish(&self) -> Result<Option<Revision>> {
         let Some(body) = self.body else { return Ok(None) };
-        let Ok(Some(Stored { cas, bytes, is_staged: false })) = self.kv.read(&self.id).await else {
+        let Ok(Some(now @ Stored { is_staged: false, .. })) = self.kv.read(&self.id).await else {
             return Ok(Some(SUPERSEDED));
         };
-        if bytes == body.as_str().as_bytes() {
-            return Ok(Some(Revision(cas.into())));
+        if now.bytes == body.as_str().as_bytes() {
+            return Ok(Some(now.revision()));
         }
-        let stored: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        if !is_rewriting_of(&stored, body.json()?) {
+        let stored: Value = serde_json::from_slice(&now.bytes).unwrap_or_default();
+        if now.is_locked() || !is_rewriting_of(&stored, body.json()?) {
             return Ok(Some(SUPERSEDED));
         }
-        let options = ReplaceOptions::new().cas(cas).preserve_expiry(true);
+        let options = ReplaceOptions::new().cas(now.cas).preserve_expiry(true);
         let replace =
             self.kv.sdk().replace_raw(&self.id, body.as_str().as_bytes(), JSON_FLAGS, options);
         let written = self.kv.run(true, Box::pin(replace)).await;

@@ -19,6 +19,8 @@ pub(crate) struct Address {
     /// The scheme and the hosts, with their key-value ports, as the SDK takes them.
     pub connection_string: String,
     pub management_port: u16,
+    /// Which of the nodes' addresses to use, unless that is left to be found out.
+    pub network: Option<String>,
     /// A PEM file with the authorities to trust instead of the usual ones.
     ca: Option<String>,
 }
@@ -51,6 +53,7 @@ impl Address {
             password: Password::new(decoded(password)?),
             connection_string: format!("{scheme}://{hosts}"),
             management_port: if is_secure { 18091 } else { 8091 },
+            network: None,
             ca: None,
         };
         for option in options.split('&').filter(|option| !option.is_empty()) {
@@ -59,10 +62,16 @@ impl Address {
                     address.management_port =
                         port.parse().map_err(|_| invalid("`management_port` is a port number"))?;
                 }
+                Some(("network", "auto")) => {}
+                Some(("network", name))
+                    if !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric()) =>
+                {
+                    address.network = Some(name.to_owned());
+                }
                 Some(("ca", path)) if is_secure => address.ca = Some(decoded(path)?),
                 _ => {
                     return Err(invalid(
-                        "its options are `management_port` and, with couchbases://, `ca`",
+                        "its options are `management_port`, `network` and, with couchbases://, `ca`",
                     ));
                 }
             }

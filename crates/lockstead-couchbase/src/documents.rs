@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use lockstead_core::{
-    Body, CollectionName, Document, Error, Key, Namespace, Result, Revision,
+    Body, CollectionName, Document, Error, FieldPath, Key, Namespace, Result, Revision,
     seam::{
-        Commit, Documents, Explanation, Filter, GroupOutcome, Loaded, OnExisting, Scan, ScanResult,
+        Commit, Documents, Explanation, GroupOutcome, Loaded, OnExisting, Scan, ScanResult,
+        Skipped, Tallies,
     },
     value,
 };
 use serde_json::Value;
 
-use crate::{CouchbaseBackend, keys, kv::Stored, place::Place};
+use crate::{CouchbaseBackend, keys, kv::Stored};
 
 #[async_trait::async_trait]
 impl Documents for CouchbaseBackend {
@@ -21,8 +22,8 @@ impl Documents for CouchbaseBackend {
         collection: &CollectionName,
         key: &Key,
     ) -> Result<Option<Document>> {
-        let place = Place::of(namespace, collection);
-        let id = keys::id(key);
+        let place = self.layout.place(namespace, collection);
+        let id = keys::id(&place, key);
         let Some(kv) = self.open(&place).await? else { return Ok(None) };
         let Some(stored) = self.read_committed(&kv, &id).await? else { return Ok(None) };
         let document = document(self.key_of(&place, &id).await?, &stored);
@@ -60,12 +61,36 @@ impl Documents for CouchbaseBackend {
         collection: &CollectionName,
         scan: Scan,
     ) -> Result<ScanResult> {
-        self.rows(Place::of(namespace, collection), scan).await
+        self.rows(self.layout.place(namespace, collection), scan).await
     }
 
-    /// The server's conditions are wider than ours, so only the documents themselves can tell.
-    async fn count(&self, _: &Namespace, _: &CollectionName, _: &Filter) -> Result<Option<u64>> {
-        Ok(None)
+    async fn count(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: &Scan,
+    ) -> Result<Option<u64>> {
+        self.count_matches(&self.layout.place(namespace, collection), scan).await
+    }
+
+    async fn tally(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: &Scan,
+        fields: &[FieldPath],
+    ) -> Result<Option<Tallies>> {
+        self.tally_matches(&self.layout.place(namespace, collection), scan, fields).await
+    }
+
+    async fn skip(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: &Scan,
+        rows: u64,
+    ) -> Result<Option<Skipped>> {
+        self.skip_matches(&self.layout.place(namespace, collection), scan, rows).await
     }
 
     async fn explain(
@@ -74,7 +99,7 @@ impl Documents for CouchbaseBackend {
         collection: &CollectionName,
         scan: Scan,
     ) -> Result<Explanation> {
-        self.explanation(&Place::of(namespace, collection), &scan).await
+        self.explanation(&self.layout.place(namespace, collection), &scan).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! Between keys and Couchbase's document ids, which are text of at most 250 bytes. Pure.
+//! Between keys and Couchbase's document ids, which are text of at most 246 bytes. Pure.
 //!
 //! Ordinary text is its own id, as in Spring Data. Any other key starts with a character that sorts
 //! before or after all such text, and goes on with its sort bytes, so ids sort as their keys do.
@@ -9,7 +9,11 @@ use lockstead_core::{
 };
 use serde_json::Value;
 
-const MAX_BYTES: usize = 250;
+use crate::place::Place;
+
+/// The server takes four bytes of an id for its collection, except in `_default._default`.
+const MAX_BYTES: usize = 246;
+const MAX_BYTES_IN_DEFAULT: usize = 250;
 
 const LOW: char = '\u{1}';
 pub(crate) const HIGH: char = char::MAX;
@@ -26,9 +30,14 @@ fn is_shortened(id: &str) -> bool {
         && id.as_bytes().get(id.len() - HASH_BYTES - 1) == Some(&1)
 }
 
-/// Text as an id: cut if it is too long, with a hash to tell it from its like.
+/// A record's key as an id.
 pub(crate) fn fitted(text: &str) -> String {
-    if text.len() <= MAX_BYTES && !is_shortened(text) {
+    fitted_to(MAX_BYTES, text)
+}
+
+/// Text as an id: cut if it is too long, with a hash to tell it from its like.
+fn fitted_to(max_bytes: usize, text: &str) -> String {
+    if text.len() <= max_bytes && !is_shortened(text) {
         return text.to_owned();
     }
     let kept = &text[..text.floor_char_boundary(KEPT_BYTES)];
@@ -52,15 +61,24 @@ fn spelling(key: &Key) -> Option<Value> {
 }
 
 /// The id of a key. Equal keys have one id.
-pub(crate) fn id(key: &Key) -> String {
+pub(crate) fn id(place: &Place, key: &Key) -> String {
+    id_within(if place.is_default() { MAX_BYTES_IN_DEFAULT } else { MAX_BYTES }, key)
+}
+
+/// The id that a key has in any collection, unless that depends on the collection.
+pub(crate) fn common_id(key: &Key) -> Option<String> {
+    Some(id_within(MAX_BYTES, key)).filter(|id| *id == id_within(MAX_BYTES_IN_DEFAULT, key))
+}
+
+fn id_within(max_bytes: usize, key: &Key) -> String {
     let mark = match value::text(key.value()) {
         Some(text) if text.starts_with(HIGH) => HIGH,
-        Some(text) if text.starts_with(|first| first > LOW) => return fitted(text),
+        Some(text) if text.starts_with(|first| first > LOW) => return fitted_to(max_bytes, text),
         _ if *key < Key::from("a") => LOW,
         _ => HIGH,
     };
     let spelling = spelling(key).map(|json| json.to_string()).unwrap_or_default();
-    fitted(&format!("{mark}{} {spelling}", hex::encode(key.as_bytes())))
+    fitted_to(max_bytes, &format!("{mark}{} {spelling}", hex::encode(key.as_bytes())))
 }
 
 /// What an id says of its key.
@@ -78,7 +96,7 @@ pub(crate) fn read(stored: &str) -> Reading {
         .split_once(' ')
         .filter(|_| is_marked)
         .and_then(|(_, json)| serde_json::from_str(json).ok());
-    match json.map(Key::stored).filter(|key| id(key) == stored) {
+    match json.map(Key::stored).filter(|key| id_within(MAX_BYTES_IN_DEFAULT, key) == stored) {
         Some(key) if key.value().is_number() => Reading::Unless(key),
         Some(key) => Reading::Exactly(key),
         None if is_marked || is_shortened(stored) => Reading::Unless(stored.into()),
@@ -91,9 +109,9 @@ pub(crate) fn is_ordered(id: &str) -> bool {
     id.len() < ORDERED_BYTES
 }
 
-/// Whether two ids may be in another order than their keys.
-pub(crate) fn are_tied(a: &str, b: &str) -> bool {
-    !is_ordered(a) && a.as_bytes().get(..ORDERED_BYTES) == b.as_bytes().get(..ORDERED_BYTES)
+/// Ids that agree in this may be in another order than their keys.
+pub(crate) fn ordered_part(id: &str) -> &[u8] {
+    &id.as_bytes()[..id.len().min(ORDERED_BYTES)]
 }
 
 #[cfg(test)]
@@ -101,6 +119,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    fn id(key: &Key) -> String {
+        id_within(MAX_BYTES, key)
+    }
 
     fn key(json: &Value) -> Key {
         Key::new(json.clone()).unwrap()
@@ -125,13 +147,13 @@ mod tests {
 
     #[test]
     fn plain_text_is_its_own_id_and_no_text_is_another_keys() {
-        for text in ["42", "beer::7", "nul\0nul", &"x".repeat(250)] {
+        for text in ["42", "beer::7", "nul\0nul", &"x".repeat(246)] {
             assert_eq!(
                 (id(&text.into()), read(text)),
                 (text.to_owned(), Reading::Exactly(text.into()))
             );
         }
-        for other in [Key::from(42), key(&json!(true)), "x".repeat(251).into()] {
+        for other in [Key::from(42), key(&json!(true)), "x".repeat(247).into()] {
             assert_ne!(id(&id(&other).into()), id(&other));
         }
     }

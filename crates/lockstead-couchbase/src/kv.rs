@@ -11,15 +11,18 @@ use couchbase::{
     collection::Collection,
     durability_level::DurabilityLevel,
     error::{Error as SdkError, ErrorKind as Cause},
-    options::kv_options::{InsertOptions, RemoveOptions, ReplaceOptions, UpsertOptions},
+    options::kv_options::{
+        InsertOptions, LookupInOptions, RemoveOptions, ReplaceOptions, UpsertOptions,
+    },
     subdoc::lookup_in_specs::{ExistsSpecOptions, LookupInSpec},
 };
 use lockstead_core::{Error, ErrorKind, Result, Revision, seam::driven};
 use tokio::time::timeout;
 
 use crate::{
+    denial,
     place::Place,
-    rest::{self, CALL_TIMEOUT, Rest},
+    rest::{CALL_TIMEOUT, Rest},
     sdk::Sdk,
 };
 
@@ -31,6 +34,9 @@ const DURABLE: DurabilityLevel = DurabilityLevel::MAJORITY_AND_PERSIST_ACTIVE;
 
 /// The extended attribute in which a transaction stages a document's next state.
 const STAGING: &str = "txn";
+
+/// What a locked document gives as its CAS.
+const HIDDEN_CAS: u64 = u64::MAX;
 
 /// How long an operation runs before we ask whether its collection is still there.
 const SUSPICION: Duration = Duration::from_secs(2);
@@ -45,14 +51,31 @@ pub(crate) struct Stored {
 }
 
 impl Stored {
-    /// A staged document has one CAS before and after its transaction's commit point, so its
-    /// revision has a hash of the body as well.
+    /// Whether another program holds it with `getAndLock`.
+    pub(crate) fn is_locked(&self) -> bool {
+        self.cas == HIDDEN_CAS
+    }
+
+    /// The CAS. A locked document hides that, and a staged one has one CAS before and after its
+    /// transaction's commit point, so their revisions have a hash of the body as well.
     pub(crate) fn revision(&self) -> Revision {
-        let mut upper = [0; 8];
-        if self.is_staged {
-            upper.copy_from_slice(&blake3::hash(&self.bytes).as_bytes()[..8]);
+        if self.is_staged || self.is_locked() {
+            self.hashed(self.cas)
+        } else {
+            Revision(self.cas.into())
         }
-        Revision((u128::from(u64::from_le_bytes(upper)) << 64) | u128::from(self.cas))
+    }
+
+    /// Whether it is unchanged since a revision was read. One that was read under a lock holds for
+    /// as long as the body is the same.
+    pub(crate) fn is_at(&self, revision: Revision) -> bool {
+        revision == self.revision() || revision == self.hashed(HIDDEN_CAS)
+    }
+
+    fn hashed(&self, cas: u64) -> Revision {
+        let mut upper = [0; 8];
+        upper.copy_from_slice(&blake3::hash(&self.bytes).as_bytes()[..8]);
+        Revision((u128::from(u64::from_le_bytes(upper)) << 64) | u128::from(cas))
     }
 }
 
@@ -73,6 +96,8 @@ pub(crate) struct Opened {
 pub(crate) enum Miss {
     /// The document is absent, present or changed, against expectation.
     Lost,
+    /// Another program holds the document with `getAndLock`.
+    Locked,
     /// The collection is gone.
     Dropped,
     Failed(Error),
@@ -120,10 +145,17 @@ impl Kv {
                 Cause::DocumentNotFound | Cause::DocumentExists | Cause::CasMismatch => {
                     return Err(Miss::Lost);
                 }
+                Cause::DocumentLocked => return Err(Miss::Locked),
                 // That is all that the SDK says of a bucket that is gone.
                 Cause::OtherFailure(_) if Box::pin(is_dropped()).await => {
                     return Err(Miss::Dropped);
                 }
+                Cause::AuthenticationFailure => {
+                    let role = if writes { "data_writer" } else { "data_reader" };
+                    denial::lacks_role(&rest.user, role, &place.to_string())
+                }
+                // The server has refused it outright, so its outcome is known.
+                Cause::DurabilityImpossible => return Err(Miss::Failed(not_durable())),
                 _ => of_read(&error),
             },
             Err(_) => {
@@ -154,6 +186,7 @@ impl Kv {
         ];
         let found = match self.run(false, Box::pin(self.sdk().lookup_in(id, &specs, None))).await {
             Ok(found) => found,
+            Err(Miss::Locked) => return self.get_locked(id).await,
             Err(Miss::Lost | Miss::Dropped) => return Ok(None),
             Err(Miss::Failed(error)) => return Err(error),
         };
@@ -164,13 +197,47 @@ impl Kv {
         }))
     }
 
+    /// A locked document refuses a lookup, but not a get. It counts as locked even if it has been
+    /// unlocked since, because a get does not tell whether it is staged.
+    async fn get_locked(&self, id: &str) -> Result<Option<Stored>> {
+        match self.run(false, Box::pin(self.sdk().get(id, None))).await {
+            Ok(found) => Ok(Some(Stored {
+                cas: HIDDEN_CAS,
+                bytes: found.content_as_raw().0.into(),
+                is_staged: false,
+            })),
+            Err(Miss::Lost | Miss::Dropped) => Ok(None),
+            Err(Miss::Locked) => Err(locked()),
+            Err(Miss::Failed(error)) => Err(error),
+        }
+    }
+
+    /// Whether a transaction, whoever's it is, has staged a document that does not exist yet.
+    pub(crate) async fn is_being_created(&self, id: &str) -> Result<bool> {
+        let kv = self.clone();
+        let id = id.to_owned();
+        let look = async move {
+            let specs = [
+                LookupInSpec::exists(STAGING, ExistsSpecOptions::new().xattr(true)),
+                LookupInSpec::get("", None),
+            ];
+            let options = LookupInOptions::new().access_deleted(true);
+            match kv.run(false, Box::pin(kv.sdk().lookup_in(&id, &specs, options))).await {
+                Ok(found) => found.exists(0).map_err(|e| of_read(&e)),
+                Err(Miss::Lost | Miss::Locked | Miss::Dropped) => Ok(false),
+                Err(Miss::Failed(error)) => Err(error),
+            }
+        };
+        driven(look).await
+    }
+
     async fn write<T>(
         &self,
         operation: impl Future<Output = Result<T, SdkError>>,
     ) -> Result<Option<T>> {
         match self.run(true, operation).await {
             Ok(result) => Ok(Some(result)),
-            Err(Miss::Lost) => Ok(None),
+            Err(Miss::Lost | Miss::Locked) => Ok(None),
             Err(Miss::Dropped) => Err(self.place().missing()),
             Err(Miss::Failed(error)) => Err(error),
         }
@@ -207,6 +274,29 @@ impl Kv {
         Ok(written.map(|written| written.cas()))
     }
 
+    /// A [put](Self::put) of a document that expires.
+    pub(crate) async fn put_expiring(
+        &self,
+        id: &str,
+        over: Option<u64>,
+        json: &str,
+        lifetime: Duration,
+    ) -> Result<Option<u64>> {
+        let bytes = json.as_bytes();
+        let written = match over {
+            Some(cas) => {
+                let options =
+                    ReplaceOptions::new().cas(cas).expiry(lifetime).durability_level(DURABLE);
+                self.write(Box::pin(self.sdk().replace_raw(id, bytes, JSON_FLAGS, options))).await?
+            }
+            None => {
+                let options = InsertOptions::new().expiry(lifetime).durability_level(DURABLE);
+                self.write(Box::pin(self.sdk().insert_raw(id, bytes, JSON_FLAGS, options))).await?
+            }
+        };
+        Ok(written.map(|written| written.cas()))
+    }
+
     /// Durably writes a document that no transaction ever touches.
     pub(crate) async fn overwrite(&self, id: &str, json: &str) -> Result<()> {
         let options = UpsertOptions::new().durability_level(DURABLE);
@@ -222,16 +312,30 @@ impl Kv {
     }
 }
 
+pub(crate) fn locked() -> Error {
+    Error::unavailable("Couchbase: another program holds the document with getAndLock")
+}
+
+pub(crate) fn not_durable() -> Error {
+    Error::unavailable(
+        "Couchbase: too few nodes hold the bucket for a write to be durable, so nothing was written; \
+        rebalance after a lost node, add nodes or, on one node, give it 0 replicas",
+    )
+}
+
 pub(crate) fn of_read(error: &SdkError) -> Error {
     let (kind, message) = match error.kind() {
-        Cause::AuthenticationFailure => return rest::denied("the data service refused access"),
-        Cause::DurabilityImpossible => (
+        Cause::AuthenticationFailure => return denial::login_refused(),
+        Cause::DurabilityLevelNotAvailable => (
             ErrorKind::Invalid,
-            "the bucket has too few nodes for its replicas, so no write is durable; add nodes, or give it 0 replicas".to_owned(),
+            "the bucket cannot persist writes; use one of type `couchbase`".to_owned(),
         ),
-        Cause::DurabilityLevelNotAvailable => (ErrorKind::Invalid, "the bucket cannot persist writes; use one of type `couchbase`".to_owned()),
-        Cause::DurabilityAmbiguous => (ErrorKind::Unavailable, "a majority did not confirm the write".to_owned()),
-        cause @ (Cause::ValueTooLarge | Cause::InvalidArgument(_) | Cause::ClusterDropped) => (ErrorKind::Invalid, cause.to_string()),
+        Cause::DurabilityAmbiguous => {
+            (ErrorKind::Unavailable, "a majority did not confirm the write".to_owned())
+        }
+        cause @ (Cause::ValueTooLarge | Cause::InvalidArgument(_) | Cause::ClusterDropped) => {
+            (ErrorKind::Invalid, cause.to_string())
+        }
         cause => (ErrorKind::Unavailable, cause.to_string()),
     };
     Error::new(kind, format!("Couchbase: {message}")).with_source(error.clone())

@@ -10,10 +10,14 @@
 mod admin;
 mod commit;
 mod connect;
+mod create;
+mod denial;
 mod documents;
 mod keys;
 mod kv;
+mod layout;
 mod load;
+mod nodes;
 mod notices;
 mod place;
 mod query;
@@ -22,6 +26,7 @@ mod rest;
 mod scan;
 mod sdk;
 mod spelling;
+mod tls;
 mod transaction;
 
 use std::sync::Arc;
@@ -36,7 +41,9 @@ use lockstead_core::{
 pub struct CouchbaseBackend {
     rest: Arc<rest::Rest>,
     sdk: Arc<sdk::Sdk>,
+    layout: Arc<layout::Layout>,
     fence_turns: Arc<lockstead_core::seam::FenceTurns>,
+    last_cluster: Arc<tokio::sync::Mutex<Option<(std::time::Instant, admin::Cluster)>>>,
     /// Keeps the first locks of a process from all creating their namespace at once.
     provisioning: Arc<tokio::sync::Mutex<()>>,
 }
@@ -55,7 +62,14 @@ impl CouchbaseBackend {
         let authorities = address.authorities().await?;
         let rest = Arc::new(rest::Rest::connect(&address, &authorities).await?);
         let sdk = Arc::new(sdk::Sdk::new(address, authorities));
-        Ok(Self { rest, sdk, fence_turns: Arc::default(), provisioning: Arc::default() })
+        Ok(Self {
+            rest,
+            sdk,
+            layout: Arc::default(),
+            fence_turns: Arc::default(),
+            last_cluster: Arc::default(),
+            provisioning: Arc::default(),
+        })
     }
 }
 

@@ -16,7 +16,6 @@ use lockstead_core::{
 use crate::{
     CouchbaseBackend, keys,
     kv::{Kv, Miss},
-    place::Place,
 };
 
 const BINARY_FLAGS: u32 = 0x0300_0000;
@@ -89,7 +88,7 @@ impl Watcher {
 
     /// What is new, or `None` if that cannot be told.
     async fn look(&mut self) -> Option<Vec<Notice>> {
-        let kv = self.backend.open(&Place::records(&self.namespace)).await.ok()??;
+        let kv = self.backend.open(&self.backend.layout.records(&self.namespace)).await.ok()??;
         let stored = kv.read(&self.id).await.ok()?;
         let stored = match stored {
             Some(stored) if stored.bytes.len() <= MAX_BYTES => stored,

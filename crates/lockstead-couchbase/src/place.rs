@@ -1,12 +1,14 @@
-//! Where things are on a cluster: a service is a bucket, and an environment a scope.
+//! Collections, and whether they exist.
 
 use std::{fmt, sync::Arc};
 
-use lockstead_core::{CollectionName, Environment, Error, ErrorKind, Namespace, Result};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use lockstead_core::{CollectionName, Error, ErrorKind, Result};
 use serde::Deserialize;
 
-use crate::{query::quoted, rest::Rest};
+use crate::{
+    query::{Statement, quoted},
+    rest::Rest,
+};
 
 pub(crate) const DEFAULT: &str = "_default";
 
@@ -14,7 +16,7 @@ pub(crate) const DEFAULT: &str = "_default";
 pub(crate) const RECORDS: &str = "lockstead%records";
 
 /// What `_default` is called outside the default scope, where that name is not allowed.
-const DEFAULT_ELSEWHERE: &str = "lockstead%default";
+pub(crate) const DEFAULT_ELSEWHERE: &str = "lockstead%default";
 
 /// One collection.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,8 +26,13 @@ pub(crate) struct Place {
     pub collection: String,
 }
 
-pub(crate) fn scope_name(environment: &Environment) -> String {
-    environment.tag().unwrap_or_else(|| DEFAULT.to_owned())
+/// A name as part of a path. Of what names may have, only `%` means something there.
+fn encoded(name: &str) -> String {
+    name.replace('%', "%25")
+}
+
+fn bucket_path(bucket: &str) -> String {
+    format!("/pools/default/buckets/{}", encoded(bucket))
 }
 
 /// The name that Lockstead knows a collection by, unless it is not a user's.
@@ -34,18 +41,9 @@ pub(crate) fn collection_name(stored: &str) -> Option<CollectionName> {
 }
 
 impl Place {
-    pub(crate) fn records(namespace: &Namespace) -> Self {
-        Self {
-            bucket: namespace.service.to_string(),
-            scope: scope_name(&namespace.environment),
-            collection: RECORDS.to_owned(),
-        }
-    }
-
-    pub(crate) fn of(namespace: &Namespace, name: &CollectionName) -> Self {
-        let records = Self::records(namespace);
-        let is_displaced = name.as_str() == DEFAULT && records.scope != DEFAULT;
-        records.beside(if is_displaced { DEFAULT_ELSEWHERE } else { name.as_str() })
+    /// Whether it is `_default._default`, which transactions need, and which cannot be made again.
+    pub(crate) fn is_default(&self) -> bool {
+        self.scope == DEFAULT && self.collection == DEFAULT
     }
 
     /// Another collection of the same scope.
@@ -59,19 +57,15 @@ impl Place {
     }
 
     pub(crate) fn bucket_path(&self) -> String {
-        format!("/pools/default/buckets/{}", self.bucket)
+        bucket_path(&self.bucket)
     }
 
     pub(crate) fn scope_path(&self) -> String {
-        format!("{}/scopes/{}", self.bucket_path(), self.scope)
+        format!("{}/scopes/{}", self.bucket_path(), encoded(&self.scope))
     }
 
     pub(crate) fn collection_path(&self) -> String {
-        format!(
-            "{}/collections/{}",
-            self.scope_path(),
-            utf8_percent_encode(&self.collection, NON_ALPHANUMERIC)
-        )
+        format!("{}/collections/{}", self.scope_path(), encoded(&self.collection))
     }
 
     /// The error for a write to a collection that is not there.
@@ -125,8 +119,7 @@ impl Manifest {
 impl Rest {
     /// What a bucket holds, or `None` if there is no such bucket.
     pub(crate) async fn manifest(&self, bucket: &str) -> Result<Option<Manifest>> {
-        let bucket = utf8_percent_encode(bucket, NON_ALPHANUMERIC);
-        self.get(&format!("/pools/default/buckets/{bucket}/scopes")).await
+        self.get(&format!("{}/scopes", bucket_path(bucket))).await
     }
 
     /// Whether a collection exists, in one call for all who ask at once.
@@ -134,8 +127,22 @@ impl Rest {
         let rest = Arc::clone(self);
         let wanted = place.clone();
         let look = async move {
-            Ok(rest.manifest(&wanted.bucket).await?.is_some_and(|manifest| manifest.has(&wanted)))
+            match rest.manifest(&wanted.bucket).await {
+                Err(error) if error.kind() == ErrorKind::Denied => rest.has_unlisted(&wanted).await,
+                manifest => Ok(manifest?.is_some_and(|manifest| manifest.has(&wanted))),
+            }
         };
         self.existence.share(place.clone(), look).await
+    }
+
+    /// The same for an application's user, who may not list collections. Only a plain denial that
+    /// the collection exists counts: otherwise the data service is left to answer.
+    async fn has_unlisted(&self, place: &Place) -> Result<bool> {
+        if self.get::<serde::de::IgnoredAny>(&place.bucket_path()).await?.is_none() {
+            return Ok(false);
+        }
+        let select = Statement::new(format!("SELECT RAW 1 FROM {place} AS d USE KEYS $keys"));
+        let answer = self.query_anywhere(&select.with("$keys", Vec::<String>::new())).await;
+        Ok(!answer.is_err_and(|failure| failure.lacks_keyspace()))
     }
 }

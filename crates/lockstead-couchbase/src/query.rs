@@ -7,7 +7,10 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::rest::{self, CALL_TIMEOUT, Rest, Silence};
+use crate::{
+    denial::login_refused,
+    rest::{self, CALL_TIMEOUT, Rest, Silence},
+};
 
 const TIMEOUT: u32 = 1080;
 const SYNTAX: u32 = 3000;
@@ -15,6 +18,9 @@ const PLANNING: u32 = 4000;
 const KEYSPACE_NOT_FOUND: u32 = 12003;
 const SCOPE_NOT_FOUND: u32 = 12021;
 const NOT_PERMITTED: u32 = 13014;
+
+/// How many other query nodes a statement is offered to.
+const NODE_RETRIES: usize = 4;
 
 /// How long a query node may take to learn of a new collection or index.
 const LAG: Duration = Duration::from_secs(5);
@@ -94,25 +100,37 @@ impl QueryError {
         matches!(self.code(), Some(KEYSPACE_NOT_FOUND | SCOPE_NOT_FOUND))
     }
 
+    /// From 7.6 on, the server would read the collection through instead, if the user were allowed to.
     pub(crate) fn lacks_index(&self) -> bool {
-        self.code() == Some(PLANNING) && self.says("no index available")
+        match self.code() {
+            Some(PLANNING) => self.says("no index available") || self.says("not online"),
+            Some(NOT_PERMITTED) => self.says("sequential"),
+            _ => false,
+        }
+    }
+
+    /// What the server says of trying a failed transaction again, if it says anything.
+    pub(crate) fn is_worth_retrying(&self) -> Option<bool> {
+        if let Self::Refused(refusal) = self { refusal.cause["retry"].as_bool() } else { None }
     }
 }
 
 /// The error for a statement that changes nothing if it fails, or can be repeated.
 impl From<QueryError> for Error {
     fn from(failure: QueryError) -> Self {
-        let Refusal { code, msg, .. } = match failure {
+        let Refusal { code, msg, cause } = match failure {
             QueryError::Unsent(error) | QueryError::Unanswered(error) => return error,
             QueryError::Refused(refusal) => refusal,
         };
         let kind = match code {
-            NOT_PERMITTED => return rest::denied(&msg),
+            NOT_PERMITTED => ErrorKind::Denied,
             TIMEOUT => ErrorKind::Unavailable,
             1000..TIMEOUT | SYNTAX..=PLANNING => ErrorKind::Invalid,
             _ => ErrorKind::Unavailable,
         };
-        Self::new(kind, format!("Couchbase: {msg:.300} (code {code})"))
+        let cause =
+            if cause.is_null() { String::new() } else { format!(": {:.400}", cause.to_string()) };
+        Self::new(kind, format!("Couchbase: {msg:.400} (code {code}){cause}"))
     }
 }
 
@@ -134,10 +152,15 @@ impl Rest {
             })?;
         let mut answer: QueryResponse = reply.parsed().unwrap_or_default();
         match answer.errors.drain(..).next() {
-            Some(refusal) if refusal.code == NOT_PERMITTED || reply.status != 401 => {
+            // Its message names the role and the keyspace.
+            Some(refusal) if refusal.code == NOT_PERMITTED => {
+                let msg = format!("the user `{}` was refused: {}", self.user, refusal.msg);
+                return Err(QueryError::Refused(Refusal { msg, ..refusal }));
+            }
+            Some(refusal) if reply.status != 401 => {
                 return Err(QueryError::Refused(refusal));
             }
-            _ if reply.status == 401 => return Err(QueryError::Unsent(rest::login_refused())),
+            _ if reply.status == 401 => return Err(QueryError::Unsent(login_refused())),
             _ => {}
         }
         // A result that was cut short must not pass for a whole one.
@@ -154,13 +177,16 @@ impl Rest {
         &self,
         statement: &Statement,
     ) -> Result<(String, QueryResponse), QueryError> {
-        let mut is_retry = false;
+        let mut retries = 0;
         loop {
             let node = self.query_node().await.map_err(QueryError::Unsent)?;
             match self.query_at(&node, statement).await {
-                Err(QueryError::Unsent(error)) if error.is_transient() && !is_retry => {
-                    self.find_nodes().await.map_err(QueryError::Unsent)?;
-                    is_retry = true;
+                Err(QueryError::Unsent(error))
+                    if error.is_transient() && retries < NODE_RETRIES =>
+                {
+                    // A node that is down stays in the cluster's own list until it is failed over.
+                    self.avoid_query_node(&node);
+                    retries += 1;
                 }
                 answer => return Ok((node, answer?)),
             }

@@ -18,7 +18,6 @@ use crate::{
     keys,
     kv::{Kv, Stored},
     notices,
-    place::Place,
     query::Statement,
 };
 
@@ -39,7 +38,7 @@ fn damaged(cause: serde_json::Error) -> Error {
 #[async_trait::async_trait]
 impl Register for CouchbaseBackend {
     async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        let Some(kv) = self.open(&Place::records(namespace)).await? else { return Ok(None) };
+        let Some(kv) = self.open(&self.layout.records(namespace)).await? else { return Ok(None) };
         let Some(stored) = self.read_committed(&kv, &keys::fitted(key)).await? else {
             return Ok(None);
         };
@@ -65,7 +64,7 @@ impl Register for CouchbaseBackend {
             expect = current.map(|record| record.version);
         }
         let RecordWrite { key, value, notify, .. } = write;
-        let kv = match self.open(&Place::records(namespace)).await? {
+        let kv = match self.open(&self.layout.records(namespace)).await? {
             Some(kv) => kv,
             None if expect.is_some() => return Ok(WriteOutcome::Conflict),
             None => self.provision(namespace).await?,
@@ -87,7 +86,7 @@ impl Register for CouchbaseBackend {
         key: &str,
         expect: Option<Version>,
     ) -> Result<WriteOutcome<()>> {
-        let place = Place::records(namespace);
+        let place = self.layout.records(namespace);
         let id = keys::fitted(key);
         let absent =
             if expect.is_some() { WriteOutcome::Conflict } else { WriteOutcome::Applied(()) };
@@ -129,7 +128,7 @@ impl Register for CouchbaseBackend {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        let place = Place::records(namespace);
+        let place = self.layout.records(namespace);
         if self.open(&place).await?.is_none() {
             return Ok(Vec::new());
         }
@@ -164,7 +163,7 @@ impl Register for CouchbaseBackend {
 impl CouchbaseBackend {
     /// Creates the namespace for its first record, since locks need no declaration.
     async fn provision(&self, namespace: &Namespace) -> Result<Kv> {
-        let place = Place::records(namespace);
+        let place = self.layout.records(namespace);
         let _turn = self.provisioning.lock().await;
         if let Some(kv) = self.open(&place).await? {
             return Ok(kv);

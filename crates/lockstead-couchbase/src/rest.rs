@@ -1,7 +1,13 @@
-//! The HTTP side of a cluster: where its nodes are, and calls to the management API.
+//! The HTTP side of a cluster: which nodes are in it, and calls to the management API.
+//!
+//! A node that was rebalanced out keeps listening. It takes any password, and says of everything
+//! that it does not exist. So the cluster's uuid is pinned, and a node must show it to be believed.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -11,24 +17,39 @@ use lockstead_core::{
     seam::{Password, Throttle},
 };
 use parking_lot::Mutex;
-use reqwest::{Certificate, Client, Method, RequestBuilder, redirect::Policy};
+use reqwest::{Client, Method, RequestBuilder};
 use rustls_pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::time::Instant;
 
-use crate::connect::{Address, CONNECT_TIMEOUT};
+use crate::{
+    connect::{Address, CONNECT_TIMEOUT},
+    denial::{self, login_refused},
+    nodes::{Map, Nodes, endpoint},
+    tls,
+};
 
 /// Shorter than a call's default deadline above the seam, so that the cause can be named.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(25);
 
+const ABOUT: &str = "/pools";
 const NODES: &str = "/pools/default/nodeServices";
+
+/// How long a list of nodes is used, so that new ones are known before the old ones have all gone.
+const NODES_LIFETIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct Rest {
     client: Client,
     scheme: &'static str,
     pub user: String,
     password: Password,
+    /// The endpoints that the URL gave. A name among them may lead to a node that is not known yet.
+    seeds: Vec<String>,
+    identity: OnceLock<Identity>,
+    network: OnceLock<String>,
     nodes: Mutex<Nodes>,
+    nodes_sought_at: Mutex<Instant>,
     /// Counts query requests, to spread them over the nodes.
     turn: AtomicUsize,
     is_closed: AtomicBool,
@@ -38,11 +59,10 @@ pub(crate) struct Rest {
     pub existence: lockstead_core::seam::SingleFlight<crate::place::Place, bool>,
 }
 
-/// Each as `host:port`.
-#[derive(Clone, Debug, Default, PartialEq)]
-struct Nodes {
-    management: Vec<String>,
-    query: Vec<String>,
+/// What the first node that answered said of its cluster.
+struct Identity {
+    uuid: String,
+    is_enterprise: bool,
 }
 
 pub(crate) struct RestResponse {
@@ -66,7 +86,7 @@ impl RestResponse {
             match self.status {
                 200..300 => return Ok(self),
                 401 => return Err(login_refused()),
-                403 => return Err(denied(&self.text)),
+                403 => ErrorKind::Denied,
                 404 => ErrorKind::NotFound,
                 // A bucket's limit on collections shares its status with a limit on calls.
                 429 if self.says("maximum number") => ErrorKind::Invalid,
@@ -78,18 +98,6 @@ impl RestResponse {
         );
         Err(Error::new(kind, format!("Couchbase: {text:.300} (status {})", self.status)))
     }
-}
-
-pub(crate) fn login_refused() -> Error {
-    Error::new(
-        ErrorKind::Denied,
-        "Couchbase: the login was refused; check the user name and the password",
-    )
-}
-
-pub(crate) fn denied(cause: &str) -> Error {
-    let advice = "put a user with the rights to do this in the URL";
-    Error::new(ErrorKind::Denied, format!("Couchbase: {:.300}; {advice}", cause.trim()))
 }
 
 /// A request that got no answer.
@@ -115,29 +123,49 @@ impl Rest {
         address: &Address,
         authorities: &[CertificateDer<'static>],
     ) -> Result<Self> {
-        let unusable = |e| {
+        let port = address.management_port.into();
+        let seeds: Vec<_> =
+            address.seeds().await?.iter().map(|host| endpoint(host, port)).collect();
+        let trusts_defaults = address.is_secure && authorities.is_empty();
+        let trusted =
+            if trusts_defaults { tls::public_authorities() } else { authorities.to_vec() };
+        let refusal = match Self::connect_trusting(address, &seeds, &trusted, trusts_defaults).await
+        {
+            Err(error) if trusts_defaults && error.to_string().contains("certificate") => error,
+            connected => return connected,
+        };
+        for seed in &seeds {
+            if let Some(capella) = tls::listed_authority(seed, tls::CAPELLA_ROOT).await {
+                return Self::connect_trusting(address, &seeds, &[capella], false).await;
+            }
+        }
+        Err(refusal)
+    }
+
+    async fn connect_trusting(
+        address: &Address,
+        seeds: &[String],
+        trusted: &[CertificateDer<'static>],
+        with_system: bool,
+    ) -> Result<Self> {
+        let trusted = trusted.to_vec();
+        let client = tokio::task::spawn_blocking(move || tls::client(&trusted, with_system)).await;
+        let client = client.map_err(|e| Error::unavailable(e.to_string()))?.map_err(|e| {
             Error::invalid(format!(
                 "TLS for Couchbase cannot be set up: {}",
                 Silence::from(e).error
             ))
-        };
-        let mut builder =
-            Client::builder().no_proxy().redirect(Policy::none()).connect_timeout(CONNECT_TIMEOUT);
-        // Without TLS, this saves reading the system's certificates.
-        if !address.is_secure || !authorities.is_empty() {
-            let trusted = authorities.iter().map(|der| Certificate::from_der(der));
-            builder =
-                builder.tls_certs_only(trusted.collect::<Result<Vec<_>, _>>().map_err(unusable)?);
-        }
-        let client = tokio::task::spawn_blocking(move || builder.build()).await;
-        let seeds = address.seeds().await?;
-        let management = seeds.iter().map(|host| endpoint(host, address.management_port.into()));
+        })?;
         let rest = Self {
-            client: client.map_err(|e| Error::unavailable(e.to_string()))?.map_err(unusable)?,
+            client,
             scheme: if address.is_secure { "https" } else { "http" },
             user: address.user.clone(),
             password: address.password.clone(),
-            nodes: Mutex::new(Nodes { management: management.collect(), query: Vec::new() }),
+            seeds: seeds.to_vec(),
+            identity: OnceLock::new(),
+            network: address.network.clone().map_or_else(OnceLock::new, OnceLock::from),
+            nodes: Mutex::new(Nodes { management: seeds.to_vec(), query: Vec::new() }),
+            nodes_sought_at: Instant::now().into(),
             turn: AtomicUsize::new(rand::random::<u16>().into()),
             is_closed: AtomicBool::new(false),
             throttle: Throttle::default(),
@@ -150,43 +178,102 @@ impl Rest {
         self.is_closed.store(true, Relaxed);
     }
 
+    /// Community Edition has no index replicas, and no roles narrower than a bucket.
+    pub(crate) fn is_enterprise(&self) -> bool {
+        self.identity.get().is_none_or(|identity| identity.is_enterprise)
+    }
+
+    /// One quick request, which the budget does not hold up.
+    async fn ask(&self, node: &str, path: &str) -> Result<RestResponse> {
+        let request = self.request(Method::GET, node, path)?.timeout(CONNECT_TIMEOUT);
+        send(request).await.map_err(|Silence { error, .. }| {
+            let advice = "check the address, `management_port` and, with TLS, `ca`";
+            Error::unavailable(format!("no Couchbase node answered at {node} ({error}); {advice}"))
+        })
+    }
+
+    /// Whether the node that gave a reply to [`ABOUT`] is in the cluster.
+    fn is_member(&self, about: RestResponse) -> Result<bool> {
+        let about: Value = about.accepted()?.parsed()?;
+        let Some(uuid) = about["uuid"].as_str().filter(|uuid| !uuid.is_empty()) else {
+            return Ok(false);
+        };
+        let first =
+            || Identity { uuid: uuid.to_owned(), is_enterprise: about["isEnterprise"] != false };
+        Ok(self.identity.get_or_init(first).uuid == uuid)
+    }
+
+    /// The nodes as one node knows them, or `None` if it is too busy to say.
+    async fn nodes_known_to(&self, node: &str) -> Result<Option<Nodes>> {
+        let map = self.ask(node, NODES).await?;
+        // Afterwards, since it may be leaving at this moment.
+        let about = self.ask(node, ABOUT).await?;
+        let json = match self.is_member(about) {
+            Ok(true) => map.accepted().and_then(|map| map.parsed()),
+            Ok(false) if self.identity.get().is_some() => {
+                return Err(Error::unavailable(format!(
+                    "Couchbase: {node} has left the cluster, and no other node answered"
+                )));
+            }
+            Ok(false) => {
+                return Err(Error::invalid(format!(
+                    "the Couchbase node {node} is not part of a cluster; name one that is, or run `couchbase-cli cluster-init`"
+                )));
+            }
+            Err(error) => Err(error),
+        };
+        let json = match json {
+            Err(error) if error.is_transient() => return Ok(None),
+            json => json?,
+        };
+        let map = Map { json: &json, asked: node, is_secure: self.scheme == "https" };
+        Ok(Some(map.nodes(self.network.get_or_init(|| map.network()))))
+    }
+
     /// Asks the known nodes which nodes there are now.
     pub(crate) async fn find_nodes(&self) -> Result<()> {
-        let known = self.nodes.lock().management.clone();
-        let ask = async |place: usize, node: &String| {
-            // The later nodes are asked only if the earlier ones are slow to answer.
-            tokio::time::sleep(Duration::from_millis(250) * place.min(8) as u32).await;
-            let request = self.request(Method::GET, node, NODES)?.timeout(CONNECT_TIMEOUT);
-            let reply = send(request).await.map_err(|Silence { error, .. }| {
-                Error::unavailable(format!(
-                    "no Couchbase node answered at {} ({error}); check the address, `management_port` and, with TLS, `ca`",
-                    known.join(", ")
-                ))
-            })?;
-            Ok::<_, Error>((node.clone(), reply))
-        };
+        *self.nodes_sought_at.lock() = Instant::now();
+        let mut known = self.nodes.lock().management.clone();
+        known.extend(
+            self.seeds.iter().filter(|seed| !known.contains(seed)).cloned().collect::<Vec<_>>(),
+        );
         if known.is_empty() {
             return Err(Error::unavailable("the Couchbase URL leads to no node"));
         }
-        let ((asked, reply), _) =
+        let ask = async |place: usize, node: &String| {
+            // The later nodes are asked only if the earlier ones are slow to answer.
+            tokio::time::sleep(Duration::from_millis(250) * place.min(8) as u32).await;
+            match self.nodes_known_to(node).await {
+                // No other node would take the password either.
+                Err(error) if error.kind() == ErrorKind::Denied => Ok(Err(error)),
+                nodes => nodes.map(Ok),
+            }
+        };
+        let (nodes, _) =
             select_ok(known.iter().enumerate().map(|(place, node)| Box::pin(ask(place, node))))
                 .await?;
-        let nodes = match reply.accepted() {
-            // A busy management API is no reason not to start: the first query asks again.
-            Err(error) if error.is_transient() => return Ok(()),
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Err(Error::invalid(
-                    "this Couchbase node is not part of a cluster yet; run `couchbase-cli cluster-init`",
-                ));
-            }
-            reply => nodes(&reply?.parsed()?, &asked, self.scheme == "https"),
-        };
-        *self.nodes.lock() = nodes;
+        // A busy management API is no reason not to start: the first query asks again.
+        if let Some(nodes) = nodes? {
+            *self.nodes.lock() = nodes;
+        }
         Ok(())
+    }
+
+    /// Looks for nodes again if the list is old. If that fails, the list is still worth trying.
+    async fn refresh_nodes(&self) {
+        if self.nodes_sought_at.lock().elapsed() > NODES_LIFETIME {
+            let _ = self.find_nodes().await;
+        }
+    }
+
+    /// Keeps requests from a query node that does not answer, until the list is next read.
+    pub(crate) fn avoid_query_node(&self, node: &str) {
+        self.nodes.lock().query.retain(|known| known != node);
     }
 
     /// The next query node, in turn.
     pub(crate) async fn query_node(&self) -> Result<String> {
+        self.refresh_nodes().await;
         let pick = || {
             let nodes = &self.nodes.lock().query;
             nodes.get(self.turn.fetch_add(1, Relaxed).checked_rem(nodes.len())?).cloned()
@@ -210,20 +297,32 @@ impl Rest {
         Ok(request.basic_auth(&self.user, Some(self.password.expose())).timeout(CALL_TIMEOUT))
     }
 
-    /// A management call, to the first node that takes the connection. Each can be repeated.
+    /// A management call, to the first node of the cluster that takes it. Each can be repeated.
     pub(crate) async fn call(
         &self,
         method: Method,
         path: &str,
         form: &[(&str, &str)],
     ) -> Result<RestResponse> {
+        self.refresh_nodes().await;
         let mut failure = Error::unavailable("Couchbase: no node is known");
-        let nodes = self.nodes.lock().management.clone();
-        for node in nodes {
+        let mut tried = Vec::new();
+        let untried = |tried: &[String]| {
+            self.nodes.lock().management.iter().find(|node| !tried.contains(node)).cloned()
+        };
+        while let Some(node) = untried(&tried) {
             self.throttle.admit().await;
             let request = self.request(method.clone(), &node, path)?;
             match send(if form.is_empty() { request } else { request.form(form) }).await {
-                Ok(reply) => return Ok(reply),
+                Ok(reply) if reply.status == 403 => {
+                    return Err(denial::of_management(&self.user, path, form, &reply.text));
+                }
+                Ok(reply) if self.can_believe(&node, path, &reply).await? => return Ok(reply),
+                Ok(_) => {
+                    failure = Error::unavailable(format!("Couchbase: {node} has left the cluster"));
+                    self.nodes.lock().management.retain(|known| *known != node);
+                    self.find_nodes().await?;
+                }
                 Err(Silence { was_sent, error }) => {
                     // The next call starts with another node.
                     self.nodes.lock().management.sort_by_key(|known| *known == node);
@@ -233,8 +332,19 @@ impl Rest {
                     }
                 }
             }
+            tried.push(node);
         }
         Err(failure)
+    }
+
+    /// A node outside any cluster has no buckets, so an answer from inside one needs no check.
+    async fn can_believe(&self, node: &str, path: &str, reply: &RestResponse) -> Result<bool> {
+        let is_of_bucket = path.starts_with("/pools/default/buckets/") && reply.status != 404;
+        if is_of_bucket || reply.status == 401 || reply.status >= 429 {
+            return Ok(true);
+        }
+        self.throttle.admit().await;
+        self.is_member(self.ask(node, ABOUT).await?)
     }
 
     /// A resource of the management API, or `None` if there is none.
@@ -249,58 +359,4 @@ impl Rest {
 pub(crate) async fn send(request: RequestBuilder) -> Result<RestResponse, Silence> {
     let response = request.send().await?;
     Ok(RestResponse { status: response.status().as_u16(), text: response.text().await? })
-}
-
-fn endpoint(host: &str, port: u64) -> String {
-    if host.contains(':') && !host.starts_with('[') {
-        format!("[{host}]:{port}")
-    } else {
-        format!("{host}:{port}")
-    }
-}
-
-/// The nodes of a cluster map, by their external addresses if that is how `asked` was reached.
-fn nodes(map: &Value, asked: &str, is_secure: bool) -> Nodes {
-    let asked_host = asked.rsplit_once(':').map_or(asked, |(host, _)| host);
-    let all = map["nodesExt"].as_array().map_or(&[][..], Vec::as_slice);
-    let is_external = all.iter().all(|node| node["hostname"] != asked_host)
-        && all.iter().any(|node| node["alternateAddresses"]["external"]["hostname"] == asked_host);
-    let serving = |service: &str| -> Vec<String> {
-        let service = if is_secure { format!("{service}SSL") } else { service.to_owned() };
-        let address = |node: &Value| {
-            let external =
-                if is_external { &node["alternateAddresses"]["external"] } else { &Value::Null };
-            let host =
-                external["hostname"].as_str().or(node["hostname"].as_str()).unwrap_or(asked_host);
-            let port =
-                external["ports"][&service].as_u64().or(node["services"][&service].as_u64())?;
-            Some(endpoint(host, port))
-        };
-        all.iter().filter_map(address).collect()
-    };
-    let others = serving("mgmt").into_iter().filter(|node| node != asked);
-    Nodes {
-        management: [asked.to_owned()].into_iter().chain(others).collect(),
-        query: serving("n1ql"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn nodes_are_addressed_on_the_network_that_reached_the_first() {
-        let map = json!({"nodesExt": [{
-            "hostname": "inner", "services": {"mgmt": 8091, "n1ql": 8093, "n1qlSSL": 18093},
-            "alternateAddresses": {"external": {"hostname": "outer", "ports": {"n1ql": 9093}}},
-        }]});
-        assert_eq!(nodes(&map, "inner:8091", false).query, ["inner:8093"]);
-        assert_eq!(nodes(&map, "outer:8091", false).query, ["outer:9093"]);
-        assert_eq!(nodes(&map, "outer:18091", true).query, ["outer:18093"]);
-        let lone = json!({"nodesExt": [{"services": {"n1ql": 8093}}]});
-        assert_eq!(nodes(&lone, "[::1]:8091", false).query, ["[::1]:8093"]);
-    }
 }

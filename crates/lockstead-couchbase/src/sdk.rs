@@ -8,6 +8,10 @@ use couchbase::{
     cluster::Cluster,
     collection::Collection,
     options::cluster_options::{ClusterOptions, OrphanReporterOptions, TlsOptions},
+    retry::{
+        BestEffortRetryStrategy, ExponentialBackoffCalculator, RetryAction, RetryReason,
+        RetryRequest, RetryStrategy,
+    },
 };
 use lockstead_core::{Error, Result};
 use parking_lot::Mutex;
@@ -37,6 +41,19 @@ enum Link {
     Closed,
 }
 
+/// The SDK would retry until a lock is released, which stalls a read and leaves a write in doubt.
+#[derive(Debug, Default)]
+struct RetryUnlessLocked(BestEffortRetryStrategy<ExponentialBackoffCalculator>);
+
+impl RetryStrategy for RetryUnlessLocked {
+    fn retry_after(&self, request: &RetryRequest, reason: &RetryReason) -> Option<RetryAction> {
+        match reason {
+            RetryReason::KvLocked => None,
+            _ => self.0.retry_after(request, reason),
+        }
+    }
+}
+
 impl Sdk {
     pub(crate) fn new(address: Address, authorities: Vec<CertificateDer<'static>>) -> Self {
         Self { address, authorities, link: Link::Unused.into(), open: Mutex::default() }
@@ -62,9 +79,13 @@ impl Sdk {
     async fn collection(&self, place: &Place) -> Result<(Arc<Cluster>, Collection)> {
         let mut link = self.link.lock().await;
         if matches!(*link, Link::Unused) {
-            let Address { user, password, connection_string, .. } = &self.address;
+            let Address { user, password, connection_string, network, .. } = &self.address;
+            let network =
+                network.as_ref().map(|name| format!("?network={name}")).unwrap_or_default();
+            let connection_string = format!("{connection_string}{network}");
             let mut options =
                 ClusterOptions::new(PasswordAuthenticator::new(user, password.expose()).into())
+                    .default_retry_strategy(Arc::new(RetryUnlessLocked::default()))
                     .orphan_reporter_options(OrphanReporterOptions::new().enabled(false));
             if !self.authorities.is_empty() {
                 options = options
@@ -72,7 +93,7 @@ impl Sdk {
             }
             let cluster = timeout(
                 2 * CONNECT_TIMEOUT,
-                Box::pin(Cluster::connect(connection_string, options)),
+                Box::pin(Cluster::connect(&connection_string, options)),
             )
             .await;
             let cluster = cluster.map_err(|_| {

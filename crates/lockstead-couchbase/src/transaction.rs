@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{
     CouchbaseBackend,
-    kv::{Kv, Stored},
+    kv::{self, Kv, Stored},
     place::{Place, RECORDS},
     query::{QueryError, QueryResponse, Statement},
     rest::Rest,
@@ -17,14 +17,23 @@ use crate::{
 const CONTEXT_LOST: u32 = 17004;
 const COMMIT_FAILED: u32 = 17007;
 const EXPIRED: u32 = 17010;
-const NOT_IN_THIS_EDITION: u32 = 17097;
+
+/// Causes that a new transaction may get past, although the server has given up on the old one.
+const RACES: [&str; 8] = [
+    "duplicate key",
+    "cas mismatch",
+    "conflict",
+    "already exists",
+    "not found",
+    "locked",
+    "expired",
+    "timeout",
+];
 
 /// Why a transaction did not commit, or may not have.
 pub(crate) enum Setback {
     /// Nothing was written, and starting again may succeed.
     Retry(Error),
-    /// The cluster has no transactions.
-    Unsupported,
     Final(Error),
 }
 
@@ -38,8 +47,12 @@ impl From<Error> for Setback {
 impl From<QueryError> for Setback {
     fn from(failure: QueryError) -> Self {
         match failure.code() {
-            Some(NOT_IN_THIS_EDITION) => Self::Unsupported,
             Some(CONTEXT_LOST | EXPIRED) => Self::Retry(failure.into()),
+            // Its node has gone, and another can begin afresh.
+            None => match Error::from(failure) {
+                error if error.is_transient() => Self::Retry(error),
+                error => Self::Final(error),
+            },
             _ if failure.lacks_keyspace() => Self::Retry(failure.into()),
             _ => Self::Final(failure.into()),
         }
@@ -48,12 +61,8 @@ impl From<QueryError> for Setback {
 
 impl From<Setback> for Error {
     fn from(setback: Setback) -> Self {
-        match setback {
-            Setback::Retry(error) | Setback::Final(error) => error,
-            Setback::Unsupported => Self::invalid(
-                "this edition of Couchbase has no transactions, which batches and fenced writes need; use Enterprise Edition",
-            ),
-        }
+        let (Setback::Retry(error) | Setback::Final(error)) = setback;
+        error
     }
 }
 
@@ -88,15 +97,20 @@ impl<'a> Transaction<'a> {
         let Err(failure) = self.run(Statement::new("COMMIT")).await else { return Ok(()) };
         Err(match failure.code() {
             Some(COMMIT_FAILED) if failure.says("durability") && failure.says("impossible") => {
-                Setback::Final(Error::invalid(
-                    "Couchbase: the bucket has too few nodes for its replicas, so no write is durable",
-                ))
+                Setback::Final(kv::not_durable())
             }
             // The server has other codes for a commit that is ambiguous or failed part of the way.
             Some(COMMIT_FAILED | CONTEXT_LOST) if !failure.says("ambiguous") => {
-                Setback::Retry(failure.into())
+                let is_race = RACES.iter().any(|race| failure.says(race));
+                match failure.is_worth_retrying() == Some(false) && !is_race {
+                    true => Setback::Final(Error::invalid(format!(
+                        "{}; nothing was written",
+                        Error::from(failure)
+                    ))),
+                    false => Setback::Retry(failure.into()),
+                }
             }
-            _ if matches!(failure, QueryError::Unsent(_)) => Setback::Final(failure.into()),
+            _ if matches!(failure, QueryError::Unsent(_)) => Setback::Retry(failure.into()),
             _ => Setback::Final(match Error::from(failure) {
                 error if error.is_transient() => Error::outcome_unknown(error),
                 error => error,

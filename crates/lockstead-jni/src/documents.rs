@@ -137,8 +137,8 @@ impl Save {
         let (collection, key) = self.place.resolve(&self.service.get()?)?;
         let collection = fenced(collection, &self.fences)?;
         let revision = self.revision.parse()?;
-        let Some(stored) = collection.get(&key).await?.filter(|now| now.revision == revision)
-        else {
+        // Only the store can tell whether a revision still holds, and the write asks it.
+        let Some(stored) = collection.get(&key).await? else {
             let fault = format!("document {key} in `{}` has changed", collection.name());
             return Err(Error::new(ErrorKind::Conflict, format!("{fault}; read it again")));
         };

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use lockstead_core::{
     Body, CollectionName, Document, FieldPath, Key, Namespace, Result, Revision,
     seam::{
-        Change, Commit, Documents, Explanation, Filter, GroupOutcome, Loaded, Lookup, OnExisting,
-        Scan, ScanResult, Tallies,
+        Change, Commit, Documents, Explanation, GroupOutcome, Loaded, Lookup, OnExisting, Scan,
+        ScanResult, Tallies,
     },
 };
 
@@ -91,7 +91,7 @@ impl Documents for MongoBackend {
         &self,
         namespace: &Namespace,
         collection: &CollectionName,
-        filter: &Filter,
+        Scan { filter, .. }: &Scan,
     ) -> Result<Option<u64>> {
         if !filter::is_exact(filter) {
             return Ok(None);

@@ -4,10 +4,7 @@ use std::collections::BTreeSet;
 
 use lockstead_core::{
     Body, CollectionName, Document, FieldPath, Key, Namespace, Result, Revision,
-    seam::{
-        Change, Commit, Documents, Explanation, Filter, Loaded, OnExisting, Scan, ScanResult,
-        Tallies,
-    },
+    seam::{Change, Commit, Documents, Explanation, Loaded, OnExisting, Scan, ScanResult, Tallies},
 };
 use rusqlite::{OptionalExtension, Row, params};
 
@@ -90,7 +87,7 @@ impl Documents for SqliteBackend {
         scan::start(&self.readers, namespace.clone(), collection.clone(), scan).await
     }
 
-    async fn count(&self, _: &Namespace, _: &CollectionName, _: &Filter) -> Result<Option<u64>> {
+    async fn count(&self, _: &Namespace, _: &CollectionName, _: &Scan) -> Result<Option<u64>> {
         // An exact scan parses nothing and crosses no network, so it is about as quick.
         Ok(None)
     }

@@ -10,12 +10,12 @@ use std::{
 
 use futures_util::{StreamExt, stream::BoxStream};
 use lockstead_core::{
-    Body, CollectionName, Document, Environment, Error, Key, Namespace, Result, Revision,
-    ServiceName,
+    Body, CollectionName, Document, Environment, Error, FieldPath, Key, Namespace, Result,
+    Revision, ServiceName,
     seam::{
-        Admin, Backend, Capabilities, Commit, Documents, Explanation, Filter, GroupOutcome, Loaded,
-        Lookup, Notice, Observed, OnExisting, Password, Record, RecordWrite, Register, Scan,
-        ScanResult, Step, UserState, Version, WriteOutcome,
+        Admin, Backend, Capabilities, Commit, Documents, Explanation, GroupOutcome, Loaded,
+        Location, Lookup, Notice, Observed, OnExisting, Password, Record, RecordWrite, Register,
+        Scan, ScanResult, Skipped, Step, Tallies, UserState, Version, WriteOutcome,
     },
 };
 use tokio::sync::watch;
@@ -413,9 +413,19 @@ impl Documents for Faulty {
         &self,
         namespace: &Namespace,
         collection: &CollectionName,
-        filter: &Filter,
+        scan: &Scan,
     ) -> Result<Option<u64>> {
-        pass!(self, [Call::ReadDocuments], count(namespace, collection, filter))
+        pass!(self, [Call::ReadDocuments], count(namespace, collection, scan))
+    }
+
+    async fn skip(
+        &self,
+        namespace: &Namespace,
+        collection: &CollectionName,
+        scan: &Scan,
+        rows: u64,
+    ) -> Result<Option<Skipped>> {
+        pass!(self, [Call::ReadDocuments], skip(namespace, collection, scan; rows))
     }
 
     async fn tally(
@@ -423,8 +433,8 @@ impl Documents for Faulty {
         namespace: &Namespace,
         collection: &CollectionName,
         scan: &Scan,
-        fields: &[lockstead_core::FieldPath],
-    ) -> Result<Option<lockstead_core::seam::Tallies>> {
+        fields: &[FieldPath],
+    ) -> Result<Option<Tallies>> {
         pass!(self, [Call::ReadDocuments], tally(namespace, collection, scan, fields))
     }
 
@@ -440,6 +450,14 @@ impl Documents for Faulty {
 
 #[async_trait::async_trait]
 impl Admin for Faulty {
+    fn locate(&self, service: &ServiceName, location: &Location) {
+        self.inner.locate(service, location);
+    }
+
+    async fn name_other_locations(&self) -> Result<Vec<(ServiceName, Location)>> {
+        pass!(self, [Call::Observe], name_other_locations())
+    }
+
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
         pass!(self, [Call::Observe], services(environment))
     }

@@ -12,9 +12,9 @@ use lockstead_core::{
     Body, CollectionName, Document, Environment, Error, IndexSpec, Key, Namespace, Result,
     Revision, ServiceName,
     seam::{
-        Admin, Backend, Change, Commit, Documents, Durability, Explanation, Filter, IndexState,
-        Loaded, Notice, Observed, ObservedCollection, ObservedIndex, OnExisting, Record,
-        RecordWrite, Register, Scan, ScanResult, Sorted, SortedRun, Step, Version, WriteOutcome,
+        Admin, Backend, Change, Commit, Documents, Durability, Explanation, IndexState, Loaded,
+        Notice, Observed, ObservedCollection, ObservedIndex, OnExisting, Record, RecordWrite,
+        Register, Scan, ScanResult, Sorted, SortedRun, Step, Version, WriteOutcome,
     },
     value,
 };
@@ -362,7 +362,7 @@ impl Documents for Model {
         })
     }
 
-    async fn count(&self, _: &Namespace, _: &CollectionName, _: &Filter) -> Result<Option<u64>> {
+    async fn count(&self, _: &Namespace, _: &CollectionName, _: &Scan) -> Result<Option<u64>> {
         Ok(None)
     }
 

@@ -16,11 +16,11 @@ use lockstead_core::{
 use parking_lot::Mutex;
 
 use crate::{
-    context::{Connection, Dependent, HandleMap, Opened, Source, Tasks, Timer, connect},
+    context::{Connection, Dependent, HandleMap, Opened, Setup, Source, Tasks, Timer, connect},
     grants,
     lock::LockSettings,
     service::Service,
-    storage::{Budget, Cluster, Manifest, Storage, unnameable_database_comment},
+    storage::{Budget, Cluster, Manifest, Storage, location_table, unnameable_database_comment},
 };
 
 /// How to open a [`Store`].
@@ -115,16 +115,21 @@ impl StoreBuilder {
         let budget = manifest.budget.over(self.budget.clone());
         let tasks = Tasks::on_current_runtime();
         let locks = LockSettings { decode_grants: grants::decode, deposed: Arc::default() };
-        let cluster = |source| {
-            let backend =
-                Connection::new(source, self.call_timeout, budget.calls_per_second, tasks.clone());
+        let cluster = |name, source| {
+            let setup = Setup {
+                calls_per_second: budget.calls_per_second,
+                locations: manifest.locations(name),
+            };
+            let backend = Connection::new(source, self.call_timeout, setup, tasks.clone());
             Cluster::new(backend, budget.clone(), locks.clone(), self.timer.clone())
         };
-        let home = cluster(Source::Open(backend));
+        let home = cluster(None, Source::Open(backend));
         let clusters = manifest
             .clusters
-            .into_iter()
-            .map(|(name, url_env)| (name, cluster(Source::UrlIn(url_env))))
+            .iter()
+            .map(|(name, url_env)| {
+                (name.clone(), cluster(Some(name.as_str()), Source::UrlIn(url_env.clone())))
+            })
             .collect();
         Store(Arc::new(Shared { home, clusters, settings: self, services: Mutex::default() }))
     }
@@ -315,6 +320,10 @@ impl Store {
             databases.iter().map(|name| unnameable_database_comment(name)).collect();
         for service in self.services().await? {
             service.storage().draft(&mut text).await?;
+        }
+        for (name, location) in self.0.home.backend.manage(|b| b.name_other_locations()).await? {
+            text += &location_table(&name, &location);
+            self.service(name.as_str())?.storage().draft(&mut text).await?;
         }
         Ok(text.trim_start().to_owned())
     }

@@ -1,12 +1,14 @@
 //! `lockstead status`.
 
-use lockstead::{Service, Store, Value, json, replica::Role, schema::BudgetScope};
+use lockstead::{
+    Error, ErrorKind, Service, ServiceName, Store, Value, json, replica::Role, schema::BudgetScope,
+};
 
 use crate::{context::Context, error::CommandResult, output, plan_lines::Line};
 
 pub async fn run(context: &Context) -> CommandResult {
     let services = context.services().await?;
-    let lines = Line::all(&services, Service::status).await?;
+    let (lines, denied) = visible_lines(&services).await?;
     let mut json: Vec<_> = lines.iter().map(|line| json!(line)).collect();
     let rows: Vec<_> = lines.iter().map(|line| [line.place(), line.what(), line.state()]).collect();
     let mut text = if rows.is_empty() {
@@ -15,6 +17,10 @@ pub async fn run(context: &Context) -> CommandResult {
         output::table(&rows)
     };
 
+    for (name, denial) in denied {
+        text += &format!("\nThe service {name} is not shown: {denial}");
+        json.push(json!({ "service": name, "kind": "service", "state": "denied", "cause": denial.to_string() }));
+    }
     // A manifest says which services are of interest.
     if context.store.manifest().is_none() {
         for name in context.store.unnameable_databases().await? {
@@ -42,6 +48,27 @@ pub async fn run(context: &Context) -> CommandResult {
         json.push(standing);
     }
     output::either(context.is_json, json, text).await
+}
+
+/// The lines of the services that this user may see, and why it may not see the others. One
+/// service's user sees only that service. It is an error to see none.
+async fn visible_lines(
+    services: &[Service],
+) -> lockstead::Result<(Vec<Line>, Vec<(&ServiceName, Error)>)> {
+    let mut lines = Vec::new();
+    let mut denied = Vec::new();
+    for service in services {
+        match Line::all(std::slice::from_ref(service), Service::status).await {
+            Ok(own) => lines.extend(own),
+            Err(error)
+                if error.kind() == ErrorKind::Denied && denied.len() + 1 < services.len() =>
+            {
+                denied.push((service.name(), error))
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok((lines, denied))
 }
 
 /// The role of an embedded store that exists.

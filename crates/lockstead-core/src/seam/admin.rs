@@ -30,6 +30,8 @@ pub enum IndexState {
     Unbuilt(Option<BuildProgress>),
     /// It is queued, or the server is busy. However long that lasts, dropping it would not help.
     Waiting,
+    /// The server reports this error, and may or may not try again.
+    Erring(String, Option<BuildProgress>),
     /// The server has given up on it, for this reason. It must be dropped and created again.
     Failed(String),
 }
@@ -116,6 +118,8 @@ pub struct ObservedCollection {
     pub indexes: Vec<ObservedIndex>,
     /// Its kind, unless it is an ordinary collection.
     pub read_only: Option<ReadOnlyKind>,
+    /// Whether the store needs it, and never drops it.
+    pub is_permanent: bool,
     /// What else it has that no declaration can say, such as a validator, in words.
     pub differences: Vec<String>,
 }
@@ -155,6 +159,15 @@ pub struct Observed {
     pub collections: BTreeMap<CollectionName, ObservedCollection>,
     /// Collections whose names Lockstead cannot use. Only a look at everything finds them.
     pub unnameable: Vec<String>,
+}
+
+/// Where a service is, in a store that has buckets and scopes, if its name cannot say so.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    /// The bucket, whose name need not be one that a service could have.
+    pub bucket: String,
+    /// The scope of `main`, unless it is the default one.
+    pub scope: Option<String>,
 }
 
 /// How to size a new namespace, in a store that asks. One that exists is never resized.
@@ -223,6 +236,15 @@ impl fmt::Debug for Password {
 /// The management interface of a store.
 #[async_trait::async_trait]
 pub trait Admin: Send + Sync {
+    /// Puts a service somewhere, for every later call. A store without buckets and scopes ignores this.
+    fn locate(&self, _service: &ServiceName, _location: &Location) {}
+
+    /// Gives a service's name to each bucket and scope that [`services`](Self::services) leaves out,
+    /// and [locates](Self::locate) it there.
+    async fn name_other_locations(&self) -> Result<Vec<(ServiceName, Location)>> {
+        Ok(Vec::new())
+    }
+
     /// The services that have anything stored in an environment.
     async fn services(&self, environment: &Environment) -> Result<Vec<ServiceName>>;
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::future::try_join_all;
 
-use super::{Explanation, Filter, Scan, ScanResult, Tallies};
+use super::{Explanation, Scan, ScanResult, Skipped, Tallies};
 use crate::{
     Body, CollectionName, Document, Error, ErrorKind, FieldPath, Key, Namespace, Result, Revision,
 };
@@ -166,7 +166,8 @@ impl OnExisting {
 /// How far a bulk load got.
 #[derive(Clone, Debug)]
 pub struct Loaded {
-    /// How many documents, from the first on, are durably stored. The rest were not written.
+    /// How many documents, from the first on, are durably stored. The rest were not written, but for
+    /// a few that were on their way when another writer took the refused one's key.
     pub stored: usize,
     /// Why the next document was refused, if one was.
     pub refusal: Option<Error>,
@@ -235,8 +236,20 @@ pub trait Documents: Send + Sync {
         &self,
         namespace: &Namespace,
         collection: &CollectionName,
-        filter: &Filter,
+        scan: &Scan,
     ) -> Result<Option<u64>>;
+
+    /// Passes over the first `rows` matches in a scan's order, if the back end can do so exactly and
+    /// sooner than by reading them.
+    async fn skip(
+        &self,
+        _namespace: &Namespace,
+        _collection: &CollectionName,
+        _scan: &Scan,
+        _rows: u64,
+    ) -> Result<Option<Skipped>> {
+        Ok(None)
+    }
 
     /// Streams the documents that match, cut down to some fields, with those that then look alike
     /// counted together. `None` says that a [scan](Self::scan) is as quick.

@@ -17,8 +17,8 @@ mod throttle;
 mod turns;
 
 pub use admin::{
-    Admin, BuildProgress, IndexState, KEY_INDEX, NamespaceSettings, NamespaceState, Observed,
-    ObservedCollection, ObservedIndex, Password, ReadOnlyKind, Step, UserState,
+    Admin, BuildProgress, IndexState, KEY_INDEX, Location, NamespaceSettings, NamespaceState,
+    Observed, ObservedCollection, ObservedIndex, Password, ReadOnlyKind, Step, UserState,
 };
 pub use blocking::{allow_blocking, may_block};
 pub use capabilities::Capabilities;
@@ -28,8 +28,8 @@ pub use documents::{
 pub use driven::driven;
 pub use register::{Durability, Notice, Record, RecordWrite, Register, Version, WriteOutcome};
 pub use scan::{
-    Band, Explanation, Filter, Position, Scan, ScanResult, SortField, Sorted, SortedRun, Span,
-    Subject, Tallies, Tally,
+    Band, Explanation, Filter, Position, Scan, ScanResult, Skipped, SortField, Sorted, SortedRun,
+    Span, Subject, Tallies, Tally,
 };
 pub use seat::{Leader, Seat, Tenure};
 pub use single_flight::SingleFlight;

@@ -95,6 +95,15 @@ impl std::fmt::Debug for SortedRun {
     }
 }
 
+/// Where [skipping](super::Documents::skip) some matches ends.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Skipped {
+    /// At the place of the last one that was skipped.
+    Through(Position),
+    /// There are not that many.
+    All,
+}
+
 /// The answer to a [tally](super::Documents::tally). Every document in it matches the filter.
 pub struct Tallies(pub BoxStream<'static, Result<Vec<Tally>>>);
 

@@ -14,8 +14,7 @@ use crate::{
     scan::condition::{ELEMENT, element, path},
 };
 
-pub(super) const DEFERRED: &str = r#"WITH {"defer_build": true}"#;
-
+/// The statement that creates an index, up to its `WITH`.
 pub(super) fn create(place: &Place, IndexSpec { name, shape }: &IndexSpec) -> String {
     let key = |field: &IndexField| match field {
         IndexField::Value(own) => path(own),
@@ -32,11 +31,7 @@ pub(super) fn create(place: &Place, IndexSpec { name, shape }: &IndexSpec) -> St
         (Some(tag), [only]) => format!(" WHERE {tag} = {}", Value::from(only.as_str())),
         (Some(tag), all) => format!(" WHERE {tag} IN {}", Value::from(all)),
     };
-    format!(
-        "CREATE INDEX {} ON {place} ({}){filter} {DEFERRED}",
-        quoted(name.as_str()),
-        keys.join(", ")
-    )
+    format!("CREATE INDEX {} ON {place} ({}){filter}", quoted(name.as_str()), keys.join(", "))
 }
 
 fn parsed(text: &str) -> Option<Expr> {

@@ -5,9 +5,9 @@ use lockstead_core::{
     seam::{BuildProgress, IndexState, KEY_INDEX, ObservedIndex},
 };
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::definition::{self, DEFERRED};
+use super::definition;
 use crate::{
     CouchbaseBackend,
     place::{DEFAULT, Place},
@@ -65,6 +65,8 @@ fn state(row: &Row, replicas: &[&Status]) -> IndexState {
         replica.stale || ["Warmup", "Paused", "Moving"].contains(&&*replica.status)
     };
     let message = row.message.as_ref().filter(|message| !message.is_empty());
+    let percent = replicas.iter().map(|replica| replica.progress as u64).min();
+    let progress = percent.map(|done| BuildProgress { done, total: 100 });
     match (&*row.state, message) {
         ("online", _) => IndexState::Ready,
         _ if replicas.iter().any(is_busy) => IndexState::Waiting,
@@ -72,10 +74,13 @@ fn state(row: &Row, replicas: &[&Status]) -> IndexState {
             IndexState::Failed(cause.map_or("the index is offline", String::as_str).to_owned())
         }
         ("deferred", None) => IndexState::Unbuilt(None),
-        ("building", _) => {
-            let percent = replicas.iter().map(|replica| replica.progress as u64).min();
-            IndexState::Building(percent.map(|done| BuildProgress { done, total: 100 }))
+        // It is behind another build, which may rightly take hours.
+        (_, Some(cause)) if cause.to_ascii_lowercase().contains("already in progress") => {
+            IndexState::Waiting
         }
+        ("deferred" | "pending", Some(cause)) => IndexState::Erring(cause.clone(), None),
+        ("building", Some(cause)) => IndexState::Erring(cause.clone(), progress),
+        ("building", None) => IndexState::Building(progress),
         _ => IndexState::Waiting,
     }
 }
@@ -84,25 +89,20 @@ fn state(row: &Row, replicas: &[&Status]) -> IndexState {
 pub(super) fn best_primary<'a>(indexes: impl Iterator<Item = &'a Listed>) -> Option<&'a Listed> {
     indexes.filter(|listed| listed.is_primary).min_by_key(|listed| match listed.index.state {
         IndexState::Ready => 0,
-        IndexState::Building(_) | IndexState::Waiting => 1,
+        IndexState::Building(_) | IndexState::Waiting | IndexState::Erring(..) => 1,
         IndexState::Unbuilt(_) => 2,
         IndexState::Failed(_) => 3,
     })
 }
 
-/// Whether a statement about indexes did its job, or the server will finish it unaided.
-fn outcome(result: Result<Vec<Value>, QueryError>) -> Result<()> {
-    let Err(failure) = result else { return Ok(()) };
-    let says_any = |phrases: &[&str]| phrases.iter().any(|phrase| failure.says(phrase));
-    if failure.code() == Some(INDEX_EXISTS)
-        || says_any(&["already exist", "already in progress", "already built", "in the background"])
-    {
-        return Ok(());
-    }
-    let is_final = failure.code() == Some(CATCH_ALL)
-        && says_any(&["not enough", "invalid", "limit", "storage mode"]);
+/// The error for a statement about indexes that the server has not taken up.
+fn refusal(failure: QueryError) -> Error {
+    const FOR_GOOD: [&str; 3] =
+        ["limit for number of indexes", "storage mode", "invalid expression"];
+    let is_final =
+        failure.code() == Some(CATCH_ALL) && FOR_GOOD.iter().any(|phrase| failure.says(phrase));
     let error = Error::from(failure);
-    Err(if is_final { Error::invalid(error.to_string()) } else { error })
+    if is_final { Error::invalid(error.to_string()) } else { error }
 }
 
 impl CouchbaseBackend {
@@ -144,7 +144,7 @@ impl CouchbaseBackend {
         Ok(rows.into_iter().map(listed).collect())
     }
 
-    async fn indexes_of(&self, place: &Place) -> Result<Vec<Listed>> {
+    pub(super) async fn indexes_of(&self, place: &Place) -> Result<Vec<Listed>> {
         let mut indexes = self.indexes(place).await?;
         indexes.retain(|listed| listed.collection == place.collection);
         Ok(indexes)
@@ -160,9 +160,40 @@ impl CouchbaseBackend {
         shape.map_or_else(|| name.to_owned(), |shape| format!("{name} {shape}"))
     }
 
-    async fn alter(&self, statement: String) -> Result<()> {
+    /// Runs a statement about indexes. The server reports acceptance and failure under one code, so
+    /// after an error the collection's indexes must show that it `has_worked`.
+    async fn alter(
+        &self,
+        place: &Place,
+        statement: String,
+        has_worked: impl Fn(&[Listed]) -> bool,
+    ) -> Result<()> {
         self.rest.throttle.admit().await;
-        outcome(self.rest.query(&Statement::new(statement)).await)
+        let Err(failure) = self.rest.query(&Statement::new(statement)).await else { return Ok(()) };
+        match failure.code() {
+            Some(INDEX_EXISTS) => Ok(()),
+            Some(CATCH_ALL) if has_worked(&self.indexes_of(place).await?) => Ok(()),
+            _ => Err(refusal(failure)),
+        }
+    }
+
+    /// Creates an index with a replica, if there is a node for one, so that it outlives a lost node.
+    async fn define(
+        &self,
+        place: &Place,
+        name: &str,
+        statement: String,
+        mut options: Value,
+    ) -> Result<()> {
+        if self.rest.is_enterprise() && self.cluster().await?.healthy_nodes("index") > 1 {
+            options["num_replica"] = 1.into();
+        }
+        let statement =
+            if options == json!({}) { statement } else { format!("{statement} WITH {options}") };
+        self.alter(place, statement, |indexes| {
+            indexes.iter().any(|listed| listed.index.name == name)
+        })
+        .await
     }
 
     /// Makes room for an index of ours by dropping a failed one of its name.
@@ -176,7 +207,8 @@ impl CouchbaseBackend {
     /// Not deferred, since nobody plans a build for Lockstead's own collection.
     pub(crate) async fn index_records(&self, records: &Place) -> Result<()> {
         self.drop_if_failed(records, &self.indexes_of(records).await?, RECORDS_INDEX).await?;
-        self.alter(format!("CREATE INDEX {} ON {records} (`key`)", quoted(RECORDS_INDEX))).await
+        let statement = format!("CREATE INDEX {} ON {records} (`key`)", quoted(RECORDS_INDEX));
+        self.define(records, RECORDS_INDEX, statement, json!({})).await
     }
 
     pub(super) async fn define_primary(&self, place: &Place) -> Result<()> {
@@ -187,11 +219,23 @@ impl CouchbaseBackend {
             return Ok(());
         }
         self.drop_if_failed(place, &indexes, KEY_INDEX).await?;
-        self.alter(format!("CREATE PRIMARY INDEX ON {place} {DEFERRED}")).await
+        self.define(
+            place,
+            KEY_INDEX,
+            format!("CREATE PRIMARY INDEX ON {place}"),
+            json!({ "defer_build": true }),
+        )
+        .await
     }
 
     pub(super) async fn define_index(&self, place: &Place, spec: &IndexSpec) -> Result<()> {
-        self.alter(definition::create(place, spec)).await
+        self.define(
+            place,
+            spec.name.as_str(),
+            definition::create(place, spec),
+            json!({ "defer_build": true }),
+        )
+        .await
     }
 
     /// Starts one build for all, because the server runs one at a time on a collection.
@@ -202,12 +246,19 @@ impl CouchbaseBackend {
             .into_iter()
             .chain(named)
             .filter(|listed| matches!(listed.index.state, IndexState::Unbuilt(_)));
-        let names: Vec<_> = unbuilt.map(|listed| quoted(&listed.index.name)).collect();
+        let names: Vec<_> = unbuilt.map(|listed| &listed.index.name).collect();
         if names.is_empty() {
-            Ok(())
-        } else {
-            self.alter(format!("BUILD INDEX ON {place} ({})", names.join(", "))).await
+            return Ok(());
         }
+        let list: Vec<_> = names.iter().map(|name| quoted(name)).collect();
+        let is_left = |listed: &Listed| {
+            names.contains(&&listed.index.name)
+                && matches!(listed.index.state, IndexState::Unbuilt(_))
+        };
+        self.alter(place, format!("BUILD INDEX ON {place} ({})", list.join(", ")), |now| {
+            !now.iter().any(is_left)
+        })
+        .await
     }
 
     pub(super) async fn drop_index(&self, place: &Place, name: &str) -> Result<()> {
@@ -233,7 +284,7 @@ mod tests {
 
     #[test]
     fn only_an_offline_index_of_a_calm_indexer_has_failed() {
-        let retry = Some("will retry in the background");
+        let retry = Some("Build Already In Progress; it will retry in the background");
         let progress = Some(BuildProgress { done: 40, total: 100 });
         for (own, message, status, stale, expected) in [
             ("scheduled for creation", None, "Scheduled for Creation", false, IndexState::Waiting),
@@ -245,6 +296,20 @@ mod tests {
             ("online", None, "Moving", false, IndexState::Ready),
             ("deferred", retry, "Error", false, IndexState::Waiting),
             ("offline", Some("disk full"), "Error", false, IndexState::Failed("disk full".into())),
+            (
+                "deferred",
+                Some("no disk"),
+                "Error",
+                false,
+                IndexState::Erring("no disk".into(), None),
+            ),
+            (
+                "building",
+                Some("no disk"),
+                "Error",
+                false,
+                IndexState::Erring("no disk".into(), progress),
+            ),
             ("offline", None, "Warmup", false, IndexState::Waiting),
             ("abridged", None, "Ready", false, IndexState::Waiting),
         ] {

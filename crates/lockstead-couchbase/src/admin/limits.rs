@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::storage::Bucket;
 use crate::{
     CouchbaseBackend,
+    layout::Layout,
     place::{DEFAULT, Manifest, Place},
 };
 
@@ -22,9 +23,9 @@ const MIN_RAM_MB: u32 = 100;
 const MAX_REPLICAS: u8 = 2;
 
 /// The cluster's own limits, where it reports them.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Cluster {
+pub(crate) struct Cluster {
     nodes: Vec<Value>,
     /// In MiB, for all buckets on one node.
     memory_quota: Option<u64>,
@@ -34,17 +35,38 @@ pub(super) struct Cluster {
 }
 
 impl Cluster {
-    /// A majority of two or three copies takes two nodes.
-    fn can_replicate(&self) -> bool {
-        let holds_data = |node: &&Value| {
-            node["services"].as_array().is_some_and(|all| all.contains(&"kv".into()))
-        };
-        self.nodes.iter().filter(holds_data).count() >= 2
+    fn members<'a>(&'a self, service: &'a str) -> impl Iterator<Item = &'a Value> {
+        self.nodes.iter().filter(move |node| {
+            let is_active =
+                node["clusterMembership"].as_str().is_none_or(|state| state == "active");
+            is_active
+                && node["services"].as_array().is_some_and(|all| all.contains(&service.into()))
+        })
     }
 
-    pub(super) fn default_replicas(&self) -> u8 {
-        self.can_replicate().into()
+    pub(super) fn healthy_nodes(&self, service: &str) -> usize {
+        self.members(service).filter(|node| node["status"] != "unhealthy").count()
     }
+
+    /// A majority of two or three copies takes two nodes.
+    fn can_replicate(&self) -> bool {
+        self.members("kv").count() >= 2
+    }
+
+    /// With one replica, a lost node stops durable writes until a rebalance. With two it does not.
+    pub(super) fn default_replicas(&self) -> u8 {
+        self.members("kv").skip(1).take(MAX_REPLICAS.into()).map(|_| 1).sum()
+    }
+}
+
+/// Refuses a bucket that has lost `_default._default`.
+pub(super) fn check_default(bucket: &str, manifest: &Manifest) -> Result<()> {
+    if manifest.collections(DEFAULT).contains(&DEFAULT) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the bucket `{bucket}` has no `_default`.`_default`, which Couchbase's transactions need and which cannot be created again; copy the data to another bucket"
+    )))
 }
 
 /// Refuses a step that no cluster could take.
@@ -78,11 +100,11 @@ pub(super) fn check_step(namespace: &Namespace, step: &Step) -> Result<()> {
 }
 
 /// The collections that steps create, each with the settings for its bucket.
-fn additions(steps: &[(Namespace, Step)]) -> Vec<(Place, NamespaceSettings)> {
+fn additions(layout: &Layout, steps: &[(Namespace, Step)]) -> Vec<(Place, NamespaceSettings)> {
     let addition = |(namespace, step): &(Namespace, Step)| match step {
-        Step::CreateNamespace(settings) => Some((Place::records(namespace), *settings)),
+        Step::CreateNamespace(settings) => Some((layout.records(namespace), *settings)),
         Step::CreateCollection(name) => {
-            Some((Place::of(namespace, name), NamespaceSettings::default()))
+            Some((layout.place(namespace, name), NamespaceSettings::default()))
         }
         _ => None,
     };
@@ -105,7 +127,13 @@ fn check_room(
                     "the bucket `{name}` does not persist writes; set `bucket` to one of type `couchbase`"
                 )));
             }
-            Some((bucket, _)) => bucket.replica_number,
+            Some((bucket, manifest)) => {
+                // A confined user sees only its own scopes.
+                if manifest.has_scope(DEFAULT) {
+                    check_default(name, manifest)?;
+                }
+                bucket.replica_number
+            }
             None => new_buckets.entry(name).or_insert(*settings).replicas.unwrap_or(0),
         };
         if replicas > MAX_REPLICAS || replicas > 0 && !cluster.can_replicate() {
@@ -192,13 +220,13 @@ fn check_room(
 
 impl CouchbaseBackend {
     pub(super) async fn check_room(&self, steps: &[(Namespace, Step)]) -> Result<()> {
-        let additions = additions(steps);
+        let additions = additions(&self.layout, steps);
         if additions.is_empty() {
             return Ok(());
         }
         let mut buckets = Vec::new();
         for bucket in self.buckets().await? {
-            let manifest = self.rest.manifest(&bucket.name).await?.unwrap_or_default();
+            let manifest = self.visible_manifest(&bucket.name).await?.unwrap_or_default();
             buckets.push((bucket, manifest));
         }
         check_room(&self.cluster().await?, &buckets, &additions)

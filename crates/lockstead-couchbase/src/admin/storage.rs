@@ -1,19 +1,27 @@
 //! Creating and dropping buckets, scopes and collections.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use lockstead_core::{Error, Result, seam::NamespaceSettings};
+use futures_util::TryStreamExt;
+use lockstead_core::{
+    Error, ErrorKind, Result,
+    seam::{IndexState, NamespaceSettings, Scan},
+};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::limits::{Cluster, DEFAULT_RAM_MB};
+use super::limits::{self, Cluster, DEFAULT_RAM_MB};
 use crate::{
     CouchbaseBackend,
-    place::{DEFAULT, Place},
+    commit::each,
+    keys,
+    place::{DEFAULT, Manifest, Place},
 };
 
 const BUCKETS: &str = "/pools/default/buckets";
+
+const CLUSTER_LIFETIME: Duration = Duration::from_secs(5);
 
 const WARM_UP_POLL: Duration = Duration::from_millis(250);
 const WARM_UP_POLLS: usize = 80;
@@ -42,8 +50,25 @@ impl CouchbaseBackend {
         Ok(self.rest.get(BUCKETS).await?.unwrap_or_default())
     }
 
+    /// The cluster's nodes and limits, as they were at most a few seconds ago.
     pub(super) async fn cluster(&self) -> Result<Cluster> {
-        Ok(self.rest.get("/pools/default").await?.unwrap_or_default())
+        let mut last = self.last_cluster.lock().await;
+        if let Some((_, cluster)) =
+            last.as_ref().filter(|(read, _)| read.elapsed() < CLUSTER_LIFETIME)
+        {
+            return Ok(cluster.clone());
+        }
+        let cluster: Cluster = self.rest.get("/pools/default").await?.unwrap_or_default();
+        *last = Some((Instant::now(), cluster.clone()));
+        Ok(cluster)
+    }
+
+    /// What a bucket holds, or `None` if it is gone or this user may not list its collections.
+    pub(super) async fn visible_manifest(&self, bucket: &str) -> Result<Option<Manifest>> {
+        match self.rest.manifest(bucket).await {
+            Err(error) if error.kind() == ErrorKind::Denied => Ok(None),
+            manifest => manifest,
+        }
     }
 
     /// Creates something, and returns the reply unless somebody else has.
@@ -65,6 +90,9 @@ impl CouchbaseBackend {
     ) -> Result<()> {
         let bucket = self.warm_bucket(records, settings).await?;
         let manifest = self.rest.manifest(&records.bucket).await?.unwrap_or_default();
+        if manifest.has_scope(DEFAULT) {
+            limits::check_default(&records.bucket, &manifest)?;
+        }
         if !manifest.has_scope(&records.scope) {
             self.create(&format!("{}/scopes", records.bucket_path()), &[("name", &records.scope)])
                 .await?;
@@ -133,10 +161,35 @@ impl CouchbaseBackend {
     }
 
     /// Deletes the resource at `path`, which is `place` or holds it.
-    pub(super) async fn remove(&self, place: &Place, path: &str) -> Result<()> {
+    async fn remove(&self, place: &Place, path: &str) -> Result<()> {
         let reply = self.rest.call(Method::DELETE, path, &[]).await?;
         self.sdk.forget_scope_of(place);
         if reply.status == 404 { Ok(()) } else { reply.accepted().map(drop) }
+    }
+
+    /// `_default._default` is only emptied. Without a primary index it was never Lockstead's, and stays as it is.
+    pub(super) async fn drop_collection(&self, place: &Place) -> Result<()> {
+        if !place.is_default() {
+            return self.remove(place, &place.collection_path()).await;
+        }
+        let mut indexes = self.indexes_of(place).await?;
+        let is_listable = indexes
+            .iter()
+            .any(|listed| listed.is_primary && listed.index.state == IndexState::Ready);
+        let Some(kv) = self.open(place).await?.filter(|_| is_listable) else { return Ok(()) };
+        for mut run in self.rows(place.clone(), Scan::default()).await?.runs {
+            while let Some(documents) = run.batches.try_next().await? {
+                let ids: Vec<_> = documents.iter().map(|one| keys::id(place, &one.key)).collect();
+                // To the server, a CAS of zero means any.
+                each(ids.iter().map(|id| kv.remove(id, 0)).collect()).await?;
+            }
+        }
+        // The primary one last, so that a drop that is cut short can be repeated.
+        indexes.sort_by_key(|listed| listed.is_primary);
+        for listed in indexes {
+            self.drop_index(place, &listed.index.name).await?;
+        }
+        Ok(())
     }
 
     /// The default scope cannot be dropped, so it is emptied, or its bucket goes if it is alone there.
@@ -150,7 +203,7 @@ impl CouchbaseBackend {
             return self.remove(records, &records.bucket_path()).await;
         }
         for collection in manifest.collections(DEFAULT) {
-            self.remove(records, &records.beside(collection).collection_path()).await?;
+            self.drop_collection(&records.beside(collection)).await?;
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! A service's confined user: a local user named after the bucket, with roles on each
+//! A service's confined user: a local user with the name of its namespace, with roles on each
 //! environment's scope.
 
 use std::collections::BTreeSet;
 
 use lockstead_core::{
-    Error, Result,
+    Error, Result, ServiceName,
     seam::{Password, UserState},
 };
 use reqwest::Method;
@@ -72,14 +72,14 @@ fn bucket_role(place: &Place) -> String {
     format!("bucket_full_access[{}]", place.bucket)
 }
 
-fn path(place: &Place) -> String {
-    format!("/settings/rbac/users/local/{}", place.bucket)
+fn path(user: &ServiceName) -> String {
+    format!("/settings/rbac/users/local/{user}")
 }
 
 impl CouchbaseBackend {
-    pub(super) async fn user_state(&self, place: &Place) -> Result<UserState> {
+    pub(super) async fn user_state(&self, user: &ServiceName, place: &Place) -> Result<UserState> {
         // The user itself may not read the list of users.
-        let path = if self.rest.user == place.bucket { "/whoami".to_owned() } else { path(place) };
+        let path = if self.rest.user == user.as_str() { "/whoami".to_owned() } else { path(user) };
         let Some(user) = self.rest.get::<User>(&path).await? else { return Ok(UserState::Absent) };
         let held: Vec<_> = user.roles.iter().map(Role::text).collect();
         let has_access = held.contains(&bucket_role(place))
@@ -89,16 +89,13 @@ impl CouchbaseBackend {
 
     pub(super) async fn create_or_extend_user(
         &self,
+        user: &ServiceName,
         place: &Place,
         password: &Password,
     ) -> Result<()> {
-        let about = self.rest.get::<Value>("/pools").await?.unwrap_or_default();
-        let wanted = if about["isEnterprise"] == false {
-            vec![bucket_role(place)]
-        } else {
-            scoped_roles(place)
-        };
-        let existing = self.rest.get::<User>(&path(place)).await?;
+        let wanted =
+            if self.rest.is_enterprise() { scoped_roles(place) } else { vec![bucket_role(place)] };
+        let existing = self.rest.get::<User>(&path(user)).await?;
         let is_new = existing.is_none();
         // The call replaces the whole user, except for a password that it does not give.
         let User { name, groups, roles } = existing.unwrap_or_default();
@@ -111,7 +108,7 @@ impl CouchbaseBackend {
         if is_new {
             form.push(("password", password.expose()));
         }
-        let granted = self.rest.call(Method::PUT, &path(place), &form).await?.accepted();
+        let granted = self.rest.call(Method::PUT, &path(user), &form).await?.accepted();
         // In case a server's complaint about the password quotes it.
         granted.map(drop).map_err(|error| {
             Error::new(error.kind(), error.to_string().replace(password.expose(), "…"))

@@ -8,7 +8,7 @@ use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
 use lockstead_core::{
     FieldPath, IndexField, Key,
-    seam::{Filter, Span, Subject},
+    seam::{Filter, Scan, Span, Subject},
     value::{self, Kind},
 };
 use serde_json::Value;
@@ -37,13 +37,15 @@ pub(crate) fn element(inner: Option<&FieldPath>) -> String {
 
 /// Compiles filters about the document `d`.
 pub(super) struct Compiler<'a> {
-    pub statement: &'a mut Statement,
-    pub type_tag: Option<&'a FieldPath>,
-    /// Whether any condition is about a field, so that a secondary index may serve it.
-    pub reads_fields: bool,
+    statement: &'a mut Statement,
+    type_tag: Option<&'a FieldPath>,
+    /// Whether a condition must keep no other documents, of those that have no object in its fields.
+    is_exact: bool,
+    /// Whether that has proved impossible.
+    has_widened: bool,
 }
 
-fn joined(mut parts: Vec<String>, operator: &str) -> String {
+pub(super) fn joined(mut parts: Vec<String>, operator: &str) -> String {
     match parts.len() {
         0 => "FALSE".to_owned(),
         1 => parts.remove(0),
@@ -51,10 +53,55 @@ fn joined(mut parts: Vec<String>, operator: &str) -> String {
     }
 }
 
+pub(super) fn where_clause(tests: Vec<String>) -> String {
+    if tests.is_empty() { String::new() } else { format!(" WHERE {}", tests.join(" AND ")) }
+}
+
+/// Conditions of which one holds if a field that a filter is about has an object.
+pub(super) fn any_object(filter: &Filter) -> Vec<String> {
+    match filter {
+        Filter::All(filters) | Filter::Any(filters) => {
+            filters.iter().flat_map(any_object).collect()
+        }
+        Filter::Within(Subject::Key, _) => Vec::new(),
+        Filter::Within(Subject::Field(field), _) => {
+            vec![on_field(field, |subject| format!("{subject} >= {{}}"))]
+        }
+    }
+}
+
+/// A test of a field, or of any of an array's elements.
+fn on_field(field: &IndexField, test: impl FnOnce(&str) -> String) -> String {
+    match field {
+        IndexField::Value(own) => test(&format!("d.{}", path(own))),
+        IndexField::Elements(array, inner) => {
+            format!(
+                "ANY {ELEMENT} IN d.{} SATISFIES {} END",
+                path(array),
+                test(&element(inner.as_ref()))
+            )
+        }
+    }
+}
+
+impl<'a> Compiler<'a> {
+    pub(super) fn wide(statement: &'a mut Statement, scan: &'a Scan) -> Self {
+        Self { statement, type_tag: scan.type_tag.as_ref(), is_exact: false, has_widened: false }
+    }
+
+    /// The conditions for just a scan's matches, among documents that fail [`any_object`], if there are such.
+    pub(super) fn exactly(statement: &'a mut Statement, scan: &'a Scan) -> Option<Vec<String>> {
+        let mut compiler = Self { is_exact: true, ..Self::wide(statement, scan) };
+        let condition = compiler.compile(&scan.filter);
+        (!compiler.has_widened).then(|| Vec::from_iter(condition))
+    }
+}
+
 impl Compiler<'_> {
     /// The condition, or `None` if it would keep everything.
     pub(super) fn compile(&mut self, filter: &Filter) -> Option<String> {
         if !narrows(filter) {
+            self.has_widened |= !filter.conjuncts().is_empty();
             return None;
         }
         Some(match filter {
@@ -66,16 +113,11 @@ impl Compiler<'_> {
             }
             Filter::Within(Subject::Key, spans) => self.keys(spans),
             Filter::Within(Subject::Field(field), spans) => {
-                self.reads_fields = true;
-                match field {
-                    IndexField::Value(own) => {
-                        self.values(&format!("d.{}", path(own)), spans, self.type_tag == Some(own))
-                    }
-                    IndexField::Elements(array, inner) => {
-                        let test = self.values(&element(inner.as_ref()), spans, false);
-                        format!("ANY {ELEMENT} IN d.{} SATISFIES {test} END", path(array))
-                    }
-                }
+                let is_tag = matches!(field, IndexField::Value(own) if self.type_tag == Some(own));
+                on_field(field, |subject| match self.is_exact {
+                    true => self.exact_values(subject, spans),
+                    false => self.values(subject, spans, is_tag),
+                })
             }
         })
     }
@@ -83,10 +125,11 @@ impl Compiler<'_> {
     fn keys(&mut self, spans: &[Span]) -> String {
         let mut arms = Vec::new();
         let mut points = Vec::new();
+        self.has_widened = true;
         for span in spans {
             match span {
                 Span::Missing => {}
-                Span::Point(key) => points.push(keys::id(&Key::stored(key.clone()))),
+                Span::Point(key) => points.extend(keys::common_id(&Key::stored(key.clone()))),
                 Span::Range(low, high) => {
                     let mut tests = Vec::new();
                     tests.extend(
@@ -109,6 +152,58 @@ impl Compiler<'_> {
             arms.push(format!("META(d).id IN {}", self.statement.bind(points)));
         }
         joined(arms, " OR ")
+    }
+
+    fn exact_values(&mut self, subject: &str, spans: &[Span]) -> String {
+        let is_bson = |value: &Value| Kind::of(value) > Kind::String;
+        let mut arms = Vec::new();
+        let mut points = Vec::new();
+        for span in spans {
+            match span {
+                Span::Missing => arms.push(format!("{subject} IS MISSING")),
+                Span::Point(Value::Null) => arms.push(format!("{subject} IS NULL")),
+                Span::Point(point) if is_bson(point) => {}
+                Span::Point(point) => points.push(self.exact_value(point)),
+                Span::Range(low, _) if edge(low).is_some_and(is_bson) => {}
+                Span::Range(low, high) => {
+                    let low = match low {
+                        Unbounded => Included(&Value::Bool(false)),
+                        bound => bound.as_ref(),
+                    };
+                    let mut tests = Vec::new();
+                    for (bound, operators) in [(low, [">=", ">"]), (high.as_ref(), ["<=", "<"])] {
+                        let (Included(edge) | Excluded(edge)) = bound else { continue };
+                        if !is_bson(edge) {
+                            let operator = operators[usize::from(matches!(bound, Excluded(_)))];
+                            let edge = self.exact_value(edge);
+                            tests.push(format!(
+                                "{subject} {operator} {}",
+                                self.statement.bind(edge)
+                            ));
+                        }
+                    }
+                    arms.push(joined(tests, " AND "));
+                }
+            }
+        }
+        self.has_widened |= arms.len() > MAX_RANGES;
+        arms.extend(self.among(subject, points));
+        joined(arms, " OR ")
+    }
+
+    fn exact_value(&mut self, given: &Value) -> Value {
+        let given = value::relaxed(given.clone());
+        self.has_widened |=
+            given.is_object() || plain(&given, f64::next_up).as_ref() != Some(&given);
+        given
+    }
+
+    fn among(&mut self, subject: &str, mut points: Vec<Value>) -> Option<String> {
+        match points.len() {
+            0 => None,
+            1 => Some(format!("{subject} = {}", self.statement.bind(points.remove(0)))),
+            _ => Some(format!("{subject} IN {}", self.statement.bind(points))),
+        }
     }
 
     /// `is_tag` spares a type tag the objects, which its partial indexes do not hold.
@@ -143,11 +238,7 @@ impl Compiler<'_> {
         if ranges.len() > MAX_RANGES {
             ranges = vec![(None, None)];
         }
-        match points.len() {
-            0 => {}
-            1 => arms.push(format!("{subject} = {}", self.statement.bind(points.remove(0)))),
-            _ => arms.push(format!("{subject} IN {}", self.statement.bind(points))),
-        }
+        arms.extend(self.among(subject, points));
         for (low, high) in ranges {
             let mut tests =
                 vec![format!("{subject} >= {}", self.statement.bind(low.unwrap_or(false.into())))];
@@ -169,7 +260,8 @@ fn narrows(filter: &Filter) -> bool {
         Filter::Within(Subject::Field(_), _) => true,
         Filter::Within(Subject::Key, spans) => spans.iter().all(|span| match span {
             Span::Range(low, high) => id_bound(low).or(id_bound(high)).is_some(),
-            _ => true,
+            Span::Point(key) => keys::common_id(&Key::stored(key.clone())).is_some(),
+            Span::Missing => true,
         }),
     }
 }
@@ -183,9 +275,9 @@ fn edge(bound: &Bound<Value>) -> Option<&Value> {
 
 /// A bound on keys that is also one on ids.
 fn id_bound(bound: &Bound<Value>) -> Option<&str> {
-    edge(bound)?
-        .as_str()
-        .filter(|text| keys::is_ordered(text) && keys::id(&(*text).into()) == *text)
+    edge(bound)?.as_str().filter(|text| {
+        keys::is_ordered(text) && keys::common_id(&(*text).into()).as_deref() == Some(*text)
+    })
 }
 
 /// A plain JSON value that is the given one or, for a number that JSON or the server would round,
@@ -236,11 +328,9 @@ mod tests {
             .bind(&Parameters::new())
             .unwrap();
         let mut statement = Statement::default();
-        let tag = "_class".parse().unwrap();
-        let mut compiler =
-            Compiler { statement: &mut statement, type_tag: Some(&tag), reads_fields: false };
-        let text =
-            compiler.compile(&Pushdown::of(&query.filter.unwrap()).filter).unwrap_or_default();
+        let filter = Pushdown::of(&query.filter.unwrap()).filter;
+        let scan = Scan { filter, type_tag: "_class".parse().ok(), ..Scan::default() };
+        let text = Compiler::wide(&mut statement, &scan).compile(&scan.filter).unwrap_or_default();
         (text, Value::from(statement.fields).to_string())
     }
 

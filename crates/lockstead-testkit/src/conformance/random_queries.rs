@@ -79,7 +79,7 @@ async fn compare(world: &World, mut generator: Generator) {
     let mut informative = 0;
     for _ in 0..300 {
         let clauses = generator.clauses();
-        let offset = generator.rng.random_range(0..3);
+        let offset = [0, 1, 2, 25][generator.rng.random_range(0..4)];
         let limit = generator.rng.random_range(1..12);
         let statement = |name: &str| format!("SELECT META().id FROM {name} {clauses}");
         let expected = reference(&statement("plain"), &documents);

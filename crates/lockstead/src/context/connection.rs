@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::BoxFuture, stream, stream::BoxStream};
 use lockstead_core::{
-    Error, Namespace, Result,
-    seam::{Backend, Capabilities, Notice, ScanResult},
+    Error, Namespace, Result, ServiceName,
+    seam::{Backend, Capabilities, Location, Notice, ScanResult},
 };
 use tokio::sync::OnceCell;
 
@@ -29,8 +29,14 @@ struct Link {
     opened: OnceCell<Opened>,
     /// The variable with the URL of a cluster, which is connected to when it is first used.
     url_env: String,
-    calls_per_second: usize,
+    setup: Setup,
     tasks: Tasks,
+}
+
+/// What a back end is told before its first use.
+pub(crate) struct Setup {
+    pub calls_per_second: usize,
+    pub locations: Vec<(ServiceName, Location)>,
 }
 
 /// A check that must pass once, before the first write.
@@ -40,17 +46,12 @@ pub(crate) trait WriteGate: Send + Sync {
 }
 
 impl Connection {
-    pub(crate) fn new(
-        source: Source,
-        limit: Duration,
-        calls_per_second: usize,
-        tasks: Tasks,
-    ) -> Self {
+    pub(crate) fn new(source: Source, limit: Duration, setup: Setup, tasks: Tasks) -> Self {
         let (opened, url_env) = match source {
-            Source::Open(opened) => (Some(throttled(opened, calls_per_second)), String::new()),
+            Source::Open(opened) => (Some(setup.apply(opened)), String::new()),
             Source::UrlIn(variable) => (None, variable),
         };
-        let link = Link { opened: OnceCell::new_with(opened), url_env, calls_per_second, tasks };
+        let link = Link { opened: OnceCell::new_with(opened), url_env, setup, tasks };
         Self { link: Arc::new(link), limit, gate: None }
     }
 
@@ -85,7 +86,7 @@ impl Connection {
 
     /// The back end itself, for calls that the caller bounds.
     pub(crate) async fn connected(&self) -> Result<&dyn Backend> {
-        let Link { opened, url_env, calls_per_second, tasks } = &*self.link;
+        let Link { opened, url_env, setup, tasks } = &*self.link;
         tasks.check()?;
         if let Some(connected) = self.if_connected() {
             return Ok(connected);
@@ -97,7 +98,7 @@ impl Connection {
             // A driver keeps its own tasks on the runtime that it connects on.
             let opened = tasks.spawn_owned(async move { connect(&url).await })?.await;
             let opened = opened.unwrap_or_else(|e| Err(Error::unavailable(e.to_string())));
-            Ok::<_, Error>(throttled(opened.map_err(|e| e.context(url_env))?, *calls_per_second))
+            Ok::<_, Error>(setup.apply(opened.map_err(|e| e.context(url_env))?))
         };
         let opening = Box::pin(tokio::time::timeout(self.limit, opened.get_or_try_init(open)));
         Ok(&*opening.await.map_err(|_| unanswered_read(self.limit))??.backend)
@@ -224,11 +225,16 @@ pub(crate) enum Source {
     UrlIn(String),
 }
 
-fn throttled(opened: Opened, calls_per_second: usize) -> Opened {
-    if let Some(throttle) = opened.backend.throttle() {
-        throttle.limit_to(calls_per_second);
+impl Setup {
+    fn apply(&self, opened: Opened) -> Opened {
+        if let Some(throttle) = opened.backend.throttle() {
+            throttle.limit_to(self.calls_per_second);
+        }
+        for (service, location) in &self.locations {
+            opened.backend.locate(service, location);
+        }
+        opened
     }
-    opened
 }
 
 fn unanswered(limit: Duration) -> String {

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::tasks::Dependent;
 pub(crate) use self::{
     batcher::Batcher,
-    connection::{Connection, Source, WriteGate},
+    connection::{Connection, Setup, Source, WriteGate},
     document_calls::{Get, is_heavy},
     format::{Format, decode, encode, is_default, micros, millis, random_id},
     handles::HandleMap,

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, io::Read, path::Path, str::FromStr};
 
 use lockstead_core::{
     CollectionName, Error, ErrorKind, FieldPath, IndexField, IndexName, IndexShape, IndexSpec,
-    Result, ServiceName, seam::NamespaceSettings, suggestion,
+    Result, ServiceName,
+    seam::{Location, NamespaceSettings},
+    suggestion,
 };
 use serde::Deserialize;
 use toml::Spanned;
@@ -25,11 +27,48 @@ pub struct Manifest {
 
 #[derive(Clone, Debug)]
 pub(crate) struct ServiceSpec {
-    pub bucket: Option<ServiceName>,
+    pub bucket: Option<String>,
+    pub scope: Option<String>,
     pub cluster: Option<String>,
     pub token_env: Option<String>,
     pub provision: Provision,
     pub collections: Vec<CollectionSpec>,
+}
+
+impl ServiceSpec {
+    /// The name that a store knows the service by: its `bucket`, if that says all and could be a service's.
+    pub(crate) fn database(&self, service: &ServiceName) -> ServiceName {
+        let bucket = self.bucket.as_ref().filter(|_| self.scope.is_none());
+        bucket.and_then(|bucket| bucket.parse().ok()).unwrap_or_else(|| service.clone())
+    }
+
+    /// Its bucket and scope, unless its [database](Self::database) says which they are.
+    pub(crate) fn location(&self, service: &ServiceName) -> Option<Location> {
+        let bucket = self.bucket.clone().unwrap_or_else(|| service.to_string());
+        (self.scope.is_some() || bucket != self.database(service).as_str())
+            .then(|| Location { bucket, scope: self.scope.clone() })
+    }
+}
+
+/// Refuses a name that Couchbase would.
+fn checked_name(
+    name: &str,
+    what: &str,
+    max_bytes: usize,
+    punctuation: &str,
+    not_first: &[char],
+) -> Result<String> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || punctuation.contains(c);
+    if (1..=max_bytes).contains(&name.len())
+        && name.chars().all(is_allowed)
+        && !name.starts_with(not_first)
+    {
+        return Ok(name.to_owned());
+    }
+    Err(Error::invalid(format!(
+        "`{what}` has 1 to {max_bytes} ASCII letters, digits and characters of `{punctuation}`, and starts with none of `{}`",
+        String::from_iter(not_first)
+    )))
 }
 
 /// What a service needs besides collections.
@@ -48,9 +87,15 @@ impl Manifest {
         for (name, service) in &mut self.services {
             service.cluster = None;
             // Said outright, since the target may have a note that the service had moved away.
-            service.bucket.get_or_insert_with(|| name.clone());
+            service.bucket.get_or_insert_with(|| name.to_string());
         }
         self
+    }
+
+    /// The services on a cluster, or on the store that is opened, whose names do not say where they are.
+    pub(crate) fn locations(&self, cluster: Option<&str>) -> Vec<(ServiceName, Location)> {
+        let there = self.services.iter().filter(|(_, spec)| spec.cluster.as_deref() == cluster);
+        there.filter_map(|(name, spec)| Some((name.clone(), spec.location(name)?))).collect()
     }
 
     /// Each service, and the environment variable with its token for the HTTP API, if it has one.
@@ -109,7 +154,8 @@ struct ClusterTable {
 #[serde(deny_unknown_fields)]
 struct ServiceTable {
     cluster: Option<Spanned<String>>,
-    bucket: Option<ServiceName>,
+    bucket: Option<Spanned<String>>,
+    scope: Option<Spanned<String>>,
     ram_mb: Option<u32>,
     replicas: Option<u8>,
     password_env: Option<Spanned<String>>,
@@ -166,6 +212,7 @@ impl FromStr for Manifest {
             let ServiceTable {
                 cluster,
                 bucket,
+                scope,
                 ram_mb,
                 replicas,
                 password_env,
@@ -195,16 +242,17 @@ impl FromStr for Manifest {
                 settings: NamespaceSettings { ram_mb, replicas },
                 password_env: password_env.map(Spanned::into_inner),
             };
-            // MongoDB does not allow names that differ only in case.
-            let database =
-                bucket.as_ref().unwrap_or(service.get_ref()).as_str().to_ascii_lowercase();
-            if let Some(other) =
-                databases.insert((cluster.clone(), database), service.get_ref().clone())
-            {
-                let fault =
-                    format!("`{}` and `{other}` would share one database", service.get_ref());
-                return Err(at(service.span().start, Error::invalid(fault)));
-            }
+            let bucket = bucket.map(|name| {
+                checked_name(name.get_ref(), "bucket", 100, "_-.%", &['.'])
+                    .map_err(|e| at(name.span().start, e))
+            });
+            // A branch's scope is longer by its tag.
+            let scope = scope.filter(|name| name.get_ref() != "_default").map(|name| {
+                checked_name(name.get_ref(), "scope", 228, "_-%", &['_', '%'])
+                    .map_err(|e| at(name.span().start, e))
+            });
+            let bucket = bucket.transpose()?;
+            let scope = scope.transpose()?;
             let mut collections = Vec::new();
             for (name, CollectionTable { source, tag, indexes, public, lockable }) in tables {
                 let index = |IndexTable { name, fields, unique }| {
@@ -223,10 +271,19 @@ impl FromStr for Manifest {
                 spec.check().map_err(|e| at(start, e))?;
                 collections.push(spec);
             }
-            services.insert(
-                service.into_inner(),
-                ServiceSpec { bucket, cluster, token_env, provision, collections },
-            );
+            let spec = ServiceSpec { bucket, scope, cluster, token_env, provision, collections };
+            let name = service.get_ref();
+            // MongoDB does not allow names that differ only in case.
+            let database = spec.database(name).as_str().to_ascii_lowercase();
+            for place in
+                [database].into_iter().chain(spec.location(name).map(|at| format!("{at:?}")))
+            {
+                if let Some(other) = databases.insert((spec.cluster.clone(), place), name.clone()) {
+                    let fault = format!("`{name}` and `{other}` would share one database");
+                    return Err(at(service.span().start, Error::invalid(fault)));
+                }
+            }
+            services.insert(service.into_inner(), spec);
         }
         Ok(Self { services, budget: file.budget, clusters })
     }

@@ -32,7 +32,7 @@ pub use self::{
 pub(crate) use self::{
     cluster::Cluster,
     collections::KnownCollection,
-    draft::unnameable_database_comment,
+    draft::{location_table, unnameable_database_comment},
     inventory::StoredCollection,
     plan::{PublishedView, lockable_key, view_key},
     spec::{Declarers, Wanted},
@@ -113,12 +113,18 @@ impl Storage {
     /// Fails unless the start of a `bucket.scope.collection` name means this service.
     pub(crate) fn check_qualifier(&self, [bucket, scope]: &[String; 2]) -> Result<()> {
         let Namespace { service, environment } = self.namespace();
-        let is_own_bucket = [self.name.as_str(), service.as_str()].contains(&bucket.as_str());
-        if is_own_bucket && (scope == "_default" || environment.tag().as_ref() == Some(scope)) {
+        let (own_bucket, own_scope) = match &self.placement.location {
+            Some(location) => {
+                (location.bucket.as_str(), location.scope.as_deref().unwrap_or("_default"))
+            }
+            None => (service.as_str(), "_default"),
+        };
+        let is_own_bucket = [self.name.as_str(), own_bucket].contains(&bucket.as_str());
+        if is_own_bucket && (scope == own_scope || environment.tag().as_ref() == Some(scope)) {
             return Ok(());
         }
         Err(Error::invalid(format!(
-            "query: `{bucket:.100}`.`{scope:.100}` is not this service; a bucket.scope.collection name starts with `{service}`.`_default`"
+            "query: `{bucket:.100}`.`{scope:.100}` is not this service; a bucket.scope.collection name starts with `{own_bucket}`.`{own_scope}`"
         )))
     }
 

@@ -14,7 +14,9 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use lockstead_core::{Environment, Error, ErrorKind, Namespace, Result, ServiceName};
+use lockstead_core::{
+    Environment, Error, ErrorKind, Namespace, Result, ServiceName, seam::Location,
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -35,7 +37,9 @@ const RECHECK: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Note {
     format: Format,
-    bucket: Option<ServiceName>,
+    bucket: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    scope: Option<String>,
     cluster: Option<String>,
 }
 
@@ -45,6 +49,8 @@ pub(crate) struct Placement {
     pub namespace: Namespace,
     /// What the manifest says, if it declares the service.
     declared: Option<Note>,
+    /// The bucket and scope that it names, which only a store with such things heeds.
+    pub location: Option<Location>,
     /// The store that was opened, which is all that a process without the manifest can see.
     home: Connection,
     timer: Timer,
@@ -66,15 +72,17 @@ impl Placement {
         let declared = spec.map(|spec| Note {
             format: Format,
             bucket: spec.bucket.clone(),
+            scope: spec.scope.clone(),
             cluster: spec.cluster.clone(),
         });
-        let database = spec.and_then(|spec| spec.bucket.as_ref()).unwrap_or(name);
+        let database = spec.map_or_else(|| name.clone(), |spec| spec.database(name));
         let is_on_another_cluster = spec.is_some_and(|spec| spec.cluster.is_some());
         let timeout = if is_on_another_cluster { HOME_TIMEOUT } else { Duration::MAX };
         Arc::new(Self {
             name: name.clone(),
-            namespace: Namespace { service: database.clone(), environment: environment.clone() },
+            namespace: Namespace { service: database, environment: environment.clone() },
             declared,
+            location: spec.and_then(|spec| spec.location(name)),
             home: home.backend.at_most(timeout),
             timer: home.timer.clone(),
             locks: home.locks.clone(),
@@ -132,6 +140,7 @@ impl Placement {
 
     fn is_elsewhere(&self) -> bool {
         self.namespace.service != self.name
+            || self.location.is_some() && self.home.known_capabilities().needs_namespaces
             || self.explicit().is_some_and(|note| note.cluster.is_some())
     }
 
@@ -201,7 +210,11 @@ impl Placement {
         {
             return Ok(None);
         }
-        for service in self.home.manage(|b| b.services(environment)).await? {
+        let mut services = self.home.manage(|b| b.services(environment)).await?;
+        services.extend(
+            self.home.manage(|b| b.name_other_locations()).await?.into_iter().map(|(name, _)| name),
+        );
+        for service in services {
             let other = Namespace { service, environment: environment.clone() };
             let note = self.home.records(&other).get(&key, Freshness::Latest).await;
             if let Some(note) = unless_denied(note)?.flatten() {
@@ -215,7 +228,8 @@ impl Placement {
         let name = &self.name;
         let bucket = note.bucket.iter().map(|bucket| format!("`bucket = \"{bucket}\"`"));
         let cluster = note.cluster.iter().map(|cluster| format!("`cluster = {cluster:?}`"));
-        let settings = bucket.chain(cluster).collect::<Vec<_>>().join(" and ");
+        let scope = note.scope.iter().map(|scope| format!("`scope = {scope:?}`"));
+        let settings = bucket.chain(scope).chain(cluster).collect::<Vec<_>>().join(" and ");
         Error::invalid(format!(
             "other processes use `{name}` with {settings} in their manifest, and this one would use other locks and documents; \
             use that manifest, or give this one `bucket = \"{name}\"` if it is meant to differ"

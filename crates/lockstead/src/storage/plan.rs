@@ -86,7 +86,7 @@ pub enum State {
     Failed,
     /// It exists and nothing here declares it. It is left alone.
     Undeclared,
-    /// It exists and cannot be declared. Not even pruning touches it.
+    /// It exists, and cannot be declared or cannot be dropped. Not even pruning touches it.
     Ignored,
 }
 
@@ -140,6 +140,9 @@ impl Item {
                 (State::Building { progress: *progress }, None)
             }
             IndexState::Waiting => (State::Building { progress: None }, None),
+            IndexState::Erring(cause, progress) => {
+                (State::Building { progress: *progress }, Some(cause.clone()))
+            }
             IndexState::Failed(cause) => (State::Failed, Some(cause.clone())),
         };
         Self { cause, observed: Some(observed.clone()), ..Self::new(resource, state, None) }
@@ -275,6 +278,10 @@ pub(crate) fn plan(
         let first = items.len();
         let resource = Resource::Collection { collection: source.clone() };
         let mut item = match existing.and_then(|existing| existing.key_index.as_ref()) {
+            _ if specs.is_empty() && existing.is_some_and(|existing| existing.is_permanent) => {
+                let cause = Some("the store needs it, so it is never dropped".into());
+                Item { cause, ..Item::new(resource, State::Ignored, None) }
+            }
             _ if specs.is_empty() => Item::new(resource, State::Undeclared, None),
             state @ (None | Some(IndexState::Failed(_))) => {
                 let create = Action::Step(Step::CreateCollection(source.clone()));

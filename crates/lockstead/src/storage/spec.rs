@@ -93,7 +93,7 @@ pub struct TypeTag {
 }
 
 impl TypeTag {
-    fn values(&self) -> impl Iterator<Item = &String> {
+    pub(super) fn values(&self) -> impl Iterator<Item = &String> {
         [&self.value].into_iter().chain(&self.aliases)
     }
 

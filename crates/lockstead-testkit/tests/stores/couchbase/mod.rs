@@ -1,7 +1,10 @@
 //! What is particular to Couchbase, against the simulator.
 
+mod access;
 mod manager;
+mod nodes;
 mod peer;
+mod queries;
 mod simulator;
 mod storage;
 mod writes;
@@ -20,17 +23,20 @@ use lockstead_testkit::{
 type Cases = &'static [(&'static str, for<'a> fn(&'a Site) -> LocalBoxFuture<'a, ()>)];
 
 pub fn add(suite: &mut Suite) {
-    for (group, needs, cases) in [
-        ("couchbase::storage", &[][..], storage::CASES),
-        ("couchbase::manager", &[], manager::CASES),
-        ("couchbase::writes", &[], writes::CASES),
-        ("couchbase::simulator", &[], simulator::CASES),
-        ("couchbase_python", &["couchbase-python"], peer::CASES),
+    let usual: fn() -> Simulator = Simulator::start;
+    for (group, needs, cases, start) in [
+        ("couchbase::storage", &[][..], storage::CASES, usual),
+        ("couchbase::manager", &[], manager::CASES, usual),
+        ("couchbase::writes", &[], writes::CASES, usual),
+        ("couchbase::queries", &[], queries::CASES, usual),
+        ("couchbase::access", &[], access::CASES, usual),
+        ("couchbase::nodes", &[], nodes::CASES, || Simulator::with_data_nodes(3)),
+        ("couchbase::outside", &[], nodes::FROM_OUTSIDE, Simulator::behind_alternate_addresses),
+        ("couchbase::simulator", &[], simulator::CASES, usual),
+        ("couchbase_python", &["couchbase-python"], peer::CASES, usual),
     ] {
         for (name, case) in cases {
-            suite.add(format!("{group}::{name}"), needs, move || {
-                block_on(case(&Site(Simulator::start())))
-            });
+            suite.add(format!("{group}::{name}"), needs, move || block_on(case(&Site(start()))));
         }
     }
 }
@@ -53,9 +59,13 @@ impl Site {
 
     /// `table` is the manifest's table for the service.
     async fn declaring(&self, table: &str) -> Service {
+        self.declaring_as(ADMINISTRATOR, table).await
+    }
+
+    async fn declaring_as(&self, login: &str, table: &str) -> Service {
         let builder =
             Store::builder().manifest(format!("[services.shop]\n{table}").parse().unwrap());
-        builder.open(&self.0.url()).await.unwrap().service("shop").unwrap()
+        builder.open(&self.0.url_as(login)).await.unwrap().service("shop").unwrap()
     }
 
     async fn backend(&self) -> CouchbaseBackend {

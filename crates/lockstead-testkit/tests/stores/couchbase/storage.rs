@@ -32,7 +32,11 @@ pub const CASES: Cases = named_async![
     a_bucket_whose_writes_cannot_be_durable_is_explained,
     records_do_not_expire_with_their_bucket,
     dropping_main_spares_other_environments,
-    community_edition_does_all_but_transactions,
+    community_edition_has_transactions_and_a_user_for_the_bucket,
+    a_reply_to_create_index_is_believed_only_if_the_list_agrees,
+    a_bucket_without_its_default_collection_is_refused,
+    an_existing_scope_of_a_bucket_with_any_name_works_in_place,
+    typed_indexes_are_drafted_as_they_were_declared,
 ];
 
 const TWO: &str =
@@ -160,6 +164,7 @@ async fn every_state_of_a_build_is_told_apart(site: &Site) {
         (Build::Stuck(40), percent(40)),
         (Build::Paused, IndexState::Waiting),
         (Build::Queued, IndexState::Waiting),
+        (Build::Errs("no disk".into()), IndexState::Erring("no disk".into(), None)),
         (Build::Fails("disk full".into()), IndexState::Failed("disk full".into())),
     ] {
         site.0.inject(|faults| faults.builds = [("i".into(), [build.clone()].into())].into());
@@ -259,7 +264,7 @@ async fn what_cannot_be_done_or_held_is_refused_before_anything_is_created(site:
 async fn a_bucket_whose_writes_cannot_be_durable_is_explained(site: &Site) {
     site.create_bucket("replicaNumber=1").await;
     assert_fails(site.declaring(TWO).await.plan().await, Invalid, "use 0 replicas");
-    assert_fails(site.service().await.lock("l").acquire().await, Invalid, "give it 0 replicas");
+    assert_fails(site.service().await.lock("l").acquire().await, Unavailable, "give it 0 replicas");
 }
 
 async fn records_do_not_expire_with_their_bucket(site: &Site) {
@@ -279,6 +284,9 @@ async fn dropping_main_spares_other_environments(site: &Site) {
     }
     backend.apply(&shop(), &Step::DropNamespace).await.unwrap();
     assert_eq!(backend.services(&shop().environment).await.unwrap(), []);
+    // Transactions in any scope need the default collection.
+    let (_, manifest) = site.manage("GET", "/pools/default/buckets/shop/scopes", "").await;
+    assert!(manifest.to_string().contains(r#""collections":[{"name":"_default""#), "{manifest}");
     assert_eq!(backend.observe(&branch, None).await.unwrap().namespace, NamespaceState::Ready);
     for namespace in [&branch, &shop()] {
         backend.apply(namespace, &Step::DropNamespace).await.unwrap();
@@ -286,7 +294,7 @@ async fn dropping_main_spares_other_environments(site: &Site) {
     assert_eq!(site.manage("GET", "/pools/default/buckets", "").await.1, json!([]));
 }
 
-async fn community_edition_does_all_but_transactions(site: &Site) {
+async fn community_edition_has_transactions_and_a_user_for_the_bucket(site: &Site) {
     site.0.inject(|faults| faults.is_enterprise = false);
     let service = site.service().await;
     let backend = site.backend().await;
@@ -294,11 +302,55 @@ async fn community_edition_does_all_but_transactions(site: &Site) {
     lockstead_testkit::conformance::import(&items, r#"{"a": 1} {"a": 2}"#).await.unwrap();
     assert_eq!(rows(&service, "SELECT a FROM items WHERE a > 1").await, json!([{"a": 2}]));
     let guard = service.lock("l").acquire().await.unwrap();
-    assert_fails(
-        items.fenced(&guard).insert("k", json!({})).await,
-        Invalid,
-        "use Enterprise Edition",
-    );
+    items.fenced(&guard).insert("k", json!({})).await.unwrap();
     backend.grant_user(&shop(), &Password::new("secret")).await.unwrap();
     assert_eq!(backend.observe_user(&shop()).await.unwrap(), UserState::Ready);
+}
+
+async fn a_reply_to_create_index_is_believed_only_if_the_list_agrees(site: &Site) {
+    apply(&site.declaring("collections.items = {}").await).await.unwrap();
+    let backend = site.backend().await;
+    for (name, reply, is_created) in [
+        ("refused", "Could not schedule index creation in the background", false),
+        ("scheduled", "The index is scheduled for background creation", true),
+        ("rate_limits", "The operation on rate_limits will be retried in background", true),
+    ] {
+        site.0.inject(|faults| faults.index_replies.push_back((reply.into(), is_created)));
+        let mut spec = CollectionSpec::new("items".parse().unwrap()).index(name, &[name]).unwrap();
+        let created = backend.apply(&shop(), &Step::CreateIndex(spec.name, spec.indexes.remove(0))).await;
+        match is_created {
+            true => created.unwrap(),
+            false => assert_fails(created, Unavailable, reply),
+        }
+    }
+}
+
+async fn a_bucket_without_its_default_collection_is_refused(site: &Site) {
+    site.create_bucket("replicaNumber=0").await;
+    site.manage("DELETE", "/pools/default/buckets/shop/scopes/_default/collections/_default", "").await;
+    assert_fails(site.declaring(TWO).await.plan().await, Invalid, "default collection");
+}
+
+async fn an_existing_scope_of_a_bucket_with_any_name_works_in_place(site: &Site) {
+    let bucket = format!("eu.shop%{}", "x".repeat(90));
+    site.0.create_keyspace(&bucket, "stock", "items");
+    site.0.put_plain(&bucket, "stock", "items", "theirs", r#"{"a":1}"#);
+    let draft = Store::open(&site.0.url()).await.unwrap().draft_manifest().await.unwrap();
+    assert!(draft.contains(&format!("bucket = \"{bucket}\"\nscope = \"stock\"")), "{draft}");
+
+    let service = site.declaring(&format!("bucket = '{bucket}'\nscope = 'stock'\n{TWO}")).await;
+    apply(&service).await.unwrap();
+    let guard = service.lock("l").acquire().await.unwrap();
+    service.collection("items").unwrap().fenced(&guard).insert("ours", json!({"a": 2})).await.unwrap();
+    assert_eq!(rows(&service, "SELECT a FROM items ORDER BY a").await, json!([{"a": 1}, {"a": 2}]));
+    assert!(site.0.read_plain(&bucket, "stock", "items", "ours").is_some());
+}
+
+async fn typed_indexes_are_drafted_as_they_were_declared(site: &Site) {
+    apply(&site.declaring(KINDS).await).await.unwrap();
+    let draft = Store::open(&site.0.url()).await.unwrap().draft_manifest().await.unwrap();
+    let store = Store::builder().manifest(draft.parse().unwrap()).open(&site.0.url()).await.unwrap();
+    let plan = store.service("shop").unwrap().plan().await.unwrap();
+    let partial = plan.iter().find(|item| item.resource.to_string().contains("partial"));
+    assert_eq!(partial.map(|item| item.state), Some(State::Ready), "{draft}");
 }

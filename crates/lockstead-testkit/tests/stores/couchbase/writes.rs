@@ -1,20 +1,17 @@
 //! Writes that meet a transaction halfway, or get no clear answer.
 
-use std::{io::Cursor, time::Duration};
-
 use futures_util::TryStreamExt;
 use lockstead::{
     Document,
     ErrorKind::{Conflict, Incompatible, Invalid, LockLost, OutcomeUnknown},
     json,
-    transfer::{ImportOptions, OnConflict},
 };
 use lockstead_core::{
     Body, Key,
     seam::{Documents, OnExisting},
 };
 use lockstead_testkit::{
-    conformance::{assert_fails, body, export, import},
+    conformance::{assert_fails, body, export, import, rows},
     couchbase_sim::CommitFault,
     named_async,
 };
@@ -33,7 +30,11 @@ pub const CASES: Cases = named_async![
     a_foreign_id_field_is_never_exported_as_the_key,
     a_save_leaves_a_plain_number_plain,
     a_revision_from_before_the_commit_point_is_stale_after_it,
-    a_slow_load_returns_early_and_an_import_carries_on,
+    a_create_and_an_import_are_plain_durable_writes,
+    a_locked_document_is_read_at_once_and_written_once_it_is_unlocked,
+    a_revision_from_under_a_lock_is_stale_once_the_holder_has_written,
+    a_document_too_deep_to_stage_is_refused_with_the_cause,
+    keys_around_the_limit_of_an_id_all_work,
 ];
 
 impl Site {
@@ -124,9 +125,11 @@ async fn a_commit_whose_node_died_is_seen_whole_and_built_on(site: &Site) {
 }
 
 async fn an_ambiguous_write_says_so(site: &Site) {
-    let items = site.service().await.collection("items").unwrap();
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
     site.0.inject(|faults| faults.commits.push_back(CommitFault::Ambiguous));
-    assert_fails(items.insert("k", json!({"n": 0})).await, OutcomeUnknown, "may or may not");
+    let batch = service.batch().insert(&items, "k", json!({"n": 0})).insert(&items, "l", json!({}));
+    assert_fails(batch.commit().await, OutcomeUnknown, "may or may not");
     site.0.forget_calls();
     site.0.inject(|faults| faults.ambiguous_writes = [true, false].into());
     for n in [1, 2] {
@@ -147,12 +150,12 @@ async fn a_lock_settles_an_ambiguous_write_by_reading(site: &Site) {
 }
 
 async fn a_document_too_large_for_a_transaction_is_refused(site: &Site) {
-    let items = site.service().await.collection("items").unwrap();
-    assert_fails(
-        items.insert("k", json!({"text": "x".repeat(10_000_000)})).await,
-        Invalid,
-        "10 MB",
-    );
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
+    let large = json!({"text": "x".repeat(10_000_000)});
+    let batch = service.batch().insert(&items, "k", large.clone()).insert(&items, "l", json!({}));
+    assert_fails(batch.commit().await, Invalid, "10 MB");
+    items.insert("k", large).await.unwrap();
 }
 
 async fn a_foreign_id_field_is_never_exported_as_the_key(site: &Site) {
@@ -221,34 +224,77 @@ async fn a_revision_from_before_the_commit_point_is_stale_after_it(site: &Site) 
     assert_eq!(body(&items, "a").await, Some(json!({"n": 2})));
 }
 
-async fn a_slow_load_returns_early_and_an_import_carries_on(site: &Site) {
-    let service = site.service().await;
-    let [items, others] = ["items", "others"].map(|name| service.collection(name).unwrap());
-    let lines =
-        |n: u32| (0..300).map(|id| format!(r#"{{"_id":"{id:03}","n":{n}}}"#)).collect::<Vec<_>>();
-    import(&items, lines(1).concat()).await.unwrap();
-    others.insert("first", json!({})).await.unwrap();
+async fn a_create_and_an_import_are_plain_durable_writes(site: &Site) {
+    let items = site.service().await.collection("items").unwrap();
+    items.insert("first", json!({})).await.unwrap();
+    site.0.forget_calls();
+    items.insert("inserted", json!({})).await.unwrap();
+    items.upsert("upserted", json!({})).await.unwrap();
+    assert_eq!(site.0.calls().count("durable write"), 2);
+    assert_eq!(site.0.statements(), []);
 
-    site.0.inject(|faults| faults.commits = [CommitFault::Hold; 2].into());
-    let backend = site.backend().await;
-    let namespace = shop();
-    let name = "others".parse().unwrap();
-    let documents = (0..300).map(|id| (format!("k{id}").into(), Body::stored("{}".into())));
-    let load = backend.load(&namespace, &name, documents.collect(), OnExisting::Stop);
-    let options = ImportOptions { on_conflict: OnConflict::Replace, ..ImportOptions::default() };
-    let replace = items.import(Cursor::new(lines(2).concat()), options, |_| {});
-    let delay = async {
-        let mut are_held = false;
-        while !are_held {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-            site.0.inject(|faults| are_held = faults.commits.is_empty());
+    let lines: String = (0..300).map(|id| format!(r#"{{"_id":"k{id}"}}"#)).collect();
+    import(&items, lines).await.unwrap();
+    let calls = site.0.calls();
+    assert_eq!((calls.count("durable write"), calls.count("BEGIN")), (302, 0));
+}
+
+async fn a_locked_document_is_read_at_once_and_written_once_it_is_unlocked(site: &Site) {
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
+    items.insert("a", json!({"n": 0})).await.unwrap();
+    for (n, is_batch) in [(0, false), (1, true)] {
+        site.0.lock("shop", "_default", "items", "a");
+        let read = items.get("a").await.unwrap().unwrap();
+        assert_eq!(rows(&service, "SELECT n FROM items").await, json!([{ "n": n }]));
+        let next = json!({ "n": n + 1 });
+        let batch = service.batch().replace(&items, "a", next.clone(), read.revision);
+        let batch = if is_batch { batch.upsert(&items, "b", json!({})).delete(&items, "c") } else { batch };
+        site.0.forget_calls();
+        let unlock = async {
+            // The write has met the lock more than once.
+            while site.0.calls().count("kv 0x00") < 3 {
+                tokio::task::yield_now().await;
+            }
+            site.0.unlock("shop", "_default", "items", "a");
+        };
+        tokio::join!(batch.commit(), unlock).0.unwrap();
+        assert_eq!(body(&items, "a").await, Some(next));
+    }
+}
+
+async fn a_revision_from_under_a_lock_is_stale_once_the_holder_has_written(site: &Site) {
+    let items = site.service().await.collection("items").unwrap();
+    items.insert("a", json!({"n": 0})).await.unwrap();
+    site.0.lock("shop", "_default", "items", "a");
+    let read = items.get("a").await.unwrap().unwrap();
+    site.0.unlock("shop", "_default", "items", "a");
+    site.0.put_plain("shop", "_default", "items", "a", r#"{"n":1}"#);
+    assert_fails(items.replace("a", json!({}), read.revision).await, Conflict, "has changed");
+}
+
+async fn a_document_too_deep_to_stage_is_refused_with_the_cause(site: &Site) {
+    let service = site.service().await;
+    let items = service.collection("items").unwrap();
+    let deep = (0..50).fold(json!({}), |inner, _| json!({ "a": inner }));
+    items.insert("plain", deep.clone()).await.unwrap();
+    let batch = service.batch().insert(&items, "a", deep).insert(&items, "b", json!({}));
+    assert_fails(batch.commit().await, Invalid, "deep");
+    assert_eq!(site.0.calls().count("COMMIT"), 1);
+}
+
+async fn keys_around_the_limit_of_an_id_all_work(site: &Site) {
+    let table = "collections = { items = {}, old.source = '_default' }";
+    let service = site.declaring(table).await;
+    for name in ["items", "old"] {
+        let collection = service.collection(name).unwrap();
+        for length in 245..=252 {
+            let key = "k".repeat(length);
+            collection.insert(&key, json!({})).await.unwrap();
+            assert_eq!(body(&collection, &key).await, Some(json!({})));
         }
-        tokio::time::sleep(Duration::from_secs(5)).await;
-        site.0.release_commits();
-    };
-    let (loaded, imported, ()) = tokio::join!(load, replace, delay);
-    let loaded = loaded.unwrap();
-    assert_eq!((loaded.stored, loaded.refusal), (250, None));
-    assert_eq!(imported.unwrap().stored, 300);
-    assert_eq!(export(&items).await, lines(2));
+        assert_eq!(export(&collection).await.len(), 8);
+    }
+    // Where the server allows 250 bytes, such a key stays its id.
+    assert!(site.0.read_plain("shop", "_default", "_default", &"k".repeat(250)).is_some());
 }

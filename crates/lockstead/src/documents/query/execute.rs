@@ -6,7 +6,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use lockstead_core::{
     Document, Result,
     query::{Expr, Pushdown},
-    seam::{Filter, Position, Scan, ScanResult, SortField, Sorted, SortedRun},
+    seam::{Position, Scan, ScanResult, Skipped, SortField, Sorted, SortedRun},
 };
 
 use super::{
@@ -15,6 +15,9 @@ use super::{
     reduce::Resume,
     sort::{Sort, SortKey},
 };
+
+/// Fewer rows are read sooner than they are skipped.
+const MIN_NATIVE_OFFSET: u64 = 20;
 
 /// How many rows to skip, and the most to return.
 pub(super) type Window = (u64, Option<u64>);
@@ -97,7 +100,7 @@ impl Selection {
 
     pub(super) async fn count_documents(&self) -> Result<u64> {
         let (scan, residual) = self.scan((0, None), None);
-        if let Some(count) = self.count_natively(&scan.filter, residual.is_none()).await? {
+        if let Some(count) = self.count_natively(&scan, residual.is_none()).await? {
             return Ok(count);
         }
         let (runs, condition) = self.start(&Scan { order: None, ..scan }, residual).await?;
@@ -113,25 +116,51 @@ impl Selection {
 
     /// The count, if the back end can give it. With a filter that matches too much it still can, if
     /// one that matches too little gives the same.
-    async fn count_natively(&self, filter: &Filter, is_exact: bool) -> Result<Option<u64>> {
+    async fn count_natively(&self, scan: &Scan, is_exact: bool) -> Result<Option<u64>> {
         let storage = &self.storage;
         let source = &self.collection()?.spec().source;
-        let count = async |filter: &Filter| {
-            storage.backend().read(|b| b.count(storage.namespace(), source, filter)).await
+        let count = async |scan: &Scan| {
+            storage.backend().read(|b| b.count(storage.namespace(), source, scan)).await
         };
         if is_exact {
-            return count(filter).await;
+            return count(scan).await;
         }
         let Some(subset) = self.query.filter.as_ref().and_then(Pushdown::subset) else {
             return Ok(None);
         };
-        let (at_most, at_least) = tokio::try_join!(count(filter), count(&subset))?;
+        let subset = Scan { filter: subset, ..scan.clone() };
+        let (at_most, at_least) = tokio::try_join!(count(scan), count(&subset))?;
         Ok(at_most.filter(|_| at_most == at_least))
+    }
+
+    /// The same window as one that starts after a position, if the back end can find that.
+    async fn skip_natively(&self, (offset, limit): Window) -> Result<(Window, Option<Position>)> {
+        let storage = &self.storage;
+        let source = &self.collection()?.spec().source;
+        let (scan, _) = self.scan((offset, limit), None);
+        let skipped = match scan.keeps_all {
+            true => {
+                storage
+                    .backend()
+                    .read(|b| b.skip(storage.namespace(), source, &scan, offset))
+                    .await?
+            }
+            false => None,
+        };
+        Ok(match skipped {
+            Some(Skipped::Through(position)) => ((0, limit), Some(position)),
+            Some(Skipped::All) => ((0, Some(0)), None),
+            None => ((offset, limit), None),
+        })
     }
 
     /// The documents of a window of the result, in order, from just after a position.
     #[tracing::instrument(name = "query", level = "debug", skip_all, fields(collection = self.traced_name()))]
     pub(super) async fn matches(&self, window: Window, after: Option<Position>) -> Result<Cursor> {
+        let (window, after) = match after.is_none() && window.0 >= MIN_NATIVE_OFFSET {
+            true => Box::pin(self.skip_natively(window)).await?,
+            false => (window, after),
+        };
         let cursor = |batches, row_filter| Cursor::new(batches, row_filter, window, &self.memory);
         if window.1 == Some(0) {
             return Ok(cursor(stream::empty().boxed(), Arc::default()));

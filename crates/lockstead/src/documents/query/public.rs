@@ -84,7 +84,13 @@ impl PublicView {
     /// The collection as its owner published it. A reader's own declaration has no say.
     async fn collection(&self, name: &CollectionName) -> Result<Collection> {
         let storage = &self.0;
-        let view = storage.records().get(&view_key(name), Freshness::Latest).await?;
+        let view = storage.records().get(&view_key(name), Freshness::Latest).await;
+        let view = view.map_err(|error| match error.kind() {
+            ErrorKind::Denied => error.context(format_args!(
+                "this database user cannot read `{}`; ask that service's `lockstead serve` for its public view", storage.name
+            )),
+            _ => error,
+        })?;
         let Some(view) = view.filter(|view: &PublishedView| !view.public.is_empty()) else {
             let fault = format!(
                 "`{}/{name}` has no public fields; its owner declares them under `public` and applies that",

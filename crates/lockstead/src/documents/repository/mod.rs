@@ -152,10 +152,12 @@ impl<T: Document> Repository<T> {
     pub async fn replace(&self, value: &T, revision: Revision) -> Result<Revision> {
         let key = codec::key(value.key())?;
         match self.collection.get(&key).await? {
-            Some(current) if current.revision == revision => {
-                Ok(self.write_over(&current, value).await?.revision)
-            }
-            _ => Err(self.refusal(ErrorKind::Conflict, &key, "has changed since it was read")),
+            // Only the store can tell whether a revision still holds, and the write asks it.
+            Some(current) => Ok(self
+                .write_over(&lockstead_core::Document { revision, ..current }, value)
+                .await?
+                .revision),
+            None => Err(self.refusal(ErrorKind::Conflict, &key, "has changed since it was read")),
         }
     }
 

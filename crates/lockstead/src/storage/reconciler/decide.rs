@@ -142,7 +142,10 @@ impl StorageView {
     /// The labels of the builds that the server is working on or has queued.
     pub(super) fn builds(&self) -> impl Iterator<Item = String> {
         let is_building = |item: &&Item| {
-            matches!(item.observed, Some(IndexState::Building(_) | IndexState::Waiting))
+            matches!(
+                item.observed,
+                Some(IndexState::Building(_) | IndexState::Waiting | IndexState::Erring(..))
+            )
         };
         self.items.iter().filter(is_building).map(label)
     }
@@ -231,19 +234,23 @@ impl StorageView {
     ) -> Result<Option<Step>, Error> {
         let heals =
             self.ids(label).filter_map(|id| ledger.heals.get(id)).max().copied().unwrap_or(0);
+        let mut is_stuck_at = |done| {
+            let state = (done, heals);
+            let observation =
+                history.observations.entry(label.to_owned()).or_insert((state, self.now));
+            if observation.0 != state {
+                *observation = (state, self.now);
+            }
+            self.now >= observation.1 + self.budget.stuck_after
+        };
         let fault = match &item.observed {
             Some(IndexState::Failed(cause)) => Some(format!("the store gave up on it: {cause}")),
             // A build whose progress cannot be seen may be queued, or somebody else's.
             Some(IndexState::Building(Some(progress))) => {
-                let state = (progress.done, heals);
-                let observation =
-                    history.observations.entry(label.to_owned()).or_insert((state, self.now));
-                if observation.0 != state {
-                    *observation = (state, self.now);
-                }
-                (self.now >= observation.1 + self.budget.stuck_after)
-                    .then(|| "its build stopped advancing".to_owned())
+                is_stuck_at(progress.done).then(|| "its build stopped advancing".to_owned())
             }
+            Some(IndexState::Erring(cause, _)) => is_stuck_at(item.done().unwrap_or(0))
+                .then(|| format!("its build keeps failing: {cause}")),
             _ => {
                 history.observations.remove(label);
                 None
@@ -271,9 +278,11 @@ impl StorageView {
                 ledger.heals.extend(self.ids(label).map(|id| (id.clone(), heals + 1)));
                 Ok(Some(repair))
             }
-            (Some(fault), ..) if item.state == State::Failed => Err(Error::unavailable(format!(
-                "{fault}; Lockstead did not name it, so drop it yourself"
-            ))),
+            (Some(fault), ..) if item.state == State::Failed || item.cause.is_some() => {
+                Err(Error::unavailable(format!(
+                    "{fault}; Lockstead did not name it, so drop it yourself"
+                )))
+            }
             _ if history.attempts.get(label).is_some_and(|attempts| *attempts >= MAX_ATTEMPTS) => {
                 Err(Error::new(
                     ErrorKind::Conflict,
