@@ -7,7 +7,7 @@ use super::{
     Simulator,
     indexes::Phase,
     query,
-    state::{Bucket, Collection, Item, Path},
+    state::{Collection, Item, Path},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -61,17 +61,14 @@ impl Simulator {
 
     fn restore_documents(&self, path: &Path, documents: Vec<DumpedDocument>) {
         let mut cluster = self.shared.cluster();
-        let [bucket, scope, name] = path;
-        let empty =
-            Bucket { ram_mb: 128, replicas: 0, max_ttl: 0, warm_up: 0, scopes: Default::default() };
-        cluster.buckets.entry(bucket.clone()).or_insert(empty).scopes.insert(scope.clone());
-        cluster.serial += 1;
-        let id = if name == super::state::DEFAULT { 0 } else { cluster.serial };
-        let mut collection = Collection { id, ..Collection::default() };
+        cluster.ensure_keyspace(path, 0);
         for DumpedDocument { id, flags, text } in documents {
             let cas = cluster.next_cas();
-            collection.set(&id, Some(Item { bytes: text.into(), flags, cas, ..Item::default() }));
+            cluster.store(
+                path,
+                &id,
+                Some(Item { bytes: text.into(), flags, cas, ..Item::default() }),
+            );
         }
-        cluster.collections.insert(path.clone(), collection);
     }
 }

@@ -14,10 +14,24 @@ pub enum Build {
     Stuck(u8),
     /// It goes offline with this message.
     Fails(String),
+    /// It fails, and the index stays `deferred` with this message.
+    Errs(String),
+    /// It fails, and the index stays `building` with this message.
+    ErrsWhileBuilding(String),
     /// The index stays scheduled for creation.
     Queued,
     /// It begins, and the indexer pauses.
     Paused,
+}
+
+/// The release of Couchbase Server whose roles and messages the cluster has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Version {
+    /// A query without a usable index fails.
+    V7_2,
+    /// A query without a usable index is a sequential scan, which needs a role of its own.
+    #[default]
+    V7_6,
 }
 
 /// What happens to one `COMMIT` once its writes are staged.
@@ -38,6 +52,9 @@ pub struct Faults {
     pub builds: BTreeMap<String, VecDeque<Build>>,
     /// How any other index gets built.
     pub usual_build: Build,
+    /// For the next `CREATE INDEX` statements, each answered with code 5000: the message, and
+    /// whether the index is created all the same.
+    pub index_replies: VecDeque<(String, bool)>,
     /// How many requests each of the data and query services turns away for a new collection.
     pub manifest_lag: u32,
     /// How many looks at a new bucket show it warming up.
@@ -54,8 +71,10 @@ pub struct Faults {
     pub max_buckets: usize,
     /// The most collections in all buckets, not counting default ones.
     pub max_collections: usize,
-    /// Without it there are no transactions, and no roles narrower than a bucket.
+    /// Without it there are no index replicas, and no roles narrower than a bucket.
     pub is_enterprise: bool,
+    /// The server's release.
+    pub version: Version,
 }
 
 impl Default for Faults {
@@ -63,6 +82,7 @@ impl Default for Faults {
         Self {
             builds: BTreeMap::new(),
             usual_build: Build::Takes(Duration::ZERO),
+            index_replies: VecDeque::new(),
             manifest_lag: 0,
             warm_up: 0,
             ambiguous_writes: VecDeque::new(),
@@ -72,6 +92,7 @@ impl Default for Faults {
             max_buckets: 30,
             max_collections: 1000,
             is_enterprise: true,
+            version: Version::default(),
         }
     }
 }
@@ -85,12 +106,14 @@ pub(super) fn spend(count: &mut u32) -> bool {
 #[derive(Clone, Debug, Default)]
 pub struct Calls {
     /// By kind: `kv 0x03`, `POST /pools/default/buckets`, or a statement's first words, such as
-    /// `BUILD INDEX`.
+    /// `BUILD INDEX`. `durable write` and `sequential scan` count those again.
     pub by_kind: BTreeMap<String, usize>,
     /// The most management calls within one second, counting statements about indexes.
     pub peak_management_rate: usize,
     /// The most indexes that were building at once.
     pub peak_builds: usize,
+    /// The rows that `SELECT`s on collections have sent.
+    pub rows_returned: usize,
     last_second: VecDeque<Instant>,
 }
 

@@ -6,9 +6,12 @@ use lockstead_core::query::{Comparison, Expr, Function, Quantifier, Test};
 use serde_json::{Value, json};
 
 use super::{
-    Build,
+    Build, Version,
     state::{Cluster, DEFAULT},
 };
+
+/// The message of an index whose build waits for another.
+pub(super) const BEHIND: &str = "Encountered transient error. Index will retry building in the background for reason: Build Already In Progress.";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
@@ -29,11 +32,16 @@ pub(super) struct Index {
     pub condition: Option<Expr>,
     pub build: Build,
     pub phase: Phase,
+    /// How many copies it should have beyond the first.
+    pub replicas: usize,
+    /// The nodes that have a copy.
+    pub nodes: Vec<usize>,
 }
 
 impl Index {
     pub(super) fn is_building(&self) -> bool {
-        matches!(self.phase, Phase::Building(_)) && self.build != Build::Queued
+        matches!(self.phase, Phase::Building(_))
+            && !matches!(self.build, Build::Queued | Build::Errs(_))
     }
 
     /// Its state in `system:indexes`, its status in `/indexStatus`, its progress and its message.
@@ -44,7 +52,9 @@ impl Index {
             (Phase::Offline, _) => ("offline", "Error", 0, None),
             (_, Build::Queued) => ("scheduled for creation", "Scheduled for Creation", 0, None),
             (Phase::Deferred, _) => ("deferred", "Created", 0, None),
-            (Phase::Behind, _) => ("deferred", "Error", 0, Some("it will retry in the background")),
+            (Phase::Behind, _) => ("deferred", "Error", 0, Some(BEHIND)),
+            (_, Build::Errs(cause)) => ("deferred", "Error", 0, Some(cause)),
+            (_, Build::ErrsWhileBuilding(cause)) => ("building", "Error", 0, Some(cause)),
             (_, Build::Paused) => ("building", "Paused", 0, None),
             (_, Build::Stuck(percent)) => ("building", "Building", *percent, None),
             (Phase::Building(since), Build::Takes(time)) => (
@@ -97,6 +107,9 @@ fn constrains(leaf: &Expr, key: &Expr) -> bool {
         }
         (Expr::Compare(_, left, right), _) => **left == *key && matches!(**right, Expr::Literal(_)),
         (Expr::Call(Function::In | Function::Between, arguments), _) => arguments[0] == *key,
+        (Expr::Not(test), _) => {
+            matches!(&**test, Expr::Is(Test::Missing, operand) if **operand == *key)
+        }
         (Expr::Is(Test::Null | Test::Valued, operand), _) => **operand == *key,
         _ => false,
     }
@@ -174,14 +187,16 @@ impl Cluster {
         }
     }
 
+    /// The indexes of the collections on which a user has all of `roles`.
     fn visible_indexes<'a>(
         &'a self,
         user: &'a str,
+        roles: &'a [&str],
     ) -> impl Iterator<Item = (&'a [String; 3], &'a Index)> {
         let visible = self
             .collections
             .iter()
-            .filter(|(path, _)| self.allows(user, "query_manage_index", *path));
+            .filter(|(path, _)| roles.iter().all(|role| self.allows(user, role, *path)));
         visible.flat_map(|(path, collection)| {
             collection.indexes.iter().map(move |index| (path, index))
         })
@@ -189,17 +204,23 @@ impl Cluster {
 
     pub(super) fn index_status(&mut self, user: &str) -> Value {
         self.advance_builds();
-        let row = |([bucket, scope, collection], index): (&[String; 3], &Index)| {
+        let mut rows = Vec::new();
+        for ([bucket, scope, collection], index) in
+            self.visible_indexes(user, &["query_manage_index"])
+        {
             let (_, status, progress, _) = index.standing();
-            json!({
-                "indexName": index.name, "bucket": bucket, "scope": scope, "collection": collection,
-                "status": status, "progress": progress, "replicaId": 0, "stale": false,
-            })
-        };
-        json!({"indexes": self.visible_indexes(user).map(row).collect::<Value>(), "warnings": []})
+            for (replica, node) in index.nodes.iter().map(|node| &self.nodes[*node]).enumerate() {
+                rows.push(json!({
+                    "indexName": index.name, "bucket": bucket, "scope": scope, "collection": collection,
+                    "status": status, "progress": progress, "hosts": [node.name()],
+                    "replicaId": replica, "numReplica": index.replicas, "stale": !node.is_running,
+                }));
+            }
+        }
+        json!({"indexes": rows, "warnings": []})
     }
 
-    /// The rows of `system:indexes`.
+    /// The rows of `system:indexes`. Those that a user may not see are left out without an error.
     pub(super) fn index_catalog(&self, user: &str) -> Vec<Value> {
         let row = |([bucket, scope, collection], index): (&[String; 3], &Index)| {
             let (state, _, _, message) = index.standing();
@@ -211,10 +232,11 @@ impl Cluster {
                 "is_primary": index.keys.is_empty().then_some(true),
                 "index_key": index.keys.iter().map(respelt).collect::<Value>(),
                 "condition": index.condition.as_ref().map(respelt),
+                "metadata": (self.faults.version == Version::V7_6).then(|| json!({"num_replica": index.replicas})),
             });
             row.as_object_mut().unwrap().retain(|_, field| !field.is_null());
             row
         };
-        self.visible_indexes(user).map(row).collect()
+        self.visible_indexes(user, &["query_select", "query_manage_index"]).map(row).collect()
     }
 }

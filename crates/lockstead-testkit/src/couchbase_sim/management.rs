@@ -6,10 +6,12 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::{
+    Version,
     faults::spend,
     net::Call,
+    nodes::{Membership, Node},
     roles::User,
-    state::{Bucket, Cluster, Collection, DEFAULT},
+    state::{Cluster, Collection, DEFAULT},
 };
 
 const MEMORY_QUOTA_MB: u64 = 4096;
@@ -25,8 +27,8 @@ fn not_found() -> Reply {
     refusal(404, "not found")
 }
 
-fn forbidden() -> Reply {
-    (403, json!({"message": "Forbidden. The user lacks a permission"}))
+fn no_such_bucket() -> Reply {
+    (404, "Requested resource not found.\r\n".into())
 }
 
 fn only(form: &Form, known: &[&str]) -> Result<(), Reply> {
@@ -62,8 +64,35 @@ pub(super) fn answer(cluster: &mut Cluster, call: &Call) -> Reply {
     let decoded = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
     let parts: Vec<_> = call.path.split('/').skip(1).map(decoded).collect();
     let form = form_urlencoded::parse(&call.body).into_owned().collect();
-    let route = cluster.route(call, &parts.iter().map(String::as_str).collect::<Vec<_>>(), &form);
+    let parts = Vec::from_iter(parts.iter().map(String::as_str));
+    if cluster.nodes[call.node].membership == Membership::Removed {
+        return answer_as_reset(cluster, call, &parts);
+    }
+    let route = cluster.authorize(call, &parts).and_then(|()| cluster.route(call, &parts, &form));
     route.unwrap_or_else(|refusal| refusal)
+}
+
+/// A node that has left the cluster is as if newly installed: to it, everyone is an administrator.
+fn answer_as_reset(cluster: &Cluster, call: &Call, parts: &[&str]) -> Reply {
+    let [plain, secure] = cluster.nodes[call.node].ports;
+    let body = match (&*call.method, parts) {
+        ("GET", ["pools"]) => cluster.pools(json!([]), json!([])),
+        ("GET", ["pools", "default"]) => return (404, r#""unknown pool""#.into()),
+        ("GET", ["pools", "default", "nodeServices"]) => json!({
+            "rev": 1,
+            "nodesExt": [{
+                "thisNode": true,
+                "services": {"mgmt": plain.management, "mgmtSSL": secure.management},
+            }],
+        }),
+        ("GET", ["pools", "default", "buckets"]) => json!([]),
+        ("GET", ["indexStatus"]) => json!({"indexes": [], "warnings": []}),
+        ("GET", ["whoami"]) => {
+            json!({"id": call.user, "domain": "admin", "roles": [{"role": "admin"}]})
+        }
+        _ => return no_such_bucket(),
+    };
+    (200, body)
 }
 
 impl Cluster {
@@ -77,34 +106,40 @@ impl Cluster {
     fn route(&mut self, call: &Call, parts: &[&str], form: &Form) -> Result<Reply, Reply> {
         let user = &*call.user;
         let method = &*call.method;
-        if (method != "GET" || parts.first() == Some(&"settings")) && !self.is_administrator(user) {
-            return Err(forbidden());
-        }
         let body = match (method, parts) {
-            ("GET", ["pools"]) => json!({"isEnterprise": self.faults.is_enterprise}),
+            ("GET", ["pools"]) => self.pools(json!([{"name": "default"}]), json!(self.uuid)),
+            ("GET", ["pools", "default", "trustedCAs" | "certificate"])
+                if !self.faults.is_enterprise =>
+            {
+                return Err((400, "This http API endpoint requires enterprise edition".into()));
+            }
+            ("GET", ["pools", "default", "trustedCAs"]) => {
+                json!([{"id": 0, "subject": "CN=couchbase-sim", "pem": self.authority}])
+            }
+            ("GET", ["pools", "default", "certificate"]) => json!(self.authority),
             ("GET", ["pools", "default"]) => json!({
-                "nodes": [{"services": ["index", "kv", "n1ql"]}, {"services": ["n1ql"]}],
+                "nodes": self.describe_nodes(|node| node.membership != Membership::Removed),
                 "memoryQuota": MEMORY_QUOTA_MB,
                 "maxBucketCount": self.faults.max_buckets,
                 "maxCollectionCount": self.faults.max_collections,
             }),
-            ("GET", ["pools", "default", "nodeServices"]) => self.map(None),
+            ("GET", ["pools", "default", "nodeServices"]) => self.map(call.node, None),
             ("GET", ["pools", "default", "buckets"]) => {
                 let visible = self
                     .buckets
                     .iter()
                     .filter(|(name, _)| self.shows(user, std::slice::from_ref(name)));
-                visible.map(|(name, bucket)| describe(name, bucket)).collect()
+                visible.map(|(name, _)| self.describe_bucket(name)).collect()
             }
             ("POST", ["pools", "default", "buckets"]) => return self.create_bucket(form),
             (_, ["pools", "default", "buckets", bucket, rest @ ..]) => {
-                if !self.shows(user, &[(*bucket).to_owned()]) {
-                    return Err(forbidden());
-                }
                 self.in_bucket(call, bucket, rest, form)?
             }
             ("GET", ["indexStatus"]) => self.index_status(user),
-            ("GET", ["whoami"]) => self.users[user].describe(user),
+            ("GET", ["whoami"]) => match self.users.get(user) {
+                Some(known) => known.describe(user),
+                None => json!({"id": "", "domain": "anonymous", "roles": []}),
+            },
             ("GET", ["settings", "rbac", "users", "local", name]) => {
                 self.users.get(*name).ok_or_else(not_found)?.describe(name)
             }
@@ -133,17 +168,9 @@ impl Cluster {
         {
             return Err(refusal(400, "the cluster cannot hold such a bucket"));
         }
-        let bucket = Bucket {
-            ram_mb,
-            replicas,
-            max_ttl: number(form, "maxTTL", 0)?,
-            warm_up: self.faults.warm_up,
-            scopes: [DEFAULT.to_owned()].into(),
-        };
-        self.collections
-            .insert([name.clone(), DEFAULT.into(), DEFAULT.into()], Collection::default());
-        self.buckets.insert(name, bucket);
-        self.serial += 1;
+        let (max_ttl, warm_up) = (number(form, "maxTTL", 0)?, self.faults.warm_up);
+        let bucket = self.add_bucket(&name, replicas);
+        (bucket.ram_mb, bucket.max_ttl, bucket.warm_up) = (ram_mb, max_ttl, warm_up);
         Ok((202, Value::Null))
     }
 
@@ -154,12 +181,13 @@ impl Cluster {
         parts: &[&str],
         form: &Form,
     ) -> Result<Value, Reply> {
-        let bucket = self.buckets.get_mut(bucket_name).ok_or_else(not_found)?;
+        let described =
+            self.buckets.contains_key(bucket_name).then(|| self.describe_bucket(bucket_name));
+        let bucket = self.buckets.get_mut(bucket_name).ok_or_else(no_such_bucket)?;
         match (&*call.method, parts) {
             ("GET", []) => {
-                let described = describe(bucket_name, bucket);
                 spend(&mut bucket.warm_up);
-                return Ok(described);
+                return Ok(described.into());
             }
             ("GET", ["scopes"]) => return Ok(self.manifest(&call.user, bucket_name)),
             ("DELETE", []) => {
@@ -234,15 +262,16 @@ impl Cluster {
     fn manifest(&self, user: &str, bucket: &str) -> Value {
         let scope = |scope: &String| {
             let within = self.collections.iter().filter(|(path, _)| {
-                path[0] == bucket && path[1] == *scope && self.shows(user, *path)
+                path[0] == bucket
+                    && path[1] == *scope
+                    && self.allows_within(user, "query_manage_index", *path)
             });
             let collections = within.map(|(path, own)| json!({"name": path[2], "uid": format!("{:x}", own.id), "maxTTL": own.max_ttl}));
             json!({"name": scope, "uid": "0", "collections": collections.collect::<Value>()})
         };
-        let visible = self.buckets[bucket]
-            .scopes
-            .iter()
-            .filter(|scope| self.shows(user, &[bucket.to_owned(), (*scope).clone()]));
+        let visible = self.buckets[bucket].scopes.iter().filter(|scope| {
+            self.allows_within(user, "query_manage_index", &[bucket.to_owned(), (*scope).clone()])
+        });
         json!({"uid": format!("{:x}", self.serial), "scopes": visible.map(scope).collect::<Value>()})
     }
 
@@ -262,15 +291,41 @@ impl Cluster {
         self.users.insert(name.to_owned(), User { password: password.clone(), roles });
         Ok(Value::Null)
     }
-}
 
-fn describe(name: &str, bucket: &Bucket) -> Value {
-    json!({
-        "name": name,
-        "bucketType": "membase",
-        "replicaNumber": bucket.replicas,
-        "maxTTL": bucket.max_ttl,
-        "quota": {"ram": bucket.ram_mb << 20, "rawRAM": bucket.ram_mb << 20},
-        "nodes": [{"status": if bucket.warm_up > 0 { "warmup" } else { "healthy" }}],
-    })
+    fn version(&self) -> String {
+        let release = if self.faults.version == Version::V7_2 { "7.2.6" } else { "7.6.8" };
+        let edition = if self.faults.is_enterprise { "enterprise" } else { "community" };
+        format!("{release}-0000-{edition}")
+    }
+
+    fn pools(&self, pools: Value, uuid: Value) -> Value {
+        json!({
+            "isEnterprise": self.faults.is_enterprise,
+            "implementationVersion": self.version(),
+            "pools": pools,
+            "uuid": uuid,
+        })
+    }
+
+    fn describe_nodes(&self, is_listed: impl Fn(&Node) -> bool) -> Vec<Value> {
+        let listed = self.nodes.iter().filter(|node| is_listed(node));
+        listed.map(|node| node.describe(&self.version())).collect()
+    }
+
+    fn describe_bucket(&self, name: &str) -> Value {
+        let bucket = &self.buckets[name];
+        let mut nodes =
+            self.describe_nodes(|node| node.has_data && node.membership == Membership::Active);
+        if bucket.warm_up > 0 {
+            nodes.iter_mut().for_each(|node| node["status"] = "warmup".into());
+        }
+        json!({
+            "name": name,
+            "bucketType": "membase",
+            "replicaNumber": bucket.replicas,
+            "maxTTL": bucket.max_ttl,
+            "quota": {"ram": bucket.ram_mb << 20, "rawRAM": bucket.ram_mb << 20},
+            "nodes": nodes,
+        })
+    }
 }

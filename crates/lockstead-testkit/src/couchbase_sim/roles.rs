@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::state::Cluster;
+use super::{Version, state::Cluster};
 
-const SCOPED: [&str; 7] = [
+const SCOPED: [&str; 8] = [
     "data_reader",
     "data_writer",
     "query_select",
@@ -12,6 +12,7 @@ const SCOPED: [&str; 7] = [
     "query_update",
     "query_delete",
     "query_manage_index",
+    "query_use_sequential_scans",
 ];
 
 pub(super) struct User {
@@ -36,6 +37,10 @@ impl User {
     }
 }
 
+fn includes(held: &str, role: &str) -> bool {
+    [role, "admin", "bucket_full_access"].contains(&held)
+}
+
 impl Cluster {
     fn roles(&self, user: &str) -> impl Iterator<Item = &Vec<String>> {
         self.users.get(user).into_iter().flat_map(|user| &user.roles)
@@ -47,10 +52,13 @@ impl Cluster {
 
     /// Whether a user has a role on all of `path`.
     pub(super) fn allows(&self, user: &str, role: &str, path: &[String]) -> bool {
-        self.roles(user).any(|held| {
-            [role, "admin", "bucket_full_access"].contains(&&*held[0])
-                && path.starts_with(&held[1..])
-        })
+        self.roles(user).any(|held| includes(&held[0], role) && path.starts_with(&held[1..]))
+    }
+
+    /// Whether a user has a role on any part of `path`.
+    pub(super) fn allows_within(&self, user: &str, role: &str, path: &[String]) -> bool {
+        self.roles(user)
+            .any(|held| includes(&held[0], role) && held[1..].iter().zip(path).all(|(a, b)| a == b))
     }
 
     /// Whether a user has any role on any part of `path`.
@@ -65,6 +73,7 @@ impl Cluster {
         let depths = match &*parts[0] {
             "admin" => 0..=0,
             "bucket_full_access" => 1..=1,
+            "query_use_sequential_scans" if self.faults.version == Version::V7_2 => return None,
             name if SCOPED.contains(&name) && self.faults.is_enterprise => 1..=3,
             _ => return None,
         };

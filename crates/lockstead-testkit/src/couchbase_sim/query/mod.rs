@@ -1,7 +1,12 @@
 //! The query service. Statements are recognised by their outline; lockstead-core parses and
 //! evaluates the expressions in them.
 
+mod commit;
 mod define;
+mod evaluate;
+mod keyspace;
+mod log;
+mod refusal;
 mod select;
 mod transaction;
 mod values;
@@ -11,16 +16,14 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::{Map, Value, json};
 
-pub(super) use self::transaction::Transaction;
-use super::{
-    Shared,
-    faults::spend,
-    net::Call,
-    state::{Cluster, Path},
-};
+use self::refusal::Refusal;
+pub(super) use self::{log::StatementLog, transaction::Transaction};
+use super::{Shared, net::Call, state::Cluster};
 
-const OPTIONS: [&str; 10] = [
+const OPTIONS: [&str; 12] = [
     "statement",
+    "args",
+    "query_context",
     "timeout",
     "scan_consistency",
     "client_context_id",
@@ -31,13 +34,6 @@ const OPTIONS: [&str; 10] = [
     "atrcollection",
     "durability_level",
 ];
-
-/// An error's code and message.
-type Refusal = (u32, String);
-
-fn syntax(fault: impl std::fmt::Display) -> Refusal {
-    (3000, format!("syntax error: {fault}"))
-}
 
 #[derive(Default)]
 struct Answer {
@@ -63,13 +59,22 @@ impl Request<'_> {
     }
 
     fn parameter(&self, name: &str) -> Result<&Value, Refusal> {
-        self.fields.get(name).ok_or_else(|| (5010, format!("no value for {name}")))
+        let positional =
+            || self.fields.get("args")?.get(name.get(1..)?.parse::<usize>().ok()?.checked_sub(1)?);
+        let found = self.fields.get(name).or_else(positional);
+        found.ok_or_else(|| Refusal::new(5010, format!("no value for {name}")))
     }
 
     /// The ids that `USE KEYS` names.
     fn keys(&self, parts: &Captures<'_>) -> Result<Vec<String>, Refusal> {
-        serde_json::from_value(self.parameter(&parts["keys"])?.clone())
-            .map_err(|e| (5030, e.to_string()))
+        let keys = match &parts["keys"] {
+            name if name.starts_with('$') => self.parameter(name)?.clone(),
+            literal => serde_json::from_str(literal).map_err(Refusal::syntax)?,
+        };
+        match keys {
+            Value::String(id) => Ok(vec![id]),
+            list => serde_json::from_value(list).map_err(|e| Refusal::new(5030, e.to_string())),
+        }
     }
 }
 
@@ -80,12 +85,12 @@ static STATEMENTS: LazyLock<Vec<(&str, Regex, Handler)>> = LazyLock::new(|| {
     let all: [(&str, &str, Handler); 10] = [
         (
             "SELECT system:indexes",
-            r"SELECT (?<what>.+?) FROM system:indexes AS (?<alias>\w+)(?<tail> .*)?",
+            r"SELECT (?<what>.+?) FROM system:indexes(?: AS (?<alias><identifier>))?<clauses>",
             select::catalog,
         ),
         (
             "SELECT",
-            r"(?<explain>EXPLAIN )?SELECT (?<what>.+?) FROM <keyspace> AS (?<alias>\w+)(?: <keys>)?(?<tail> .*)?",
+            r"(?<explain>EXPLAIN )?SELECT (?<what>.+?) FROM <keyspace>(?: AS (?<alias><identifier>))?(?: <keys>)?<clauses>",
             select::select,
         ),
         ("BEGIN", "BEGIN WORK", transaction::begin),
@@ -103,7 +108,7 @@ static STATEMENTS: LazyLock<Vec<(&str, Regex, Handler)>> = LazyLock::new(|| {
         ),
         (
             "CREATE INDEX",
-            r#"CREATE (?:PRIMARY INDEX|INDEX `(?<name>[A-Za-z][\w#-]*)`) ON <keyspace>(?: \((?<fields>.+?)\))?(?: WHERE (?<condition>.+?))?(?<defer> WITH \{"defer_build": true\})?"#,
+            r"CREATE (?:PRIMARY INDEX|INDEX `(?<name>[A-Za-z][\w#-]*)`) ON <keyspace>(?: \((?<fields>.+?)\))?(?: WHERE (?<condition>.+?))?(?: WITH (?<with>\{.*\}))?",
             define::create,
         ),
         ("BUILD INDEX", r"BUILD INDEX ON <keyspace> \(`(?<names>.+)`\)", define::build),
@@ -111,8 +116,13 @@ static STATEMENTS: LazyLock<Vec<(&str, Regex, Handler)>> = LazyLock::new(|| {
     ];
     let compiled = all.map(|(kind, outline, handler)| {
         let outline = outline
-            .replace("<keyspace>", r"(?<keyspace>`[^`]+`\.`[^`]+`\.`[^`]+`)")
-            .replace(" <keys>", r" USE KEYS (?<keys>\$\w+)")
+            .replace(
+                "<keyspace>",
+                r"(?<keyspace>(?:default:)?<identifier>(?:\.<identifier>\.<identifier>)?)",
+            )
+            .replace("<identifier>", r"(?:`[^`]+`|\w+)")
+            .replace(" <keys>", r#" USE KEYS (?<keys>\$\w+|\[[^\]]*\]|"[^"]*")"#)
+            .replace("<clauses>", r"(?<tail> .*)?")
             // Far quicker to compile than Unicode's.
             .replace(r"\w", "[A-Za-z0-9_]");
         (kind, Regex::new(&format!("(?s)^{outline}$")).unwrap(), handler)
@@ -120,55 +130,23 @@ static STATEMENTS: LazyLock<Vec<(&str, Regex, Handler)>> = LazyLock::new(|| {
     compiled.into()
 });
 
-fn path(keyspace: &str) -> Result<Path, Refusal> {
-    let names: Vec<_> = keyspace.trim_matches('`').split("`.`").map(str::to_owned).collect();
-    names.try_into().map_err(|_| syntax("a keyspace has three parts"))
-}
-
-impl Cluster {
-    /// The collection that a statement names, if the user has `roles` on it and this service knows it.
-    fn keyspace(
-        &mut self,
-        request: &Request<'_>,
-        keyspace: &str,
-        roles: &[&str],
-    ) -> Result<Path, Refusal> {
-        let path = path(keyspace)?;
-        if let Some(role) = roles.iter().find(|role| !self.allows(request.user, role, &path)) {
-            return Err((13014, format!("the user lacks the role {role} on {keyspace}")));
-        }
-        if self.buckets.get(&path[0]).is_some_and(|bucket| !bucket.scopes.contains(&path[1])) {
-            return Err((12021, format!("scope not found: {keyspace}")));
-        }
-        if self.collections.get_mut(&path).is_none_or(|collection| spend(&mut collection.lag[1])) {
-            return Err((12003, format!("keyspace not found: {keyspace}")));
-        }
-        Ok(path)
-    }
-}
-
-pub(super) async fn answer(shared: &Shared, node: usize, call: &Call) -> (u16, Value) {
-    if (&*call.method, &*call.path) != ("POST", "/query/service") {
-        return (404, Value::Null);
+pub(super) async fn answer(shared: &Shared, call: &Call) -> (u16, Value) {
+    match (&*call.method, &*call.path) {
+        ("GET", "/admin/ping") => return (200, json!({"status": "OK"})),
+        ("POST", "/query/service") if call.user.is_empty() => return (401, Value::Null),
+        ("POST", "/query/service") => {}
+        _ => return (404, Value::Null),
     }
     let request = Request {
         user: &call.user,
-        node,
+        node: call.node,
         fields: serde_json::from_slice(&call.body).unwrap_or_default(),
     };
     let (status, Answer { results, mutations }, errors) = match run(shared, &request).await {
         Ok(answer) => (200, answer, None),
-        Err((code, msg)) => (
-            match code {
-                13014 => 401,
-                4000 => 404,
-                4300 => 409,
-                ..=3000 => 400,
-                _ => 500,
-            },
-            Answer::default(),
-            Some(json!([{"code": code, "msg": msg}])),
-        ),
+        Err(refusal) => {
+            (refusal.http_status(), Answer::default(), Some(json!([refusal.into_json()])))
+        }
     };
     let mut reply = json!({
         "requestID": "simulated",
@@ -199,22 +177,24 @@ async fn run(shared: &Shared, request: &Request<'_>) -> Result<Answer, Refusal> 
         .keys()
         .find(|name| !name.starts_with('$') && !OPTIONS.contains(&name.as_str()))
     {
-        return Err((1065, format!("unrecognised parameter {name}")));
+        return Err(Refusal::new(1065, format!("unrecognised parameter {name}")));
     }
-    let statement = request.text("statement").ok_or((1050, "no statement".to_owned()))?;
-    if statement == "COMMIT" {
-        return transaction::commit(shared, request).await;
-    }
+    let statement = request.text("statement").ok_or_else(|| Refusal::new(1050, "no statement"))?;
     let recognised = STATEMENTS
         .iter()
         .find_map(|(kind, outline, handler)| Some((kind, outline.captures(statement)?, handler)));
+    let keyspace = recognised.as_ref().and_then(|(_, parts, _)| parts.name("keyspace"));
+    shared.cluster().log(request, statement, keyspace.map(|found| found.as_str()));
+    if statement == "COMMIT" {
+        return commit::commit(shared, request).await;
+    }
     let (kind, parts, handler) =
-        recognised.ok_or_else(|| syntax("the simulator has no such statement"))?;
+        recognised.ok_or_else(|| Refusal::syntax("the simulator has no such statement"))?;
     let mut cluster = shared.cluster();
     cluster.calls.note((*kind).to_owned());
     cluster.advance_builds();
     if kind.to_ascii_lowercase().contains("index") && cluster.is_too_busy() {
-        return Err((5000, "the indexer is busy; try again".into()));
+        return Err(Refusal::new(5000, "the indexer is busy; try again"));
     }
     handler(&mut cluster, request, &parts)
 }

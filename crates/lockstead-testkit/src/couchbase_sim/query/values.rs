@@ -2,11 +2,11 @@
 
 use lockstead_core::{
     Body, Document, Revision,
-    query::{Parameters, Query},
+    query::{Expr, Parameters, Query},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Refusal, Request, syntax};
+use super::{Refusal, Request};
 
 fn renamed(value: Value, rename: &impl Fn(String) -> String) -> Value {
     match value {
@@ -50,18 +50,39 @@ pub(super) fn remarshalled(value: Value) -> Value {
     }
 }
 
-/// A stored value for the evaluator. One that is not an object has no fields.
-pub(super) fn view(id: &str, bytes: &[u8]) -> Document {
-    let json = serde_json::from_slice(bytes).ok().filter(Value::is_object);
-    let text = json.map_or_else(|| "{}".to_owned(), |json| disguised(json).to_string());
+/// A stored value for the evaluator. That has only objects, and revisions as text, so the value
+/// and its CAS are fields of a wrapper.
+pub(super) fn view(id: &str, bytes: &[u8], cas: u64) -> Document {
+    let binary = |_| format!("<binary ({} b)>", bytes.len()).into();
+    let stored = serde_json::from_slice(bytes).map_or_else(binary, disguised);
+    // The service has only signed integers, so a locked document's CAS is -1.
+    let text = json!({"stored": stored, "cas": cas.cast_signed()}).to_string();
     Document { key: id.into(), revision: Revision(0), body: Body::stored(text) }
+}
+
+/// Makes an expression read the fields of a [`view`].
+pub(super) fn read_from_view(expr: &mut Expr) {
+    let field = |name: &str| Expr::Field(Box::new(Expr::Document), name.to_owned());
+    match expr {
+        Expr::Document => *expr = field("stored"),
+        Expr::Revision => *expr = field("cas"),
+        _ => {
+            let _never_fails = expr.for_each_child(|child| {
+                read_from_view(child);
+                Ok(())
+            });
+        }
+    }
 }
 
 /// Parses a `SELECT` and gives it the request's parameters.
 pub(super) fn parsed(request: &Request<'_>, statement: &str) -> Result<Query, Refusal> {
-    let given = request.fields.iter().filter(|(name, _)| name.starts_with('$'));
-    let parameters = given.fold(Parameters::new(), |all, (name, value)| {
-        all.with(name, disguised(remarshalled(value.clone())))
-    });
-    statement.parse::<Query>().and_then(|query| query.bind(&parameters)).map_err(syntax)
+    let prepared = |value: &Value| disguised(remarshalled(value.clone()));
+    let positional = request.fields.get("args").and_then(Value::as_array).into_iter().flatten();
+    let named = request.fields.iter().filter(|(name, _)| name.starts_with('$'));
+    let parameters = named
+        .fold(Parameters::positional(positional.map(prepared)), |all, (name, value)| {
+            all.with(name, prepared(value))
+        });
+    statement.parse::<Query>().and_then(|query| query.bind(&parameters)).map_err(Refusal::syntax)
 }
