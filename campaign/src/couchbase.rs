@@ -47,8 +47,11 @@ impl Cluster {
             }
             2 => simulator.fail_over(node),
             3 => simulator.remove_node(node),
-            4 => simulator.inject(|faults| faults.ambiguous_writes = [true, false, false, true].into()),
-            _ => simulator.inject(|faults| faults.commits = [CommitFault::Abandon, CommitFault::Ambiguous].into()),
+            4 => simulator
+                .inject(|faults| faults.ambiguous_writes = [true, false, false, true].into()),
+            _ => simulator.inject(|faults| {
+                faults.commits = [CommitFault::Abandon, CommitFault::Ambiguous].into()
+            }),
         }
         self.harmed = (fault < 4).then_some(node);
         self.failovers += usize::from(matches!(fault, 1 | 2));

@@ -123,7 +123,12 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn new(folder: &Path, lease: Duration, sabotage: Option<Sabotage>, has_hosts: bool) -> Result<Self> {
+    pub fn new(
+        folder: &Path,
+        lease: Duration,
+        sabotage: Option<Sabotage>,
+        has_hosts: bool,
+    ) -> Result<Self> {
         fs::create_dir(folder.join("history"))?;
         // The wrapper knows where its library is.
         let preload =
@@ -174,7 +179,8 @@ impl Fleet {
                 sabotage: self.sabotage,
                 only_works,
             };
-            let mut command = if self.has_hosts { on_host(SERVERS + client, "env") } else { Command::new("env") };
+            let mut command =
+                if self.has_hosts { on_host(SERVERS + client, "env") } else { Command::new("env") };
             command.arg(format!("LD_PRELOAD={}", self.faketime)).arg(std::env::current_exe()?);
             command
                 .arg("--role")

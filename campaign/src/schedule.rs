@@ -60,9 +60,9 @@ impl Site {
             Self::Cluster(set) => set.heal(),
             Self::File(pair) => pair.heal(),
             Self::Simulated(cluster) => {
- cluster.heal();
- Ok(())
- }
+                cluster.heal();
+                Ok(())
+            }
         }
     }
 }

@@ -23,7 +23,12 @@ fn main() -> ExitCode {
             "a read missed an acknowledged write",
         ),
         ("the_file_keeps_its_promises", "embedded --faults 12", true, "embedded: 0 violations"),
-        ("simulated_couchbase_keeps_its_promises", "couchbase --faults 12", true, "couchbase: 0 violations"),
+        (
+            "simulated_couchbase_keeps_its_promises",
+            "couchbase --faults 12",
+            true,
+            "couchbase: 0 violations",
+        ),
         (
             "without_fences_it_fails",
             "embedded --faults 14 --sabotage fences",

@@ -7,7 +7,6 @@ use std::{
 };
 
 use couchbase::{
-    cluster::Cluster,
     collection::Collection,
     durability_level::DurabilityLevel,
     error::{Error as SdkError, ErrorKind as Cause},
@@ -23,7 +22,7 @@ use crate::{
     denial,
     place::Place,
     rest::{CALL_TIMEOUT, Rest},
-    sdk::Sdk,
+    sdk::{Connected, Sdk},
 };
 
 /// What every SDK, Spring's included, marks JSON with.
@@ -38,7 +37,7 @@ const STAGING: &str = "txn";
 /// What a locked document gives as its CAS.
 const HIDDEN_CAS: u64 = u64::MAX;
 
-/// How long an operation runs before we ask whether its collection is still there.
+/// How long an operation runs before we ask whether its collection and the nodes are still there.
 const SUSPICION: Duration = Duration::from_secs(2);
 
 /// A document as the data service has it.
@@ -84,8 +83,7 @@ impl Stored {
 pub(crate) struct Kv(Arc<Opened>);
 
 pub(crate) struct Opened {
-    /// Keeps its connections open.
-    pub _cluster: Arc<Cluster>,
+    pub connected: Arc<Connected>,
     pub collection: Collection,
     pub place: Place,
     pub rest: Arc<Rest>,
@@ -112,6 +110,10 @@ impl Kv {
         &self.0.place
     }
 
+    pub(crate) fn uses(&self, connected: &Arc<Connected>) -> bool {
+        Arc::ptr_eq(&self.0.connected, connected)
+    }
+
     pub(crate) fn sdk(&self) -> &Collection {
         &self.0.collection
     }
@@ -122,7 +124,7 @@ impl Kv {
         writes: bool,
         operation: impl Future<Output = Result<T, SdkError>>,
     ) -> Result<T, Miss> {
-        let Opened { place, rest, sdk, .. } = &*self.0;
+        let Opened { connected, place, rest, sdk, .. } = &*self.0;
         let is_dropped = async || {
             let is_dropped = rest.has(place).await == Ok(false);
             sdk.upgrade().filter(|_| is_dropped).inspect(|sdk| sdk.forget_scope_of(place));
@@ -134,14 +136,22 @@ impl Kv {
                 tokio::time::sleep(SUSPICION).await;
             }
         };
+        // The SDK can wait for ever to ask a dead node for the new map.
+        let node_lost = async {
+            tokio::time::sleep(SUSPICION).await;
+            while !Box::pin(rest.has_lost_one_of(&connected.data_nodes)).await {
+                tokio::time::sleep(SUSPICION).await;
+            }
+        };
         let outcome = tokio::select! {
             biased;
-            outcome = timeout(CALL_TIMEOUT, operation) => outcome,
+            outcome = timeout(CALL_TIMEOUT, operation) => outcome.ok(),
+            () = node_lost => None,
             () = dropped => return Err(Miss::Dropped),
         };
         let error = match outcome {
-            Ok(Ok(result)) => return Ok(result),
-            Ok(Err(error)) => match error.kind() {
+            Some(Ok(result)) => return Ok(result),
+            Some(Err(error)) => match error.kind() {
                 Cause::DocumentNotFound | Cause::DocumentExists | Cause::CasMismatch => {
                     return Err(Miss::Lost);
                 }
@@ -158,8 +168,10 @@ impl Kv {
                 Cause::DurabilityImpossible => return Err(Miss::Failed(not_durable())),
                 _ => of_read(&error),
             },
-            Err(_) => {
-                sdk.upgrade().inspect(|sdk| sdk.forget(place));
+            None => {
+                if let Some(sdk) = sdk.upgrade() {
+                    Box::pin(sdk.abandon(connected)).await;
+                }
                 Error::unavailable(format!(
                     "Couchbase: the data service did not answer for {place}"
                 ))

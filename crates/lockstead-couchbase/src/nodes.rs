@@ -7,6 +7,8 @@ use serde_json::Value;
 pub(crate) struct Nodes {
     pub management: Vec<String>,
     pub query: Vec<String>,
+    /// Their key-value endpoints.
+    pub data: Vec<String>,
 }
 
 /// The name of the nodes' own addresses, as opposed to alternate ones.
@@ -61,6 +63,11 @@ impl Map<'_> {
         [OWN_NETWORK].into_iter().chain(networks).find(has_asked).unwrap_or(fallback).to_owned()
     }
 
+    pub(crate) fn has_network(&self, name: &str) -> bool {
+        name == OWN_NETWORK
+            || self.all().iter().any(|node| node["alternateAddresses"][name].is_object())
+    }
+
     /// The nodes on a network, with the one that was asked first.
     pub(crate) fn nodes(&self, network: &str) -> Nodes {
         let serving = |service| {
@@ -70,6 +77,7 @@ impl Map<'_> {
         Nodes {
             management: [self.asked.to_owned()].into_iter().chain(others).collect(),
             query: serving("n1ql").collect(),
+            data: serving("kv").collect(),
         }
     }
 }

@@ -164,7 +164,7 @@ impl Rest {
             seeds: seeds.to_vec(),
             identity: OnceLock::new(),
             network: address.network.clone().map_or_else(OnceLock::new, OnceLock::from),
-            nodes: Mutex::new(Nodes { management: seeds.to_vec(), query: Vec::new() }),
+            nodes: Mutex::new(Nodes { management: seeds.to_vec(), ..Nodes::default() }),
             nodes_sought_at: Instant::now().into(),
             turn: AtomicUsize::new(rand::random::<u16>().into()),
             is_closed: AtomicBool::new(false),
@@ -227,7 +227,13 @@ impl Rest {
             json => json?,
         };
         let map = Map { json: &json, asked: node, is_secure: self.scheme == "https" };
-        Ok(Some(map.nodes(self.network.get_or_init(|| map.network()))))
+        let network = self.network.get_or_init(|| map.network());
+        if !map.has_network(network) {
+            return Err(Error::invalid(format!(
+                "no Couchbase node has an address on the network `{network}`; correct `network` in the URL"
+            )));
+        }
+        Ok(Some(map.nodes(network)))
     }
 
     /// Asks the known nodes which nodes there are now.
@@ -264,6 +270,20 @@ impl Rest {
         if self.nodes_sought_at.lock().elapsed() > NODES_LIFETIME {
             let _ = self.find_nodes().await;
         }
+    }
+
+    /// The data nodes, as last seen.
+    pub(crate) fn data_nodes(&self) -> Vec<String> {
+        self.nodes.lock().data.clone()
+    }
+
+    /// Whether one of some data nodes has left the cluster. Many stalled calls may ask at once.
+    pub(crate) async fn has_lost_one_of(&self, earlier: &[String]) -> bool {
+        if self.nodes_sought_at.lock().elapsed() > Duration::from_secs(1) {
+            let _ = self.find_nodes().await;
+        }
+        let now = self.data_nodes();
+        earlier.iter().any(|node| !now.contains(node))
     }
 
     /// Keeps requests from a query node that does not answer, until the list is next read.

@@ -35,9 +35,16 @@ pub(crate) struct Sdk {
     open: Mutex<HashMap<Place, Kv>>,
 }
 
+/// The SDK's view of a cluster.
+pub(crate) struct Connected {
+    cluster: Cluster,
+    /// The data nodes that there were when it was made.
+    pub data_nodes: Vec<String>,
+}
+
 enum Link {
     Unused,
-    Up(Arc<Cluster>, HashMap<String, Bucket>),
+    Up(Arc<Connected>, HashMap<String, Bucket>),
     Closed,
 }
 
@@ -71,12 +78,16 @@ impl Sdk {
             .retain(|open, _| (&open.bucket, &open.scope) != (&place.bucket, &place.scope));
     }
 
-    /// Makes the next use of a collection probe it.
-    pub(crate) fn forget(&self, place: &Place) {
-        self.open.lock().remove(place);
+    /// Gives up some connections, so that the next call makes new ones. Calls under way keep the old.
+    pub(crate) async fn abandon(&self, connected: &Arc<Connected>) {
+        let mut link = self.link.lock().await;
+        if matches!(&*link, Link::Up(current, _) if Arc::ptr_eq(current, connected)) {
+            *link = Link::Unused;
+        }
+        self.open.lock().retain(|_, kv| !kv.uses(connected));
     }
 
-    async fn collection(&self, place: &Place) -> Result<(Arc<Cluster>, Collection)> {
+    async fn collection(&self, rest: &Rest, place: &Place) -> Result<(Arc<Connected>, Collection)> {
         let mut link = self.link.lock().await;
         if matches!(*link, Link::Unused) {
             let Address { user, password, connection_string, network, .. } = &self.address;
@@ -91,6 +102,7 @@ impl Sdk {
                 options = options
                     .tls_options(TlsOptions::new().add_ca_certificates(self.authorities.clone()));
             }
+            let data_nodes = rest.data_nodes();
             let cluster = timeout(
                 2 * CONNECT_TIMEOUT,
                 Box::pin(Cluster::connect(&connection_string, options)),
@@ -101,14 +113,15 @@ impl Sdk {
                     "Couchbase: no node answered on its key-value port; check the port in the URL",
                 )
             })?;
-            *link = Link::Up(cluster.map_err(|e| of_read(&e))?.into(), HashMap::new());
+            let cluster = cluster.map_err(|e| of_read(&e))?;
+            *link = Link::Up(Connected { cluster, data_nodes }.into(), HashMap::new());
         }
-        let Link::Up(cluster, buckets) = &mut *link else {
+        let Link::Up(connected, buckets) = &mut *link else {
             return Err(Error::invalid("the store is closed"));
         };
         let bucket =
-            buckets.entry(place.bucket.clone()).or_insert_with(|| cluster.bucket(&place.bucket));
-        Ok((Arc::clone(cluster), bucket.scope(&place.scope).collection(&place.collection)))
+            buckets.entry(place.bucket.clone()).or_insert_with(|| connected.cluster.bucket(&place.bucket));
+        Ok((Arc::clone(connected), bucket.scope(&place.scope).collection(&place.collection)))
     }
 
     /// Waits for a collection to answer a read, so that a write that never left is not reported as of
@@ -117,10 +130,10 @@ impl Sdk {
     /// In the SDK, the first call on a collection looks up its id for all others, and if that call is
     /// dropped they wait for ever. So these reads run to their end on tasks of their own.
     async fn probe(self: Arc<Self>, rest: Arc<Rest>, place: Place) -> Result<Kv> {
-        let (cluster, collection) = self.collection(&place).await?;
+        let (connected, collection) = self.collection(&rest, &place).await?;
         let sdk = Arc::downgrade(&self);
         let kv = Kv::new(Opened {
-            _cluster: Arc::clone(&cluster),
+            connected: Arc::clone(&connected),
             collection,
             place: place.clone(),
             rest,
@@ -139,11 +152,8 @@ impl Sdk {
             }
         }
         // Any call looks the id up again once the collection has been made anew, and may have been
-        // dropped then. Only new connections mend that; the collections that answer keep the old.
-        let mut link = self.link.lock().await;
-        if matches!(&*link, Link::Up(current, _) if Arc::ptr_eq(current, &cluster)) {
-            *link = Link::Unused;
-        }
+        // dropped then. Only new connections mend that.
+        self.abandon(&connected).await;
         Err(Error::unavailable(format!("Couchbase: the data service does not answer for {place}")))
     }
 }

@@ -7,10 +7,10 @@ use lockstead_core::{Error, Result};
 use serde_json::Value;
 
 use crate::{
-    CouchbaseBackend,
+    CouchbaseBackend, denial,
     kv::{self, Kv, Stored},
     place::{Place, RECORDS},
-    query::{QueryError, QueryResponse, Statement},
+    query::{QueryError, QueryResponse, Statement, quoted},
     rest::Rest,
 };
 
@@ -19,16 +19,7 @@ const COMMIT_FAILED: u32 = 17007;
 const EXPIRED: u32 = 17010;
 
 /// Causes that a new transaction may get past, although the server has given up on the old one.
-const RACES: [&str; 8] = [
-    "duplicate key",
-    "cas mismatch",
-    "conflict",
-    "already exists",
-    "not found",
-    "locked",
-    "expired",
-    "timeout",
-];
+const PASSING: [&str; 2] = ["expired", "timeout"];
 
 /// Why a transaction did not commit, or may not have.
 pub(crate) enum Setback {
@@ -53,7 +44,9 @@ impl From<QueryError> for Setback {
                 error if error.is_transient() => Self::Retry(error),
                 error => Self::Final(error),
             },
-            _ if failure.lacks_keyspace() => Self::Retry(failure.into()),
+            _ if failure.lacks_keyspace() || failure.is_worth_retrying() == Some(true) => {
+                Self::Retry(failure.into())
+            }
             _ => Self::Final(failure.into()),
         }
     }
@@ -68,6 +61,7 @@ impl From<Setback> for Error {
 
 pub(crate) struct Transaction<'a> {
     rest: &'a Rest,
+    bucket: String,
     node: String,
     id: Value,
 }
@@ -84,6 +78,7 @@ impl<'a> Transaction<'a> {
         let id = answer.results.first().and_then(|row| row.get("txid")).cloned();
         Ok(Self {
             rest,
+            bucket: quoted(&scope.bucket),
             node,
             id: id.ok_or_else(|| Error::incompatible("Couchbase: BEGIN WORK returned no txid"))?,
         })
@@ -99,10 +94,15 @@ impl<'a> Transaction<'a> {
             Some(COMMIT_FAILED) if failure.says("durability") && failure.says("impossible") => {
                 Setback::Final(kv::not_durable())
             }
+            Some(COMMIT_FAILED) if failure.says("authentication failure") => {
+                Setback::Final(denial::lacks_role(&self.rest.user, "data_writer", &self.bucket))
+            }
             // The server has other codes for a commit that is ambiguous or failed part of the way.
-            Some(COMMIT_FAILED | CONTEXT_LOST) if !failure.says("ambiguous") => {
-                let is_race = RACES.iter().any(|race| failure.says(race));
-                match failure.is_worth_retrying() == Some(false) && !is_race {
+            Some(COMMIT_FAILED | CONTEXT_LOST)
+                if failure.is_worth_retrying() == Some(true) || !failure.says("ambiguous") =>
+            {
+                let may_pass = PASSING.iter().any(|cause| failure.says(cause));
+                match failure.is_worth_retrying() == Some(false) && !may_pass {
                     true => Setback::Final(Error::invalid(format!(
                         "{}; nothing was written",
                         Error::from(failure)

@@ -12,6 +12,7 @@ pub const CASES: &[(&str, fn())] = named![
     a_manifest_that_does_not_fit_is_refused_whole,
     a_failed_index_is_shown_with_its_cause,
     a_services_user_is_created_last_and_confined,
+    status_as_one_services_user_shows_that_service,
 ];
 
 fn a_fresh_cluster_gets_its_namespace_first() {
@@ -66,4 +67,21 @@ fn a_failed_index_is_shown_with_its_cause() {
 fn a_services_user_is_created_last_and_confined() {
     let cluster = Simulator::start();
     users::confines(|login| cluster.url_as(login), ADMINISTRATOR);
+}
+
+fn status_as_one_services_user_shows_that_service() {
+    let cluster = Simulator::start();
+    let shell = Shell::on(&cluster.url());
+    shell.write(
+        "lockstead.toml",
+        "[services]\na.collections.c = {}\nb = { password_env = 'SECRET', collections.c = {} }",
+    );
+    shell.run("SECRET=secret lockstead apply");
+    let status =
+        shell.run(&format!("LOCKSTEAD_STORE='{}' lockstead status", cluster.url_as("b:secret")));
+    for phrase in
+        ["b/c  collection  ready", "The service a is not shown: ", "the user `b` lacks the role"]
+    {
+        assert!(status.contains(phrase), "{status}");
+    }
 }

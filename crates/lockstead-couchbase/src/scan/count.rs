@@ -24,6 +24,16 @@ const MAX_TALLIES: usize = 100_000;
 /// A statement with its parameters but no text yet, and the conditions for exactly a scan's matches.
 type Exact = (Statement, Vec<String>);
 
+/// The server gives a whole double as an integer. From 2^53 on, the two add up differently.
+fn has_doubtful_number(json: &Value) -> bool {
+    match json {
+        Value::Number(number) => number.as_i64().is_some_and(|whole| whole.unsigned_abs() >= (1 << 53) - 1),
+        Value::Array(items) => items.iter().any(has_doubtful_number),
+        Value::Object(fields) => fields.values().any(has_doubtful_number),
+        _ => false,
+    }
+}
+
 impl CouchbaseBackend {
     async fn exact(
         &self,
@@ -84,7 +94,7 @@ impl CouchbaseBackend {
             MAX_TALLIES + 1
         );
         let rows = self.select_indexed(place, &statement).await?;
-        if rows.len() > MAX_TALLIES {
+        if rows.len() > MAX_TALLIES || rows.iter().any(has_doubtful_number) {
             return Ok(None);
         }
         let tally = |mut row: Value| {

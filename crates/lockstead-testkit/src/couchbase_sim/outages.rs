@@ -1,6 +1,10 @@
 //! Stopping nodes, failing them over, and rebalancing.
 
-use super::{Simulator, net::Server, nodes::vbucket_of};
+use super::{
+    Simulator,
+    net::Server,
+    nodes::{Membership, vbucket_of},
+};
 
 impl Simulator {
     /// Closes a node's connections and refuses new ones. It stays in the map, so its active
@@ -41,6 +45,16 @@ impl Simulator {
         let was_running = servers[node].take().is_some();
         self.shared.cluster().rebalance(Some(node));
         servers[node] = was_running.then(|| Server::start(&self.shared, node));
+    }
+
+    /// Brings back a node that was stopped, failed over or removed. It gets its share of the data at
+    /// the next [`rebalance`](Self::rebalance).
+    pub fn add_node(&self, node: usize) {
+        if self.shared.cluster().nodes[node].membership == Membership::Removed {
+            self.servers.lock().unwrap()[node] = None;
+            self.shared.cluster().nodes[node].membership = Membership::FailedOver;
+        }
+        self.start_node(node);
     }
 
     /// The node with the active copy of a document, if any has it.

@@ -25,8 +25,12 @@ const ITEMS: &str = "collections.items = { public = ['a'] }";
 
 async fn an_applications_ordinary_roles_are_enough_for_documents_and_locks(site: &Site) {
     apply(&site.declaring(ITEMS).await).await.unwrap();
-    site.0.add_user("app", "secret", &["data_reader[shop]", "data_writer[shop]", "query_select[shop]"]);
-    let service = site.declaring_as("app:secret", "").await;
+    site.0.add_user(
+        "app",
+        "secret",
+        &["data_reader[shop]", "data_writer[shop]", "query_select[shop]"],
+    );
+    let service = site.service_as("app:secret").await;
     let items = service.collection("items").unwrap();
     items.insert("k", json!({"a": 1})).await.unwrap();
     assert_eq!(body(&items, "k").await, Some(json!({"a": 1})));
@@ -39,13 +43,16 @@ async fn a_denial_names_the_user_the_bucket_and_the_role(site: &Site) {
     let owner = site.declaring(ITEMS).await;
     owner.collection("items").unwrap().insert("k", json!({})).await.unwrap();
     site.0.add_user("app", "secret", &["data_reader[shop]"]);
-    let service = site.declaring_as("app:secret", "").await;
+    let service = site.service_as("app:secret").await;
     let items = service.collection("items").unwrap();
     let query = service.query("SELECT a FROM items", &Parameters::new()).unwrap();
     for (error, role) in [
         (items.upsert("k", json!({})).await.unwrap_err(), "data_writer"),
         (query.all().await.unwrap_err(), "query_select"),
-        (site.declaring_as("app:secret", ITEMS).await.plan().await.unwrap_err(), "query_manage_index"),
+        (
+            site.declaring_as("app:secret", ITEMS).await.plan().await.unwrap_err(),
+            "query_manage_index",
+        ),
     ] {
         let message = error.to_string();
         assert_eq!(error.kind(), Denied, "{message}");
@@ -59,13 +66,14 @@ async fn a_missing_index_is_recognised_on_each_version(site: &Site) {
     site.query("DROP INDEX `#primary` ON `shop`.`_default`.`items`").await;
     let is_refused = async |version, login| {
         site.0.inject(|faults| faults.version = version);
-        let service = site.declaring_as(login, "").await;
+        let service = site.service_as(login).await;
         let query = service.query("SELECT a FROM items", &Parameters::new()).unwrap();
         assert_fails(query.all().await, NotFound, "`lockstead apply` builds its primary index");
     };
     is_refused(Version::V7_6, "shop:secret").await;
     is_refused(Version::V7_2, ADMINISTRATOR).await;
-    site.query(r#"CREATE PRIMARY INDEX ON `shop`.`_default`.`items` WITH {"defer_build":true}"#).await;
+    site.query(r#"CREATE PRIMARY INDEX ON `shop`.`_default`.`items` WITH {"defer_build":true}"#)
+        .await;
     is_refused(Version::V7_2, ADMINISTRATOR).await;
 }
 
@@ -74,6 +82,6 @@ async fn a_confined_user_is_sent_to_the_server_for_a_public_view(site: &Site) {
     site.0.create_keyspace("other", "_default", "_default");
     site.0.add_user("other", "secret", &["data_reader[other]"]);
     let store = Store::open(&site.0.url_as("other:secret")).await.unwrap();
-    let read = async { store.service("shop")?.public_view("items").await };
-    assert_fails(read.await, Denied, "`lockstead serve`");
+    let view = store.service("shop").unwrap().public_view();
+    assert_fails(view.get("items", "k").await, Denied, "`lockstead serve`");
 }

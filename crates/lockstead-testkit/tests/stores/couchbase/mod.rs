@@ -54,7 +54,11 @@ async fn apply(service: &Service) -> Result<()> {
 
 impl Site {
     async fn service(&self) -> Service {
-        Store::open(&self.0.url()).await.unwrap().service("shop").unwrap()
+        self.service_as(ADMINISTRATOR).await
+    }
+
+    async fn service_as(&self, login: &str) -> Service {
+        Store::open(&self.0.url_as(login)).await.unwrap().service("shop").unwrap()
     }
 
     /// `table` is the manifest's table for the service.
@@ -78,7 +82,7 @@ impl Site {
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         let request = client.request(method.parse().unwrap(), url).basic_auth(user, Some(password));
         let response = request.body(body).send().await.unwrap();
-        (response.status().as_u16(), response.json().await.unwrap())
+        (response.status().as_u16(), response.json().await.unwrap_or_default())
     }
 
     async fn manage(&self, method: &str, path: &str, form: &str) -> (u16, Value) {

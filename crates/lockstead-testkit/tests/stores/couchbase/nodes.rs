@@ -29,7 +29,10 @@ async fn a_removed_node_is_not_believed(site: &Site) {
         let connected_before = site.service().await;
         site.0.remove_node(node);
         for service in [connected_before, site.service().await] {
-            assert_eq!(body(&service.collection("items").unwrap(), "k").await, Some(json!({"a": 1})));
+            assert_eq!(
+                body(&service.collection("items").unwrap(), "k").await,
+                Some(json!({"a": 1}))
+            );
             assert_eq!(service.lock("l").status().await.unwrap().holders.len(), 1);
         }
         site.0.add_node(node);
@@ -50,7 +53,12 @@ async fn documents_locks_and_indexes_outlive_any_one_node(site: &Site) {
         // A write that was sent before the new map arrived would be in doubt.
         let after = site.declaring(ITEMS).await;
         for key in 0..10 {
-            after.collection("items").unwrap().insert(format!("{node}-{key}"), json!({"a": 1})).await.unwrap();
+            after
+                .collection("items")
+                .unwrap()
+                .insert(format!("{node}-{key}"), json!({"a": 1}))
+                .await
+                .unwrap();
         }
         for filter in ["", "WHERE a = 1"] {
             let count = rows(&service, &format!("SELECT RAW COUNT(*) FROM items {filter}")).await;
@@ -72,7 +80,13 @@ async fn with_one_replica_a_lost_node_makes_writes_unavailable(site: &Site) {
     let items = site.declaring(&table).await.collection("items").unwrap();
     assert_fails(items.insert(&key, json!({})).await, Unavailable, "rebalance after a lost node");
     site.0.rebalance();
-    site.declaring(&table).await.collection("items").unwrap().insert(&key, json!({})).await.unwrap();
+    site.declaring(&table)
+        .await
+        .collection("items")
+        .unwrap()
+        .insert(&key, json!({}))
+        .await
+        .unwrap();
 }
 
 async fn external_addresses_are_used_as_the_sdk_uses_them(site: &Site) {

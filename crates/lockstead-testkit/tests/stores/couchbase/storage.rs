@@ -11,7 +11,7 @@ use lockstead::{
 use lockstead_core::seam::{Admin, IndexState, NamespaceState, Password, Step, UserState};
 use lockstead_testkit::{
     conformance::{assert_fails, body, rows},
-    couchbase_sim::Build,
+    couchbase_sim::{Build, Version},
     named_async,
 };
 
@@ -110,6 +110,7 @@ async fn each_declared_kind_of_index_answers_its_queries_alone(site: &Site) {
     let document =
         json!({"value": 1, "o": {"order": 2}, "tags": ["t"], "kids": [{"x": 3}], "name": "n"});
     service.collection("beers").unwrap().insert("k", document).await.unwrap();
+    site.0.inject(|faults| faults.version = Version::V7_2);
     site.query("DROP INDEX `#primary` ON `shop`.`_default`.`items`").await;
     for (from, index) in [
         ("items WHERE `value` IN [1, 2] AND o.`order` > 1", "compound (value, o.order)"),
@@ -283,7 +284,7 @@ async fn dropping_main_spares_other_environments(site: &Site) {
         backend.apply(namespace, &Step::CreateNamespace(Default::default())).await.unwrap();
     }
     backend.apply(&shop(), &Step::DropNamespace).await.unwrap();
-    assert_eq!(backend.services(&shop().environment).await.unwrap(), []);
+    assert_eq!(backend.observe(&shop(), None).await.unwrap().namespace, NamespaceState::Missing);
     // Transactions in any scope need the default collection.
     let (_, manifest) = site.manage("GET", "/pools/default/buckets/shop/scopes", "").await;
     assert!(manifest.to_string().contains(r#""collections":[{"name":"_default""#), "{manifest}");
@@ -317,7 +318,8 @@ async fn a_reply_to_create_index_is_believed_only_if_the_list_agrees(site: &Site
     ] {
         site.0.inject(|faults| faults.index_replies.push_back((reply.into(), is_created)));
         let mut spec = CollectionSpec::new("items".parse().unwrap()).index(name, &[name]).unwrap();
-        let created = backend.apply(&shop(), &Step::CreateIndex(spec.name, spec.indexes.remove(0))).await;
+        let created =
+            backend.apply(&shop(), &Step::CreateIndex(spec.name, spec.indexes.remove(0))).await;
         match is_created {
             true => created.unwrap(),
             false => assert_fails(created, Unavailable, reply),
@@ -327,8 +329,9 @@ async fn a_reply_to_create_index_is_believed_only_if_the_list_agrees(site: &Site
 
 async fn a_bucket_without_its_default_collection_is_refused(site: &Site) {
     site.create_bucket("replicaNumber=0").await;
-    site.manage("DELETE", "/pools/default/buckets/shop/scopes/_default/collections/_default", "").await;
-    assert_fails(site.declaring(TWO).await.plan().await, Invalid, "default collection");
+    site.manage("DELETE", "/pools/default/buckets/shop/scopes/_default/collections/_default", "")
+        .await;
+    assert_fails(site.declaring(TWO).await.plan().await, Invalid, "has no `_default`.`_default`");
 }
 
 async fn an_existing_scope_of_a_bucket_with_any_name_works_in_place(site: &Site) {
@@ -341,7 +344,13 @@ async fn an_existing_scope_of_a_bucket_with_any_name_works_in_place(site: &Site)
     let service = site.declaring(&format!("bucket = '{bucket}'\nscope = 'stock'\n{TWO}")).await;
     apply(&service).await.unwrap();
     let guard = service.lock("l").acquire().await.unwrap();
-    service.collection("items").unwrap().fenced(&guard).insert("ours", json!({"a": 2})).await.unwrap();
+    service
+        .collection("items")
+        .unwrap()
+        .fenced(&guard)
+        .insert("ours", json!({"a": 2}))
+        .await
+        .unwrap();
     assert_eq!(rows(&service, "SELECT a FROM items ORDER BY a").await, json!([{"a": 1}, {"a": 2}]));
     assert!(site.0.read_plain(&bucket, "stock", "items", "ours").is_some());
 }
@@ -349,7 +358,8 @@ async fn an_existing_scope_of_a_bucket_with_any_name_works_in_place(site: &Site)
 async fn typed_indexes_are_drafted_as_they_were_declared(site: &Site) {
     apply(&site.declaring(KINDS).await).await.unwrap();
     let draft = Store::open(&site.0.url()).await.unwrap().draft_manifest().await.unwrap();
-    let store = Store::builder().manifest(draft.parse().unwrap()).open(&site.0.url()).await.unwrap();
+    let store =
+        Store::builder().manifest(draft.parse().unwrap()).open(&site.0.url()).await.unwrap();
     let plan = store.service("shop").unwrap().plan().await.unwrap();
     let partial = plan.iter().find(|item| item.resource.to_string().contains("partial"));
     assert_eq!(partial.map(|item| item.state), Some(State::Ready), "{draft}");

@@ -249,7 +249,8 @@ async fn a_locked_document_is_read_at_once_and_written_once_it_is_unlocked(site:
         assert_eq!(rows(&service, "SELECT n FROM items").await, json!([{ "n": n }]));
         let next = json!({ "n": n + 1 });
         let batch = service.batch().replace(&items, "a", next.clone(), read.revision);
-        let batch = if is_batch { batch.upsert(&items, "b", json!({})).delete(&items, "c") } else { batch };
+        let batch =
+            if is_batch { batch.upsert(&items, "b", json!({})).delete(&items, "c") } else { batch };
         site.0.forget_calls();
         let unlock = async {
             // The write has met the lock more than once.
