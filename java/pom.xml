@@ -28,12 +28,14 @@
   <properties>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <maven.compiler.release>17</maven.compiler.release>
+    <couchbase.version>3.13.1</couchbase.version>
     <curator.version>5.9.0</curator.version>
     <jackson.version>2.23.0</jackson.version>
     <mongodb.version>5.15.0</mongodb.version>
     <shedlock.version>7.12.0</shedlock.version>
     <slf4j.version>2.0.20</slf4j.version>
     <spring-boot.version>4.2.0</spring-boot.version>
+    <spring-data-couchbase.version>6.2.0</spring-data-couchbase.version>
   </properties>
 
   <dependencyManagement>

@@ -106,7 +106,8 @@ pub(super) fn spend(count: &mut u32) -> bool {
 #[derive(Clone, Debug, Default)]
 pub struct Calls {
     /// By kind: `kv 0x03`, `POST /pools/default/buckets`, or a statement's first words, such as
-    /// `BUILD INDEX`. `durable write` and `sequential scan` count those again.
+    /// `BUILD INDEX`. Some count again as `durable write`, `sequential scan` or, for a key-value
+    /// request that meets a native lock, `locked document`.
     pub by_kind: BTreeMap<String, usize>,
     /// The most management calls within one second, counting statements about indexes.
     pub peak_management_rate: usize,

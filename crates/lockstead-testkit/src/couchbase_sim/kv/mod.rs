@@ -231,7 +231,7 @@ impl Session {
     /// The document that a request is for, if this node has it and the user has either role.
     fn locate<'a>(
         &self,
-        cluster: &Cluster,
+        cluster: &mut Cluster,
         request: &Request<'a>,
         roles: [&str; 2],
     ) -> Result<(Path, &'a str), u16> {
@@ -250,9 +250,12 @@ impl Session {
             .collections
             .iter()
             .find(|(path, own)| own.id == collection && path[0] == *bucket);
-        let (path, _) = found.ok_or(UNKNOWN_COLLECTION)?;
+        let (path, collection) = found.ok_or(UNKNOWN_COLLECTION)?;
         if !is_legal_id(path, id) {
             return Err(INVALID);
+        }
+        if collection.lock_on(id).is_some() {
+            cluster.calls.note("locked document".into());
         }
         let is_allowed = roles.iter().any(|role| cluster.allows(user, role, path));
         if is_allowed { Ok((path.clone(), id)) } else { Err(NO_ACCESS) }
