@@ -119,8 +119,9 @@ impl Sdk {
         let Link::Up(connected, buckets) = &mut *link else {
             return Err(Error::invalid("the store is closed"));
         };
-        let bucket =
-            buckets.entry(place.bucket.clone()).or_insert_with(|| connected.cluster.bucket(&place.bucket));
+        let bucket = buckets
+            .entry(place.bucket.clone())
+            .or_insert_with(|| connected.cluster.bucket(&place.bucket));
         Ok((Arc::clone(connected), bucket.scope(&place.scope).collection(&place.collection)))
     }
 

@@ -16,6 +16,13 @@ use crate::{
 
 /// The statement that creates an index, up to its `WITH`.
 pub(super) fn create(place: &Place, IndexSpec { name, shape }: &IndexSpec) -> String {
+    // To 7.2, the bare name of the collection or the bucket means the whole document.
+    let path = |field: &FieldPath| match field.names().first() {
+        Some(first) if *first == place.collection || *first == place.bucket => {
+            format!("self.{}", path(field))
+        }
+        _ => path(field),
+    };
     let key = |field: &IndexField| match field {
         IndexField::Value(own) => path(own),
         IndexField::Elements(array, inner) => format!(
@@ -24,18 +31,26 @@ pub(super) fn create(place: &Place, IndexSpec { name, shape }: &IndexSpec) -> St
             path(array)
         ),
     };
-    let keys: Vec<_> = shape.fields.iter().map(key).collect();
+    let mut keys: Vec<_> = shape.fields.iter().map(key).collect();
     // A definition takes no parameters. A JSON string is a SQL++ string too.
     let filter = match (keys.first(), shape.unique_among.as_slice()) {
         (None, _) | (_, []) => String::new(),
         (Some(tag), [only]) => format!(" WHERE {tag} = {}", Value::from(only.as_str())),
         (Some(tag), all) => format!(" WHERE {tag} IN {}", Value::from(all)),
     };
+    // A sort takes in the documents that lack the field, and goes by id last. Only an index with both can serve it.
+    if shape.fields.iter().all(|field| matches!(field, IndexField::Value(_))) {
+        if let Some(first) = keys.first_mut().filter(|_| filter.is_empty()) {
+            first.push_str(" INCLUDE MISSING");
+        }
+        keys.push("META().id".to_owned());
+    }
     format!("CREATE INDEX {} ON {place} ({}){filter}", quoted(name.as_str()), keys.join(", "))
 }
 
 fn parsed(text: &str) -> Option<Expr> {
-    Query::parse_condition("index".parse().ok()?, text).ok()?.bind(&Parameters::new()).ok()?.filter
+    let text = text.replace("(self.`", "(`");
+    Query::parse_condition("index".parse().ok()?, &text).ok()?.bind(&Parameters::new()).ok()?.filter
 }
 
 fn field(key: &str) -> Option<IndexField> {
@@ -73,6 +88,10 @@ fn tags(condition: &str) -> Option<(IndexField, Vec<String>)> {
 
 /// The shape of an index, if Lockstead's queries can use it as they would a declared one.
 pub(super) fn shape(keys: &[String], condition: Option<&str>) -> Option<IndexShape> {
+    let keys = match keys {
+        [fields @ .., last] if last == "(meta().`id`)" && !fields.is_empty() => fields,
+        all => all,
+    };
     let mut fields: Vec<_> = keys.iter().map(|key| field(key)).collect::<Option<_>>()?;
     let mut unique_among = Vec::new();
     if let Some(condition) = condition {
@@ -103,6 +122,7 @@ mod tests {
             (&["`name`"], Some(r#"(`_class` = "Beer")"#), Some("(_class, name) among Beer")),
             (&["`t`", "`name`"], Some(r#"(`t` in ["b", "a"])"#), Some("(t, name) among a, b")),
             (&["`name`"], Some("(5 < `abv`)"), None),
+            (&["((self.`c`).`x`) INCLUDE MISSING", "(meta().`id`)"], None, Some("(c.x)")),
             (&["lower(`name`)"], None, None),
         ] {
             let keys: Vec<_> = keys.iter().map(ToString::to_string).collect();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use lockstead_core::{
-    Error, Namespace, Result,
+    Error, IndexField, Namespace, Result,
     seam::{NamespaceSettings, Step},
 };
 use serde::Deserialize;
@@ -69,6 +69,18 @@ pub(super) fn check_default(bucket: &str, manifest: &Manifest) -> Result<()> {
     )))
 }
 
+fn has_unquotable_name(field: &IndexField) -> bool {
+    let (path, inner) = match field {
+        IndexField::Value(path) => (path, None),
+        IndexField::Elements(array, inner) => (array, inner.as_ref()),
+    };
+    [path]
+        .into_iter()
+        .chain(inner)
+        .flat_map(|path| path.names())
+        .any(|name| name.contains(['`', '\\']))
+}
+
 /// Refuses a step that no cluster could take.
 pub(super) fn check_step(namespace: &Namespace, step: &Step) -> Result<()> {
     let fault = match step {
@@ -76,6 +88,15 @@ pub(super) fn check_step(namespace: &Namespace, step: &Step) -> Result<()> {
             "Couchbase has no unique indexes, so it cannot enforce `{}` of `{collection}`; drop `unique`, and make that value the document's key or check it under a lock",
             spec.name
         ),
+        // The server keeps an index's keys as text, and does not escape these.
+        Step::CreateIndex(collection, spec)
+            if spec.shape.fields.iter().any(has_unquotable_name) =>
+        {
+            format!(
+                "Couchbase cannot index a field with a backtick or a backslash in its name, as `{}` of `{collection}` would; rename the field",
+                spec.name
+            )
+        }
         Step::CreateCollection(name)
             if name.as_str() != DEFAULT
                 && (name.as_str().contains('.') || name.as_str().starts_with('_')) =>

@@ -8,7 +8,7 @@ use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
 use lockstead_core::{
     FieldPath, IndexField, Key,
-    seam::{Filter, Scan, Span, Subject},
+    seam::{Filter, Scan, SortField, Span, Subject},
     value::{self, Kind},
 };
 use serde_json::Value;
@@ -39,6 +39,8 @@ pub(crate) fn element(inner: Option<&FieldPath>) -> String {
 pub(super) struct Compiler<'a> {
     statement: &'a mut Statement,
     type_tag: Option<&'a FieldPath>,
+    /// The documents are known to have no object in these fields.
+    plain_in: &'a [SortField],
     /// Whether a condition must keep no other documents, of those that have no object in its fields.
     is_exact: bool,
     /// Whether that has proved impossible.
@@ -58,16 +60,23 @@ pub(super) fn where_clause(tests: Vec<String>) -> String {
 }
 
 /// Conditions of which one holds if a field that a filter is about has an object.
-pub(super) fn any_object(filter: &Filter) -> Vec<String> {
+pub(super) fn any_object(filter: &Filter, type_tag: Option<&FieldPath>) -> Vec<String> {
     match filter {
         Filter::All(filters) | Filter::Any(filters) => {
-            filters.iter().flat_map(any_object).collect()
+            filters.iter().flat_map(|filter| any_object(filter, type_tag)).collect()
         }
         Filter::Within(Subject::Key, _) => Vec::new(),
+        _ if is_about_type(filter, type_tag) => Vec::new(),
         Filter::Within(Subject::Field(field), _) => {
             vec![on_field(field, |subject| format!("{subject} >= {{}}"))]
         }
     }
+}
+
+/// Whether a filter only picks some types by their tags.
+pub(super) fn is_about_type(filter: &Filter, type_tag: Option<&FieldPath>) -> bool {
+    let is_tag = |span: &Span| matches!(span, Span::Missing | Span::Point(Value::String(_)));
+    matches!(filter, Filter::Within(Subject::Field(IndexField::Value(own)), spans) if Some(own) == type_tag && spans.iter().all(is_tag))
 }
 
 /// A test of a field, or of any of an array's elements.
@@ -86,7 +95,17 @@ fn on_field(field: &IndexField, test: impl FnOnce(&str) -> String) -> String {
 
 impl<'a> Compiler<'a> {
     pub(super) fn wide(statement: &'a mut Statement, scan: &'a Scan) -> Self {
-        Self { statement, type_tag: scan.type_tag.as_ref(), is_exact: false, has_widened: false }
+        Self {
+            statement,
+            type_tag: scan.type_tag.as_ref(),
+            plain_in: &[],
+            is_exact: false,
+            has_widened: false,
+        }
+    }
+
+    pub(super) fn plain_in(self, plain_in: &'a [SortField]) -> Self {
+        Self { plain_in, ..self }
     }
 
     /// The conditions for just a scan's matches, among documents that fail [`any_object`], if there are such.
@@ -114,9 +133,10 @@ impl Compiler<'_> {
             Filter::Within(Subject::Key, spans) => self.keys(spans),
             Filter::Within(Subject::Field(field), spans) => {
                 let is_tag = matches!(field, IndexField::Value(own) if self.type_tag == Some(own));
+                let is_plain = matches!(field, IndexField::Value(own) if self.plain_in.iter().any(|term| term.path == *own));
                 on_field(field, |subject| match self.is_exact {
                     true => self.exact_values(subject, spans),
-                    false => self.values(subject, spans, is_tag),
+                    false => self.values(subject, spans, is_tag, is_plain),
                 })
             }
         })
@@ -207,7 +227,7 @@ impl Compiler<'_> {
     }
 
     /// `is_tag` spares a type tag the objects, which its partial indexes do not hold.
-    fn values(&mut self, subject: &str, spans: &[Span], is_tag: bool) -> String {
+    fn values(&mut self, subject: &str, spans: &[Span], is_tag: bool, is_plain: bool) -> String {
         let mut arms = Vec::new();
         let mut points = Vec::new();
         let mut ranges = Vec::new();
@@ -245,7 +265,7 @@ impl Compiler<'_> {
             tests.extend(high.map(|high| format!("{subject} <= {}", self.statement.bind(high))));
             arms.push(joined(tests, " AND "));
         }
-        if keeps_objects {
+        if keeps_objects && !is_plain {
             arms.push(format!("{subject} >= {{}}"));
         }
         joined(arms, " OR ")

@@ -6,7 +6,7 @@
 use futures_util::{StreamExt, stream};
 use lockstead_core::{
     FieldPath, Key, Result,
-    seam::{Position, Scan, Skipped, SortField, Tallies, Tally},
+    seam::{Filter, Position, Scan, Skipped, SortField, Tallies, Tally},
     value,
 };
 use serde_json::{Value, json};
@@ -27,7 +27,9 @@ type Exact = (Statement, Vec<String>);
 /// The server gives a whole double as an integer. From 2^53 on, the two add up differently.
 fn has_doubtful_number(json: &Value) -> bool {
     match json {
-        Value::Number(number) => number.as_i64().is_some_and(|whole| whole.unsigned_abs() >= (1 << 53) - 1),
+        Value::Number(number) => {
+            number.as_i64().is_some_and(|whole| whole.unsigned_abs() >= (1 << 53) - 1)
+        }
         Value::Array(items) => items.iter().any(has_doubtful_number),
         Value::Object(fields) => fields.values().any(has_doubtful_number),
         _ => false,
@@ -50,10 +52,16 @@ impl CouchbaseBackend {
         if condition::matches(&scan.filter, &Key::from(""), &json!({})) {
             tests.push("IS_OBJECT(d)".to_owned());
         }
-        let doubts = [condition::any_object(&scan.filter), any_irregular(sorted_by)].concat();
+        let type_tag = scan.type_tag.as_ref();
+        let doubts =
+            [condition::any_object(&scan.filter, type_tag), any_irregular(sorted_by)].concat();
         if !doubts.is_empty() {
             let mut probe = Statement::default();
-            let wide = Compiler::wide(&mut probe, scan).compile(&scan.filter);
+            // An index finds one field's objects at once, unless another range of that field gets in the way.
+            let mut narrowing = scan.filter.conjuncts().to_vec();
+            narrowing
+                .retain(|filter| doubts.len() > 1 || condition::is_about_type(filter, type_tag));
+            let wide = Compiler::wide(&mut probe, scan).compile(&Filter::All(narrowing));
             let filter = where_clause(wide.into_iter().chain([joined(doubts, " OR ")]).collect());
             probe.text = format!("SELECT META(d).id FROM {place} AS d{filter} LIMIT 1");
             if !self.select_indexed(place, &probe.consistent()).await?.is_empty() {

@@ -1,7 +1,7 @@
 //! The statements that find a scan's ids, a page at a time. Pure.
 
 use lockstead_core::{
-    seam::{Position, Scan, SortField},
+    seam::{Filter, Position, Scan, SortField},
     value::{self, Kind},
 };
 use serde_json::Value;
@@ -79,14 +79,22 @@ impl Walk {
         rows: usize,
     ) -> Statement {
         let mut statement = Statement::default();
-        let mut tests = Vec::from_iter(Compiler::wide(&mut statement, scan).compile(&scan.filter));
-        for subject in self.terms.iter().map(subject) {
-            tests.push(format!("({subject} IS NOT VALUED OR {subject} < [])"));
+        let mut compiler = Compiler::wide(&mut statement, scan).plain_in(&self.terms);
+        let mut tests = Vec::from_iter(compiler.compile(&scan.filter));
+        for (place, term) in self.terms.iter().enumerate() {
+            // Spelt so that the planner sees one range. The mark's own condition may say it already.
+            let is_past_a_value = after
+                .is_some_and(|mark| mark.values[0].as_ref().is_some_and(|value| !value.is_null()));
+            if place > 0 || !is_past_a_value {
+                let subject = subject(term);
+                tests
+                    .push(format!("({subject} IS MISSING OR {subject} IS NULL OR {subject} < [])"));
+            }
         }
         if !self.irregular_in.is_empty() {
             tests.push(joined(any_irregular(&self.irregular_in), " OR "));
         }
-        tests.extend(after.map(|mark| self.after(mark, scan.descending_keys, &mut statement)));
+        tests.extend(after.map(|mark| self.after(mark, scan, &mut statement)));
         statement.text =
             format!("{} LIMIT {}", self.select(place, scan, tests), statement.bind(rows));
         statement.consistent()
@@ -109,9 +117,13 @@ impl Walk {
     }
 
     /// The condition that a document comes after a mark.
-    fn after(&self, mark: &Mark, descending_keys: bool, statement: &mut Statement) -> String {
-        let past = if descending_keys { "<" } else { ">" };
-        let mut later = format!("META(d).id {past} {}", statement.bind(mark.id.as_str()));
+    fn after(&self, mark: &Mark, scan: &Scan, statement: &mut Statement) -> String {
+        let past = if scan.descending_keys { "<" } else { ">" };
+        // Given a range of ids, the planner would prefer the primary index to a union of others.
+        let is_union = self.irregular_in.len() > 1
+            || scan.filter.conjuncts().iter().any(|filter| matches!(filter, Filter::Any(_)));
+        let id = if is_union { "META(d).id || \"\"" } else { "META(d).id" };
+        let mut later = format!("{id} {past} {}", statement.bind(mark.id.as_str()));
         for (term, value) in self.terms.iter().zip(&mark.values).rev() {
             let subject = subject(term);
             let (tie, beyond) = match (value.as_ref().map(Kind::of), term.descending) {
@@ -122,8 +134,10 @@ impl Walk {
                 (Some(_), descending) => {
                     let value = statement.bind(value.clone());
                     let beyond = match descending {
-                        true => format!("{subject} < {value} OR {subject} IS NOT VALUED"),
-                        false => format!("{subject} > {value}"),
+                        true => format!(
+                            "{subject} < {value} OR {subject} IS MISSING OR {subject} IS NULL"
+                        ),
+                        false => format!("({subject} > {value} AND {subject} < [])"),
                     };
                     (format!("= {value}"), beyond)
                 }

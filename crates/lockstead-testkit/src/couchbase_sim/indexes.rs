@@ -29,6 +29,9 @@ pub(super) struct Index {
     pub statement: String,
     /// None, for a primary index. An array key is an `ANY` whose condition is the indexed value.
     pub keys: Vec<Expr>,
+    /// These two show in its definition. The simulator's planner makes no use of them.
+    pub includes_missing: bool,
+    pub ends_with_id: bool,
     pub condition: Option<Expr>,
     pub build: Build,
     pub phase: Phase,
@@ -65,6 +68,15 @@ impl Index {
             ),
             (_, Build::Fails(_)) => ("building", "Building", 0, None),
         }
+    }
+
+    fn spelt_keys(&self) -> Vec<String> {
+        let mut keys: Vec<_> = self.keys.iter().map(respelt).collect();
+        if self.includes_missing {
+            keys[0] += " INCLUDE MISSING";
+        }
+        keys.extend(self.ends_with_id.then(|| "(meta().`id`)".to_owned()));
+        keys
     }
 
     /// Whether a query with this condition may use the index.
@@ -230,7 +242,7 @@ impl Cluster {
                 "bucket_id": is_nested.then_some(bucket), "scope_id": is_nested.then_some(scope),
                 "keyspace_id": if is_nested { collection } else { bucket },
                 "is_primary": index.keys.is_empty().then_some(true),
-                "index_key": index.keys.iter().map(respelt).collect::<Value>(),
+                "index_key": index.spelt_keys(),
                 "condition": index.condition.as_ref().map(respelt),
                 "metadata": (self.faults.version == Version::V7_6).then(|| json!({"num_replica": index.replicas})),
             });

@@ -43,6 +43,7 @@ fn place(cluster: &Cluster, replicas: usize) -> Result<Vec<usize>, String> {
 }
 
 fn expression(request: &Request<'_>, text: &str) -> Result<Expr, Refusal> {
+    let text = text.replace("self.`", "`");
     let query =
         values::parsed(request, &format!("SELECT 1 FROM c AS `the document` WHERE {text}"))?;
     query.filter.ok_or_else(|| Refusal::syntax("an expression is missing"))
@@ -79,10 +80,11 @@ pub(super) fn create(
 ) -> Result<Answer, Refusal> {
     let path = cluster.keyspace(request, &parts["keyspace"], ROLES)?;
     let part = |name| parts.name(name).map(|found| found.as_str());
-    let keys = part("fields")
-        .into_iter()
-        .flat_map(|fields| fields.split(", "))
-        .map(|text| key(request, text));
+    let fields = part("fields").unwrap_or_default();
+    let ends_with_id = fields.ends_with(", META().id");
+    let includes_missing = fields.contains(" INCLUDE MISSING");
+    let fields = fields.trim_end_matches(", META().id").replace(" INCLUDE MISSING", "");
+    let keys = fields.split_terminator(", ").map(|text| key(request, text));
     let keys: Vec<_> = keys.collect::<Result<_, _>>()?;
     if keys.is_empty() != part("name").is_none()
         || keys.iter().filter(|key| matches!(key, Expr::Loop(_))).count() > 1
@@ -116,6 +118,8 @@ pub(super) fn create(
         name: name.to_owned(),
         statement: parts[0].to_owned(),
         keys,
+        includes_missing,
+        ends_with_id,
         condition,
         build,
         phase: Phase::Deferred,

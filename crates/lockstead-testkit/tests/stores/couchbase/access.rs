@@ -43,20 +43,22 @@ async fn a_denial_names_the_user_the_bucket_and_the_role(site: &Site) {
     let owner = site.declaring(ITEMS).await;
     owner.collection("items").unwrap().insert("k", json!({})).await.unwrap();
     site.0.add_user("app", "secret", &["data_reader[shop]"]);
+    site.0.add_user("reader", "secret", &["data_reader[shop]", "query_select[shop]"]);
     let service = site.service_as("app:secret").await;
     let items = service.collection("items").unwrap();
     let query = service.query("SELECT a FROM items", &Parameters::new()).unwrap();
-    for (error, role) in [
-        (items.upsert("k", json!({})).await.unwrap_err(), "data_writer"),
-        (query.all().await.unwrap_err(), "query_select"),
+    for (error, user, role) in [
+        (items.upsert("k", json!({})).await.unwrap_err(), "`app`", "data_writer"),
+        (query.all().await.unwrap_err(), "`app`", "query_select"),
         (
-            site.declaring_as("app:secret", ITEMS).await.plan().await.unwrap_err(),
+            site.declaring_as("reader:secret", ITEMS).await.plan().await.unwrap_err(),
+            "`reader`",
             "query_manage_index",
         ),
     ] {
         let message = error.to_string();
         assert_eq!(error.kind(), Denied, "{message}");
-        assert!(["`app`", "shop", role].iter().all(|part| message.contains(part)), "{message}");
+        assert!([user, "shop", role].iter().all(|part| message.contains(part)), "{message}");
     }
 }
 

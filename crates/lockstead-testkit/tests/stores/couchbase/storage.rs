@@ -247,6 +247,7 @@ async fn what_cannot_be_done_or_held_is_refused_before_anything_is_created(site:
             "collections.b.indexes = [{ name = 'i', fields = ['a'], unique = true }]",
             "drop `unique`",
         ),
+        ("collections.b.indexes = [{ name = 'i', fields = ['`a``b`'] }]", "rename the field"),
         ("collections.'b.c' = {}", "set its `source`"),
         ("collections._b = {}", "set its `source`"),
         ("collections.b = {}\ncollections.c = {}", "at most 3 collections; it has 0, and 4 more"),
@@ -284,7 +285,7 @@ async fn dropping_main_spares_other_environments(site: &Site) {
         backend.apply(namespace, &Step::CreateNamespace(Default::default())).await.unwrap();
     }
     backend.apply(&shop(), &Step::DropNamespace).await.unwrap();
-    assert_eq!(backend.observe(&shop(), None).await.unwrap().namespace, NamespaceState::Missing);
+    assert_eq!(backend.observe(&shop(), None).await.unwrap().namespace, NamespaceState::Absent);
     // Transactions in any scope need the default collection.
     let (_, manifest) = site.manage("GET", "/pools/default/buckets/shop/scopes", "").await;
     assert!(manifest.to_string().contains(r#""collections":[{"name":"_default""#), "{manifest}");

@@ -57,7 +57,7 @@ public final class Mutation {
     return steps(row -> action.accept(statement.service().store.json.read(row, type)));
   }
 
-  private Progress steps(Consumer<String> action) {
+  private Progress steps(Consumer<byte[]> action) {
     long run = Calls.run(statement.request("StartMutation")).next(Long.class);
     Progress progress = new Progress(0, 0);
     try {
@@ -76,7 +76,7 @@ public final class Mutation {
     }
   }
 
-  private void report(Reply step, Progress progress, Consumer<String> action) {
+  private void report(Reply step, Progress progress, Consumer<byte[]> action) {
     try {
       listener.accept(progress);
       while (step.hasNext()) {
