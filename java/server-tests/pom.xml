@@ -45,6 +45,13 @@
       <artifactId>spring-data-couchbase</artifactId>
       <version>${spring-data-couchbase.version}</version>
       <scope>test</scope>
+      <exclusions>
+        <!-- Its older Jackson would replace the one that Lockstead and Fabric8 need. -->
+        <exclusion>
+          <groupId>com.fasterxml.jackson.core</groupId>
+          <artifactId>*</artifactId>
+        </exclusion>
+      </exclusions>
     </dependency>
     <dependency>
       <groupId>io.fabric8</groupId>
