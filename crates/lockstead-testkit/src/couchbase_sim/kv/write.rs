@@ -35,6 +35,7 @@ pub(super) fn write(
     let bucket_ttl = cluster.buckets[&path[0]].max_ttl;
     let collection = &cluster.collections[path];
     let current = collection.get(id);
+    let lock = collection.lock_on(id);
     match (request.opcode, current) {
         _ if request.value.len() > MAX_VALUE_BYTES => return Err(TOO_BIG),
         (ADD, Some(_)) => return Err(EXISTS),
@@ -42,12 +43,10 @@ pub(super) fn write(
         (REPLACE | DELETE, None) => return Err(NOT_FOUND),
         (SET, None) if request.cas != 0 => return Err(NOT_FOUND),
         // Only the lock's own CAS gets past a lock.
-        _ if let Some(lock) = collection.lock_on(id) => {
-            if lock != request.cas {
-                return Err(LOCKED);
-            }
+        _ if lock.is_some_and(|cas| cas != request.cas) => return Err(LOCKED),
+        (_, Some(item)) if lock.is_none() && ![0, item.cas].contains(&request.cas) => {
+            return Err(EXISTS);
         }
-        (_, Some(item)) if ![0, item.cas].contains(&request.cas) => return Err(EXISTS),
         _ => {}
     }
     let item = match (request.opcode, current) {
