@@ -11,7 +11,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, future::try_join_all, stream};
 use lockstead_core::{
     Error, ErrorKind, Key, Result,
-    seam::{Explanation, Scan, ScanResult, Sorted, SortedRun, Span, Subject},
+    seam::{Explanation, Filter, Scan, ScanResult, Sorted, SortedRun, Span, Subject},
 };
 use serde_json::Value;
 
@@ -24,6 +24,9 @@ use crate::{
     place::Place,
     query::{QueryError, Statement},
 };
+
+/// Each side is a query of its own, so a longer `OR` stays whole.
+const MAX_SIDES: usize = 8;
 
 /// The ids, if the scan names its documents.
 fn named_ids(place: &Place, scan: &Scan) -> Option<Vec<String>> {
@@ -41,6 +44,37 @@ fn sorted_by_id(scan: &Scan) -> Sorted {
     } else {
         Sorted::Leading(0)
     }
+}
+
+/// A scan for each side of an `OR`, for which the planner would read one index from end to end.
+fn sides(scan: &Scan) -> Vec<Scan> {
+    let mut conjuncts = scan.filter.conjuncts().to_vec();
+    let is_short_or = |filter: &Filter| matches!(filter, Filter::Any(sides) if (2..=MAX_SIDES).contains(&sides.len()));
+    let Some(Filter::Any(sides)) =
+        conjuncts.iter().position(is_short_or).map(|or| conjuncts.remove(or))
+    else {
+        return vec![scan.clone()];
+    };
+    let with = |side: &Filter| Filter::All([side.conjuncts(), &conjuncts].concat());
+    sides.iter().map(|side| Scan { filter: with(side), ..scan.clone() }).collect()
+}
+
+/// One statement's part of a scan.
+struct Part {
+    scan: Arc<Scan>,
+    walk: Walk,
+    sorted: Sorted,
+    start: Option<Mark>,
+}
+
+fn parts(place: &Place, whole: &Scan) -> Vec<Part> {
+    let of_side = |side: Scan| {
+        let scan = Arc::new(side);
+        let part =
+            move |(walk, sorted, start)| Part { scan: Arc::clone(&scan), walk, sorted, start };
+        walks(place, whole).into_iter().map(part)
+    };
+    sides(whole).into_iter().flat_map(of_side).collect()
 }
 
 /// The walks that make up a scan, each with how much of the order it follows and where it starts.
@@ -74,10 +108,10 @@ impl CouchbaseBackend {
             let cursor = Cursor::new(self, &kv, &scan, Walk::default(), None).of_ids(ids);
             return Ok(ScanResult { runs: vec![run(cursor, sorted_by_id(&scan))], exact: true });
         }
-        let walks = walks(&place, &scan);
-        let seen = (walks.len() > 1).then(Seen::default);
+        let parts = parts(&place, &scan);
+        let seen = (parts.len() > 1).then(Seen::default);
         // Now rather than on the first poll, because this call is the one that gets a retry.
-        let starts = walks.into_iter().map(|(walk, sorted, start)| {
+        let starts = parts.into_iter().map(|Part { scan, walk, sorted, start }| {
             let cursor = Cursor::new(self, &kv, &scan, walk, seen.clone());
             async move { Ok::<_, Error>(run(cursor.start_after(start).await?, sorted)) }
         });
@@ -117,10 +151,10 @@ impl CouchbaseBackend {
                 sorted: sorted_by_id(scan),
             });
         }
-        let walks = walks(place, scan);
+        let parts = parts(place, scan);
         let mut native = Vec::new();
         let mut index = None;
-        for (walk, ..) in &walks {
+        for Part { scan, walk, .. } in &parts {
             let statement = walk.page(place, scan, None, scan.wanted.unwrap_or(cursor::FIRST_PAGE));
             let explain =
                 Statement { text: format!("EXPLAIN {}", statement.text), ..statement.clone() };
@@ -132,7 +166,7 @@ impl CouchbaseBackend {
             }
             native.push(format!("{} {}", statement.text, Value::from(statement.fields)));
         }
-        let sorted = walks.first().map_or(Sorted::Fully, |(_, sorted, _)| *sorted);
+        let sorted = parts.first().map_or(Sorted::Fully, |part| part.sorted);
         Ok(Explanation { index, native: native.join("\n"), exact: true, sorted })
     }
 }

@@ -1,7 +1,7 @@
 //! The statements that find a scan's ids, a page at a time. Pure.
 
 use lockstead_core::{
-    seam::{Filter, Position, Scan, SortField},
+    seam::{Position, Scan, SortField},
     value::{self, Kind},
 };
 use serde_json::Value;
@@ -119,11 +119,7 @@ impl Walk {
     /// The condition that a document comes after a mark.
     fn after(&self, mark: &Mark, scan: &Scan, statement: &mut Statement) -> String {
         let past = if scan.descending_keys { "<" } else { ">" };
-        // Given a range of ids, the planner would prefer the primary index to a union of others.
-        let is_union = self.irregular_in.len() > 1
-            || scan.filter.conjuncts().iter().any(|filter| matches!(filter, Filter::Any(_)));
-        let id = if is_union { "META(d).id || \"\"" } else { "META(d).id" };
-        let mut later = format!("{id} {past} {}", statement.bind(mark.id.as_str()));
+        let mut later = format!("META(d).id {past} {}", statement.bind(mark.id.as_str()));
         for (term, value) in self.terms.iter().zip(&mark.values).rev() {
             let subject = subject(term);
             let (tie, beyond) = match (value.as_ref().map(Kind::of), term.descending) {

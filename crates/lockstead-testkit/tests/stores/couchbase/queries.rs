@@ -7,8 +7,11 @@ use lockstead_testkit::{conformance::rows, named_async};
 
 use super::{Cases, Site, apply};
 
-pub const CASES: Cases =
-    named_async![a_query_costs_what_its_result_needs, statements_are_those_that_the_real_planner_has_judged, extended_json_is_never_left_to_the_server,];
+pub const CASES: Cases = named_async![
+    a_query_costs_what_its_result_needs,
+    statements_are_those_that_the_real_planner_has_judged,
+    extended_json_is_never_left_to_the_server,
+];
 
 /// A thousand documents whose `n` counts down, and whose `group` is one of four.
 async fn filled(site: &Site) -> Service {
