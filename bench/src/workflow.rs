@@ -44,7 +44,7 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     for kind in Site::KINDS {
         let site = Site::new(kind).await?;
         let length = options.run_length(3);
-        for (suffix, graph, target) in [("", chain(TASKS), Some(0.25)), (".fan", fan(TASKS), None)]
+        for (suffix, graph, target) in [("", chain(TASKS), Some(0.35)), (".fan", fan(TASKS), None)]
         {
             let case = format!("workflow.{kind}{suffix}");
             if options.wants(&case) {
@@ -65,7 +65,17 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
                 tasks_a_second(&site, graph, 1, Duration::from_millis(500)).await
             };
             let rates = interleave(&[chain(1000), chain(TASKS)], options.rounds, measure).await?;
-            report.add(Row::new(case, "tasks/s", None, &rates))?;
+            report.add(Row::new(case, "tasks/s", Some(0.7), &rates))?;
+        }
+        let case = format!("workflow.{kind}.idle");
+        if kind == "mongodb" && options.wants(&case) {
+            let measure =
+                async |waiting: &usize| idle_bytes_a_second(*waiting, options.run_length(5)).await;
+            let bytes = interleave(&[96, 0], options.rounds, measure).await?;
+            report.add(Row {
+                better: Better::Lower,
+                ..Row::new(case, "bytes/s", Some(0.5), &bytes)
+            })?;
         }
         let case = format!("workflow.{kind}.history");
         if options.wants(&case) {
@@ -119,6 +129,41 @@ async fn writes_a_second(site: &Site, length: Duration) -> Result<f64> {
     let writes = rate(writers, length, write).await?;
     store.shutdown().await?;
     Ok(writes)
+}
+
+/// What MongoDB sends to ten idle workers, beside runs that wait for workers of another type.
+async fn idle_bytes_a_second(waiting: usize, length: Duration) -> Result<f64> {
+    let site = Site::new("mongodb").await?;
+    let (submitter, service) = open(&site).await?;
+    for _ in 0..waiting {
+        service.workflows().submit(&chain(1000)).await?;
+    }
+    submitter.shutdown().await?;
+    let mut stores = Vec::new();
+    for _ in 0..10 {
+        let (store, service) = open(&site).await?;
+        let other = async |_: Attempt, _: Value| Ok(());
+        tokio::spawn(service.workflows().worker().handle("other", 4, other).run());
+        stores.push(store);
+    }
+    let client = crate::mongo::bare_client(&site.url).await?;
+    let sent = async || {
+        let status = client
+            .database("admin")
+            .run_command(bson::doc! { "serverStatus": 1, "none": 1, "network": 1 })
+            .await?;
+        // Its own reply counts towards the next figure.
+        let own = status.to_vec()?.len() as i64;
+        anyhow::Ok((status.get_document("network")?.get_i64("bytesOut")?, own))
+    };
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let (before, own) = sent().await?;
+    tokio::time::sleep(length).await;
+    let (after, _) = sent().await?;
+    for store in stores {
+        store.shutdown().await?;
+    }
+    Ok((after - before - own) as f64 / length.as_secs_f64())
 }
 
 /// A store with this many finished runs: one that really ran, and copies of its records.

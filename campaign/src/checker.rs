@@ -6,7 +6,7 @@ use crate::{
     client::{ACCOUNTS, ONCE, OPENING_BALANCE},
     history::{Event, Grant, Time},
     reads::WRITES,
-    survey::Survey,
+    survey::{SCHEDULE, Survey, TICK_MILLIS},
 };
 
 pub const SKEW: &str = "seconds between the furthest wall clocks";
@@ -214,6 +214,10 @@ impl Verdict {
     }
 
     fn judge_runs(&mut self, history: &[Event], store: &Survey) {
+        store.ticks.iter().for_each(|_| self.count("ticks of a schedule"));
+        for pair in store.ticks.windows(2).filter(|pair| pair[0] + TICK_MILLIS != pair[1]) {
+            self.violations.push(format!("a tick has no run, or two: after {}", pair[0]));
+        }
         let mut started = BTreeSet::new();
         let result_of =
             |run: &str, task: &str| store.runs.get(run).and_then(|results| results.get(task));
@@ -228,7 +232,7 @@ impl Verdict {
                 Event::Starts { run, task, saw } => {
                     if !started.insert((run, task)) {
                         self.count("tasks started again");
-                        if task == ONCE {
+                        if task == ONCE || task == SCHEDULE {
                             self.violations
                                 .push(format!("a non-idempotent task started twice: in {run}"));
                         }

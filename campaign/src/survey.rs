@@ -11,7 +11,7 @@ use lockstead::{
     Collection, Error, Service, Value, json,
     query::{Selection, field},
     schema::{CollectionSpec, Resource, State},
-    workflow::RunState,
+    workflow::{Graph, Missed, Overlap, RunState, Schedule, Task},
 };
 
 use crate::{
@@ -23,6 +23,10 @@ use crate::{
 /// How long all runs together get to end, on a healthy store.
 const TIMEOUT: Duration = Duration::from_secs(150);
 
+/// The campaign's schedule, and its one task, which must never start twice.
+pub const SCHEDULE: &str = "tick";
+pub const TICK_MILLIS: u64 = 20_000;
+
 #[derive(Default)]
 pub struct Survey {
     pub total_balance: i64,
@@ -31,6 +35,8 @@ pub struct Survey {
     pub marks: BTreeSet<String>,
     /// The results of each run that ended as it should: in success, or with a parked task.
     pub runs: BTreeMap<String, BTreeMap<String, Value>>,
+    /// The tick of each run that the schedule started, in milliseconds.
+    pub ticks: Vec<u64>,
     /// The collections that have an index.
     pub indexed: BTreeSet<String>,
 }
@@ -51,7 +57,11 @@ pub async fn prepare(service: &Service) -> Result<()> {
     for host in (0..CLIENTS).map(|host| host.to_string()) {
         tallies.insert(&host, json!({ "host": host, "n": 0 })).await?;
     }
-    Ok(())
+    // Every tick must then have its run, whatever the outages.
+    let graph = Graph::new([Task::new(SCHEDULE, "t").with(|task| task.idempotent = false)]);
+    let schedule = Schedule::new("*/20 * * * * *", graph)
+        .with(|schedule| (schedule.missed, schedule.overlap) = (Missed::All, Overlap::Allow));
+    Ok(service.workflows().schedule(SCHEDULE).declare(&schedule).await?)
 }
 
 async fn balance(accounts: &Collection, account: i64) -> lockstead::Result<i64> {
@@ -77,6 +87,7 @@ pub async fn take(service: &Service) -> Result<Survey> {
     survey.writes = keys(writes.select(writes.query())?).await?;
     survey.marks = keys(service.collection("marks")?.find(field("is_set").eq(true))?).await?;
 
+    workflows.schedule(SCHEDULE).pause().await?;
     let mut runs = workflows.list(None);
     let give_up_at = tokio::time::Instant::now() + TIMEOUT;
     while let Some(mut status) = runs.try_next().await? {
@@ -85,6 +96,9 @@ pub async fn take(service: &Service) -> Result<Survey> {
             && let Ok(ended) = tokio::time::timeout_at(give_up_at, run.wait()).await
         {
             status = ended?;
+        }
+        if status.state != RunState::Damaged {
+            survey.ticks.extend(status.scheduled_for_ms);
         }
         if matches!(status.state, RunState::Succeeded | RunState::Parked) {
             survey.runs.insert(status.id, run.results().await?);

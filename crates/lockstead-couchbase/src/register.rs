@@ -7,7 +7,10 @@
 use futures_util::stream::BoxStream;
 use lockstead_core::{
     Error, ErrorKind, Namespace, Result,
-    seam::{NamespaceSettings, Notice, Record, RecordWrite, Register, Version, WriteOutcome},
+    seam::{
+        NamespaceSettings, Notice, Record, RecordWrite, Register, ValueFilter, Version,
+        WriteOutcome,
+    },
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -128,31 +131,18 @@ impl Register for CouchbaseBackend {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        let place = self.layout.records(namespace);
-        if self.open(&place).await?.is_none() {
-            return Ok(Vec::new());
-        }
-        let select = format!(
-            "SELECT META(d).cas, d.`key`, d.`value` FROM {place} AS d WHERE d.`key` > $after AND d.`key` < $before ORDER BY d.`key` LIMIT $limit"
-        );
-        let select = Statement::new(select)
-            .with("$after", after)
-            .with("$before", before)
-            .with("$limit", limit)
-            .consistent();
-        let rows = match self.select(&place, &select).await {
-            // Whoever created the collection stopped before its index.
-            Err(failure) if failure.lacks_index() => {
-                self.index_records(&place).await?;
-                self.select(&place, &select).await?
-            }
-            rows => rows?,
-        };
-        let record = |row| {
-            let Content { key, value, cas } = serde_json::from_value(row).map_err(damaged)?;
-            Ok(Record { key, version: Version(cas), value })
-        };
-        rows.into_iter().map(record).collect()
+        self.list(namespace, after, before, None, limit).await
+    }
+
+    async fn search_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        filter: &ValueFilter,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        self.list(namespace, after, before, Some(filter), limit).await
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
@@ -172,5 +162,48 @@ impl CouchbaseBackend {
         self.open(&place).await?.ok_or_else(|| {
             Error::unavailable(format!("Couchbase has not finished creating {place}"))
         })
+    }
+}
+
+impl CouchbaseBackend {
+    async fn list(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        filter: Option<&ValueFilter>,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let place = self.layout.records(namespace);
+        if self.open(&place).await?.is_none() {
+            return Ok(Vec::new());
+        }
+        let mut select = Statement::default()
+            .with("$after", after)
+            .with("$before", before)
+            .with("$limit", limit);
+        let mut taken = String::new();
+        if let Some(ValueFilter { below, words }) = filter {
+            select = select.with("$below", below.as_str()).with("$words", words.clone());
+            taken +=
+                " AND (d.`value` < $below OR ANY w IN $words SATISFIES CONTAINS(d.`value`, w) END)";
+        }
+        select.text = format!(
+            "SELECT META(d).cas, d.`key`, d.`value` FROM {place} AS d WHERE d.`key` > $after AND d.`key` < $before{taken} ORDER BY d.`key` LIMIT $limit"
+        );
+        let select = select.consistent();
+        let rows = match self.select(&place, &select).await {
+            // Whoever created the collection stopped before its index.
+            Err(failure) if failure.lacks_index() => {
+                self.index_records(&place).await?;
+                self.select(&place, &select).await?
+            }
+            rows => rows?,
+        };
+        let record = |row| {
+            let Content { key, value, cas } = serde_json::from_value(row).map_err(damaged)?;
+            Ok(Record { key, version: Version(cas), value })
+        };
+        rows.into_iter().map(record).collect()
     }
 }

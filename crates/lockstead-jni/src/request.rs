@@ -39,7 +39,7 @@ requests! {
     stores::{Open, Close, CheckNames, Declare, AwaitReady, GetReadiness, Ping}
     transactions::{Begin, Read, Stage, End}
     workers::{StartWorker, NextAttempt, ReportProgress, StartSubRun, EndAttempt, StopWorker, AwaitWorker}
-    workflows::{ReadGraph, Submit, GetRun, GetResult, ChangeRun}
+    workflows::{ReadGraph, Submit, GetRun, GetResult, ChangeRun, ListRuns, DeclareSchedule, ChangeSchedule, ListSchedules}
 }
 
 pub(crate) fn run(request: &[u8]) -> Result<BoxFuture<'static, Result<Reply>>> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use lockstead::{
     Error, ErrorKind, Result,
-    workflow::{Graph, Run},
+    workflow::{Graph, Run, RunFilter, RunState, Schedule, parse_time},
 };
 use serde::Deserialize;
 
@@ -106,5 +106,84 @@ impl ChangeRun {
             Change::Remove => run.remove().await?,
         }
         Ok(Reply::empty())
+    }
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ListRuns {
+    service: ServiceRef,
+    state: Option<RunState>,
+    since: Option<String>,
+    before: Option<String>,
+    limit: usize,
+    cursor: Option<String>,
+}
+
+impl ListRuns {
+    pub(crate) async fn run(self) -> Result<Reply> {
+        let time = |text: Option<String>| text.as_deref().map(parse_time).transpose();
+        let filter = RunFilter {
+            state: self.state,
+            ended_since: time(self.since)?,
+            ended_before: time(self.before)?,
+        };
+        Reply::of(
+            self.service
+                .get()?
+                .workflows()
+                .page(&filter, self.limit, self.cursor.as_deref())
+                .await?,
+        )
+    }
+}
+
+#[derive(Deserialize)]
+pub(crate) struct DeclareSchedule {
+    service: ServiceRef,
+    name: String,
+    schedule: Schedule,
+}
+
+impl DeclareSchedule {
+    pub(crate) async fn run(self) -> Result<Reply> {
+        let schedule = self.service.get()?.workflows().schedule(self.name);
+        schedule.declare(&self.schedule).await.map(|()| Reply::empty())
+    }
+}
+
+#[derive(Deserialize)]
+enum ScheduleChange {
+    Pause,
+    Resume,
+    Remove,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ChangeSchedule {
+    service: ServiceRef,
+    name: String,
+    change: ScheduleChange,
+}
+
+impl ChangeSchedule {
+    pub(crate) async fn run(self) -> Result<Reply> {
+        let schedule = self.service.get()?.workflows().schedule(self.name);
+        match self.change {
+            ScheduleChange::Pause => schedule.pause().await?,
+            ScheduleChange::Resume => schedule.resume().await?,
+            ScheduleChange::Remove => schedule.remove().await?,
+        }
+        Ok(Reply::empty())
+    }
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ListSchedules {
+    service: ServiceRef,
+}
+
+impl ListSchedules {
+    pub(crate) async fn run(self) -> Result<Reply> {
+        Reply::of(self.service.get()?.workflows().schedules().await?)
     }
 }

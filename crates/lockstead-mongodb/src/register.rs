@@ -9,7 +9,7 @@ use futures_util::{
 };
 use lockstead_core::{
     Error, Namespace, Result,
-    seam::{Notice, Record, RecordWrite, Register, Version, WriteOutcome},
+    seam::{Notice, Record, RecordWrite, Register, ValueFilter, Version, WriteOutcome},
 };
 use mongodb::change_stream::ChangeStream;
 use serde::Deserialize;
@@ -221,6 +221,23 @@ impl Register for MongoBackend {
         limit: usize,
     ) -> Result<Vec<Record>> {
         self.list(namespace, Level::Peek, between(after, before), limit).await
+    }
+
+    async fn search_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        filter: &ValueFilter,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let mut tests = bson::RawArrayBuf::new();
+        tests.push(rawdoc! { "value": { "$lt": filter.below.as_str() } });
+        if !filter.words.is_empty() {
+            tests.push(rawdoc! { "value": { "$regex": filter.words.join("|") } });
+        }
+        let filter = rawdoc! { "_id": { "$gt": after, "$lt": before }, "$or": tests };
+        self.list(namespace, Level::Peek, filter, limit).await
     }
 
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {

@@ -3,7 +3,7 @@
 use futures_util::{future::join_all, stream::BoxStream};
 use lockstead_core::{
     Namespace, Result,
-    seam::{self, Durability, Notice, Record, RecordWrite, Register, Version},
+    seam::{self, Durability, Notice, Record, RecordWrite, Register, ValueFilter, Version},
 };
 use rusqlite::{OptionalExtension, Row, params};
 
@@ -103,6 +103,35 @@ impl Register for SqliteBackend {
             let mut select = connection.prepare_cached(
                 "SELECT key, version, value FROM records
                  WHERE namespace = ? AND key > ? AND key < ? ORDER BY key LIMIT ?",
+            )?;
+            Ok(select.query_map(bounds, record)?.collect::<rusqlite::Result<_>>()?)
+        });
+        read.await
+    }
+
+    async fn search_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        filter: &ValueFilter,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let words = serde_json::json!(filter.words).to_string();
+        let bounds = (
+            namespace_key(namespace),
+            after.to_owned(),
+            before.to_owned(),
+            filter.below.clone(),
+            words,
+            limit as i64,
+        );
+        let read = self.readers.read(move |connection| {
+            let mut select = connection.prepare_cached(
+                "SELECT key, version, value FROM records
+                 WHERE namespace = ? AND key > ? AND key < ?
+                   AND (value < ? OR EXISTS (SELECT 1 FROM json_each(?) AS word WHERE instr(records.value, word.value)))
+                 ORDER BY key LIMIT ?",
             )?;
             Ok(select.query_map(bounds, record)?.collect::<rusqlite::Result<_>>()?)
         });

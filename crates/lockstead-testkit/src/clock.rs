@@ -10,7 +10,7 @@ use lockstead_core::time::Clock;
 use tokio::sync::watch;
 
 /// What every wall clock reads at the start of a test, give or take its skew.
-const WALL_AT_START: Duration = Duration::from_secs(1_800_000_000);
+pub const WALL_AT_START: Duration = Duration::from_secs(1_800_000_000);
 
 /// True time, which all the clocks of one test follow.
 #[derive(Clone, Default)]

@@ -15,7 +15,7 @@ use lockstead_core::{
     seam::{
         Admin, Backend, Capabilities, Commit, Documents, Explanation, GroupOutcome, Loaded,
         Location, Lookup, Notice, Observed, OnExisting, Password, Record, RecordWrite, Register,
-        Scan, ScanResult, Skipped, Step, Tallies, UserState, Version, WriteOutcome,
+        Scan, ScanResult, Skipped, Step, Tallies, UserState, ValueFilter, Version, WriteOutcome,
     },
 };
 use tokio::sync::watch;
@@ -113,6 +113,7 @@ pub struct Faulty {
     ignores_fences: AtomicBool,
     swallows_commit: AtomicBool,
     shared_requests: AtomicUsize,
+    record_bytes: Arc<AtomicUsize>,
 }
 
 impl Faulty {
@@ -128,6 +129,7 @@ impl Faulty {
             ignores_fences,
             swallows_commit,
             shared_requests: AtomicUsize::new(0),
+            record_bytes: Arc::default(),
         })
     }
 
@@ -181,6 +183,19 @@ impl Faulty {
     /// How many requests have carried several calls.
     pub fn shared_requests(&self) -> usize {
         self.shared_requests.load(Ordering::Relaxed)
+    }
+
+    /// The size of the workflows' records that reads, lists and notifications have brought.
+    pub fn record_bytes_read(&self) -> usize {
+        self.record_bytes.load(Ordering::Relaxed)
+    }
+
+    fn counted<T>(&self, read: Result<T>) -> Result<T>
+    where
+        for<'a> &'a T: IntoIterator<Item = &'a Record>,
+    {
+        read.iter().flatten().for_each(|record| count_bytes(&self.record_bytes, record));
+        read
     }
 
     /// Makes a request that carries `calls`. It meets the first fault that any of them does.
@@ -241,6 +256,12 @@ impl Faulty {
     }
 }
 
+fn count_bytes(total: &AtomicUsize, record: &Record) {
+    if record.key.starts_with("workflow/") {
+        total.fetch_add(record.value.len(), Ordering::Relaxed);
+    }
+}
+
 /// Forwards a call with owned copies of the arguments before `;`, since it may outlive its caller.
 macro_rules! pass {
     ($faulty:ident, $call:expr, $method:ident($($borrowed:ident),* $(; $($owned:ident),*)?)) => {{
@@ -253,15 +274,15 @@ macro_rules! pass {
 #[async_trait::async_trait]
 impl Register for Faulty {
     async fn get_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        pass!(self, [Call::ReadRecord(key.into())], get_record(namespace, key))
+        self.counted(pass!(self, [Call::ReadRecord(key.into())], get_record(namespace, key)))
     }
 
     async fn read_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        pass!(self, [Call::ReadRecord(key.into())], read_record(namespace, key))
+        self.counted(pass!(self, [Call::ReadRecord(key.into())], read_record(namespace, key)))
     }
 
     async fn peek_record(&self, namespace: &Namespace, key: &str) -> Result<Option<Record>> {
-        pass!(self, [Call::ReadRecord(key.into())], peek_record(namespace, key))
+        self.counted(pass!(self, [Call::ReadRecord(key.into())], peek_record(namespace, key)))
     }
 
     async fn put_record(
@@ -288,7 +309,7 @@ impl Register for Faulty {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        pass!(self, [Call::ReadRecord(after.into())], list_records(namespace, after, before; limit))
+        self.counted(pass!(self, [Call::ReadRecord(after.into())], list_records(namespace, after, before; limit)))
     }
 
     async fn peek_records(
@@ -298,7 +319,7 @@ impl Register for Faulty {
         before: &str,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        pass!(self, [Call::ReadRecord(after.into())], peek_records(namespace, after, before; limit))
+        self.counted(pass!(self, [Call::ReadRecord(after.into())], peek_records(namespace, after, before; limit)))
     }
 
     async fn peek_each(
@@ -343,11 +364,28 @@ impl Register for Faulty {
         self.inner.log_epoch()
     }
 
+    async fn search_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        filter: &ValueFilter,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        self.counted(pass!(self, [Call::ReadRecord(after.into())], search_records(namespace, after, before, filter; limit)))
+    }
+
     fn watch(&self, namespace: &Namespace, topic: &str) -> BoxStream<'static, Notice> {
         let drops = Arc::clone(&self.drops_notices);
+        let bytes = Arc::clone(&self.record_bytes);
         self.inner
             .watch(namespace, topic)
             .filter(move |_| std::future::ready(!drops.load(Ordering::Relaxed)))
+            .inspect(move |notice| {
+                if let Notice::Written(record) = notice {
+                    count_bytes(&bytes, record);
+                }
+            })
             .boxed()
     }
 }

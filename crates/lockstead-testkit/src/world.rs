@@ -146,6 +146,13 @@ impl World {
         }
     }
 
+    /// Lets time pass at one stroke, as if every client had been frozen.
+    pub async fn jump(&self, duration: Duration) {
+        self.settle().await;
+        self.timeline.advance(duration);
+        self.settle().await;
+    }
+
     /// Lets time pass until `future` resolves, and returns its output and how long that took.
     pub async fn until<T>(&self, future: impl Future<Output = T>) -> (T, Duration) {
         const LIMIT: Duration = Duration::from_secs(600);

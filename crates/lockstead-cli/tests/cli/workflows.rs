@@ -14,6 +14,7 @@ pub const EMBEDDED_CASES: Cases = named![
     a_command_that_kills_its_worker_is_parked,
     a_command_reports_progress_and_starts_a_sub_run,
     bad_workflow_input_is_named,
+    a_schedule_of_the_manifest_runs_and_is_listed,
 ];
 
 fn graph(shell: &Shell, name: &str, tasks: Value) {
@@ -141,4 +142,30 @@ fn bad_workflow_input_is_named(shell: &Shell) {
     );
     shell.fails("lockstead workflow work s --type t --ttl 1ms -- true", 1, "too short to renew");
     shell.run("lockstead workflow list s; test ! -e lockstead.db");
+}
+
+fn a_schedule_of_the_manifest_runs_and_is_listed(shell: &Shell) {
+    graph(shell, "g.json", json!([{ "id": "a", "type": "t" }]));
+    let manifest = |zone| {
+        format!(
+            "[services.s.schedules.often]\ncron = '* * * * * *'\nzone = '{zone}'\nworkflow = 'g.json'"
+        )
+    };
+    shell.write("lockstead.toml", manifest("Mars"));
+    shell.fails("lockstead plan", 1, "line 3: \"Mars\" is no IANA time zone");
+    shell.write("lockstead.toml", manifest("Europe/Bucharest"));
+    assert!(shell.run("lockstead apply").starts_with("created s  schedule often"));
+    let _worker = shell.spawn("lockstead workflow work s --type t -- cat");
+    let newest = || shell.rows("lockstead --json workflow list s --state succeeded --since 1h");
+    eventually("two runs", || (newest().len() >= 2).then_some(()));
+    let table = shell.run("lockstead workflow schedules s --pause often");
+    assert!(table.contains("often-20") && table.trim_end().ends_with("paused"), "{table}");
+    let runs = newest();
+    assert!(runs[0]["scheduled_for_ms"].as_u64() > runs[1]["scheduled_for_ms"].as_u64());
+    assert!(
+        show(shell, runs[0]["id"].as_str().unwrap())["results"]["a"]["scheduled_for"].is_string()
+    );
+
+    shell.run("lockstead workflow submit s g.json --id later --at 2999-01-01T00:00:00+02:00");
+    assert_eq!(show(shell, "later")["tasks"][0]["state"], "delayed");
 }

@@ -26,7 +26,9 @@ pub use documents::{
     Change, Commit, Documents, DriverFence, Expect, GroupOutcome, Loaded, Lookup, OnExisting,
 };
 pub use driven::driven;
-pub use register::{Durability, Notice, Record, RecordWrite, Register, Version, WriteOutcome};
+pub use register::{
+    Durability, Notice, Record, RecordWrite, Register, ValueFilter, Version, WriteOutcome,
+};
 pub use scan::{
     Band, Explanation, Filter, Position, Scan, ScanResult, Skipped, SortField, Sorted, SortedRun,
     Span, Subject, Tallies, Tally,

@@ -99,6 +99,22 @@ pub enum Notice {
     Missed,
 }
 
+/// Chooses records by the text of their values, so that the others need not leave the store.
+#[derive(Clone, Debug, Default)]
+pub struct ValueFilter {
+    /// It takes a value whose bytes sort before this.
+    pub below: String,
+    /// It also takes one that contains any of these, which are ASCII letters and digits.
+    pub words: Vec<String>,
+}
+
+impl ValueFilter {
+    /// Whether it takes a value.
+    pub fn takes(&self, value: &str) -> bool {
+        value < self.below.as_str() || self.words.iter().any(|word| value.contains(word))
+    }
+}
+
 /// Linearizable records with conditional writes.
 ///
 /// The calls on several records are not atomic. A back end
@@ -198,6 +214,19 @@ pub trait Register: Send + Sync {
         limit: usize,
     ) -> Result<Vec<Record>> {
         self.list_records(namespace, after, before, limit).await
+    }
+
+    /// [Peeks](Self::peek_records) at up to `limit` of those records that a filter takes.
+    async fn search_records(
+        &self,
+        namespace: &Namespace,
+        after: &str,
+        before: &str,
+        filter: &ValueFilter,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let all = self.peek_records(namespace, after, before, usize::MAX).await?;
+        Ok(all.into_iter().filter(|record| filter.takes(&record.value)).take(limit).collect())
     }
 
     /// Reports writes that notify `topic`, until dropped. It is only a hint: it starts with

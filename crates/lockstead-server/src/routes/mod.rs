@@ -13,6 +13,7 @@ mod mutate;
 mod primary;
 mod query;
 mod runs;
+mod schedules;
 mod storage;
 mod strict;
 mod tasks;
@@ -88,6 +89,14 @@ pub(crate) fn router(app: &App) -> Router {
         .routes(routes!(runs::get_run, runs::submit_as, runs::remove_run))
         .routes(routes!(runs::cancel))
         .routes(routes!(runs::retry))
+        .routes(routes!(schedules::list_schedules))
+        .routes(routes!(
+            schedules::get_schedule,
+            schedules::put_schedule,
+            schedules::remove_schedule
+        ))
+        .routes(routes!(schedules::pause))
+        .routes(routes!(schedules::resume))
         .routes(routes!(tasks::claim))
         .routes(routes!(tasks::heartbeat))
         .routes(routes!(tasks::complete))

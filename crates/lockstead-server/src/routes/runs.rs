@@ -11,7 +11,7 @@ use axum::{
 use futures_util::{StreamExt, TryStreamExt};
 use lockstead::{
     Value,
-    workflow::{Graph, Run, RunState, RunStatus},
+    workflow::{Graph, Run, RunFilter, RunState, RunStatus, parse_time},
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -48,7 +48,19 @@ pub(super) struct RunWithResults {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct After {
+pub(super) struct Listing {
+    /// Only the runs in this state.
+    #[param(inline)]
+    state: Option<RunState>,
+    /// Only those that ended at this time or later.
+    #[param(format = DateTime)]
+    ended_since: Option<String>,
+    /// Only those that ended before this time.
+    #[param(format = DateTime)]
+    ended_before: Option<String>,
+    /// The most runs in a page; 100 by default.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<usize>,
     /// What the previous page ended with.
     cursor: Option<String>,
 }
@@ -85,15 +97,25 @@ pub(super) async fn submit_as(
     Ok(Submitted::of(&service.workflows().submit_as(name, &graph).await?))
 }
 
-/// List runs in the order of their ids, a hundred at a time.
+/// List runs: the newest first if there is a filter or a limit, and otherwise in the order of their ids.
 #[utoipa::path(
-    get, path = "/v1/{service}/runs", tag = "workflows", params(InService, After),
+    get, path = "/v1/{service}/runs", tag = "workflows", params(InService, Listing),
     responses((status = 200, description = "A page of runs", body = Runs))
 )]
 pub(super) async fn list_runs(
     Own(service): Own,
-    Query(After { cursor }): Query<After>,
+    Query(Listing { state, ended_since, ended_before, limit, cursor }): Query<Listing>,
 ) -> ApiResult<Json<Runs>> {
+    if state.is_some() || ended_since.is_some() || ended_before.is_some() || limit.is_some() {
+        // The plus of an offset that was not escaped arrives as a space.
+        let time =
+            |text: Option<String>| text.map(|text| parse_time(&text.replace(' ', "+"))).transpose();
+        let filter =
+            RunFilter { state, ended_since: time(ended_since)?, ended_before: time(ended_before)? };
+        let page =
+            service.workflows().page(&filter, limit.unwrap_or(PAGE), cursor.as_deref()).await?;
+        return Ok(Json(Runs { runs: page.runs, cursor: page.cursor }));
+    }
     let runs: Vec<_> = service.workflows().list(cursor.as_deref()).take(PAGE).try_collect().await?;
     Ok(Json(Runs { cursor: runs.get(PAGE - 1).map(|last| last.id.clone()), runs }))
 }

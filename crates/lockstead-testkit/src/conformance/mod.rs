@@ -17,10 +17,12 @@ mod query_generator;
 mod random_queries;
 mod register;
 mod repositories;
+mod schedules;
 mod schema;
 mod transactions;
 mod transfer;
 mod views;
+mod workflow_cost;
 mod workflow_faults;
 mod workflows;
 
@@ -66,6 +68,8 @@ const GROUPS: &[(&str, Cases)] = &[
     ("election", election::CASES),
     ("workflows", workflows::CASES),
     ("workflows", workflow_faults::CASES),
+    ("workflows", workflow_cost::CASES),
+    ("schedules", schedules::CASES),
 ];
 
 /// Adds the whole suite for one back end. `empty_store` is called once a test, outside any runtime.
@@ -76,7 +80,8 @@ pub fn add(
     unique_indexes: UniqueIndexes,
     empty_store: impl Fn() -> Connect + Clone + Send + 'static,
 ) {
-    for (group, cases) in GROUPS {
+    let long = (backend == "model").then_some(&("schedules", schedules::LONG_CASES));
+    for (group, cases) in GROUPS.iter().chain(long) {
         for (name, case) in *cases {
             let empty_store = empty_store.clone();
             suite.add(format!("{backend}::{group}::{name}"), needs, move || {

@@ -328,9 +328,9 @@ async fn claiming_reads_nothing_of_runs_that_have_ended(world: &World) {
         worker.faults.set(move |call| {
             // Whatever listed the definitions would pay for each.
             assert_ne!(*call, Call::ReadRecord("workflow/run/".into()));
-            // The clean-up lists claims' requests in the background, whenever it gets to that.
+            // The clean-up and the schedules are read in the background, whenever they get to that.
             let call = format!("{call:?}");
-            let counts = call.contains("workflow/") && !call.contains("workflow/request/");
+            let counts = call.contains("workflow/live/") || call.contains("workflow/run/");
             counted.fetch_add(usize::from(counts), Relaxed);
             None
         });

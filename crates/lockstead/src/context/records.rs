@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use lockstead_core::{
     Error, ErrorKind, Namespace, Result,
-    seam::{Durability, Record, RecordWrite, Version, WriteOutcome},
+    seam::{Durability, Record, RecordWrite, ValueFilter, Version, WriteOutcome},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
@@ -157,10 +157,32 @@ impl<'a> Records<'a> {
         size: usize,
         freshness: Freshness,
     ) -> BoxStream<'a, Result<Vec<Record>>> {
+        self.filtered_pages([after, before], size, freshness, None)
+    }
+
+    /// Peeks at those of the records that a filter takes.
+    pub(crate) fn search(
+        self,
+        range: [&'a str; 2],
+        filter: &'a ValueFilter,
+        page: usize,
+    ) -> BoxStream<'a, Result<Record>> {
+        let pages = self.filtered_pages(range, page, Freshness::Peek, Some(filter));
+        pages.map_ok(|page| stream::iter(page).map(Ok)).try_flatten().boxed()
+    }
+
+    fn filtered_pages(
+        self,
+        [after, before]: [&'a str; 2],
+        size: usize,
+        freshness: Freshness,
+        filter: Option<&'a ValueFilter>,
+    ) -> BoxStream<'a, Result<Vec<Record>>> {
         let pages = stream::try_unfold(Some(after.to_owned()), move |after| async move {
             let Some(after) = after else { return Ok(None) };
-            let list = self.backend.read(|b| match freshness {
-                Freshness::Peek => b.peek_records(self.namespace, &after, before, size),
+            let list = self.backend.read(|b| match (filter, freshness) {
+                (Some(filter), _) => b.search_records(self.namespace, &after, before, filter, size),
+                (None, Freshness::Peek) => b.peek_records(self.namespace, &after, before, size),
                 _ => b.list_records(self.namespace, &after, before, size),
             });
             let page = list.await?;

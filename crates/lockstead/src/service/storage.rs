@@ -6,7 +6,8 @@ use lockstead_core::{Environment, Result};
 
 use super::Service;
 use crate::storage::{
-    ApplyEvent, Budget, BudgetScope, EnvironmentStatus, Item, OnInUse, Readiness, StorageReport,
+    ApplyEvent, Budget, BudgetScope, EnvironmentStatus, Item, OnInUse, Readiness, Resource, State,
+    StorageReport,
 };
 
 impl Service {
@@ -24,7 +25,10 @@ impl Service {
 
     /// How every resource of this service's storage stands, from a fresh look at the store.
     pub async fn status(&self) -> Result<Vec<Item>> {
-        self.storage().reconciler.status(&self.storage().declared_or_shared().await?).await
+        let mut items =
+            self.storage().reconciler.status(&self.storage().declared_or_shared().await?).await?;
+        items.extend(self.workflows().planned_schedules().await?);
+        Ok(items)
     }
 
     /// The same as [`status`](Self::status), but fails if the store cannot do or hold what is
@@ -41,23 +45,37 @@ impl Service {
     pub async fn apply(
         &self,
         timeout: Duration,
-        report: impl FnMut(ApplyEvent<'_>) + Send,
+        mut report: impl FnMut(ApplyEvent<'_>) + Send,
     ) -> Result<()> {
         self.storage().placement.check().await?;
         self.storage()
             .reconciler
-            .apply(&self.storage().declared_or_shared().await?, timeout, report)
+            .apply(&self.storage().declared_or_shared().await?, timeout, &mut report)
             .await?;
-        self.storage().placement.apply().await
+        self.storage().placement.apply().await?;
+        let schedules = self.workflows().planned_schedules().await?;
+        self.workflows().declare_manifest().await?;
+        schedules
+            .iter()
+            .filter(|item| item.is_pending())
+            .for_each(|item| report(ApplyEvent::Created(item)));
+        Ok(())
     }
 
     /// Removes [undeclared](crate::schema::State::Undeclared) items of an earlier [`plan`](Self::plan), with
     /// their documents, and returns those that it removed. It touches nothing else.
     pub async fn prune(&self, to_remove: &[Item]) -> Result<Vec<Item>> {
-        self.storage()
-            .reconciler
-            .prune(&self.storage().declared_or_shared().await?, to_remove)
-            .await
+        let declared = self.storage().declared_or_shared().await?;
+        let mut removed = self.storage().reconciler.prune(&declared, to_remove).await?;
+        for item in self.workflows().planned_schedules().await? {
+            if let (Resource::Schedule { name }, State::Undeclared) = (&item.resource, item.state)
+                && to_remove.contains(&item)
+            {
+                self.workflows().schedule(name).remove().await?;
+                removed.push(item);
+            }
+        }
+        Ok(removed)
     }
 
     /// How the reconciler last found this service's storage, and how its budget has been spent. Unlike

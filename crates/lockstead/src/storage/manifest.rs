@@ -1,6 +1,6 @@
 //! The manifest, `lockstead.toml`.
 
-use std::{collections::BTreeMap, io::Read, path::Path, str::FromStr};
+use std::{collections::BTreeMap, io::Read, path::Path, str::FromStr, sync::Arc};
 
 use lockstead_core::{
     CollectionName, Error, ErrorKind, FieldPath, IndexField, IndexName, IndexShape, IndexSpec,
@@ -12,7 +12,10 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{CollectionSpec, TypeTag, budget::BudgetTable};
-use crate::text::{decoded, line_at, reworded};
+use crate::{
+    text::{decoded, line_at, reworded},
+    workflow::{Schedule, ScheduleTable},
+};
 
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -33,6 +36,7 @@ pub(crate) struct ServiceSpec {
     pub token_env: Option<String>,
     pub provision: Provision,
     pub collections: Vec<CollectionSpec>,
+    pub schedules: Arc<BTreeMap<String, Schedule>>,
 }
 
 impl ServiceSpec {
@@ -105,20 +109,27 @@ impl Manifest {
 
     /// Reads a manifest as a file would hold it. It blocks for as long as `file` does.
     pub fn read(file: impl Read) -> Result<Self> {
+        Self::read_in(file, None)
+    }
+
+    /// `folder` has the files that the manifest names.
+    fn read_in(file: impl Read, folder: Option<&Path>) -> Result<Self> {
         let mut text = String::new();
         let read = decoded(file).take(MAX_BYTES + 1).read_to_string(&mut text);
         if read.map_err(unreadable)? as u64 > MAX_BYTES {
             let limit = MAX_BYTES >> 20;
             return Err(Error::invalid(format!("the manifest is over the limit of {limit} MiB")));
         }
-        text.parse()
+        Self::parse(&text, folder)
     }
 
-    /// Reads a manifest file.
+    /// Reads a manifest file, and the graphs beside it that its schedules name.
     pub async fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
         let load = move || {
-            let manifest = std::fs::File::open(&path).map_err(unreadable).and_then(Self::read);
+            let manifest = std::fs::File::open(&path)
+                .map_err(unreadable)
+                .and_then(|file| Self::read_in(file, path.parent()));
             manifest.map_err(|error| error.context(path.display()))
         };
         tokio::task::spawn_blocking(load).await.map_err(|e| Error::unavailable(e.to_string()))?
@@ -162,6 +173,8 @@ struct ServiceTable {
     token_env: Option<Spanned<String>>,
     #[serde(default)]
     collections: BTreeMap<Spanned<CollectionName>, CollectionTable>,
+    #[serde(default)]
+    schedules: BTreeMap<Spanned<String>, ScheduleTable>,
 }
 
 #[derive(Deserialize)]
@@ -191,6 +204,12 @@ impl FromStr for Manifest {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text, None)
+    }
+}
+
+impl Manifest {
+    fn parse(text: &str, folder: Option<&Path>) -> Result<Self> {
         // The line's number, never its text: somebody may have put a password there.
         let at = |offset, error: Error| error.context(format!("line {}", line_at(text, offset)));
         let file: File = toml::from_str(text).map_err(|e| {
@@ -218,6 +237,7 @@ impl FromStr for Manifest {
                 password_env,
                 token_env,
                 collections: tables,
+                schedules,
             } = table;
             if let Some(name) = password_env.as_ref().filter(|name| !is_variable(name.get_ref())) {
                 let fault = "`password_env` is the name of an environment variable, such as CATALOG_PASSWORD, and not the password";
@@ -271,7 +291,19 @@ impl FromStr for Manifest {
                 spec.check().map_err(|e| at(start, e))?;
                 collections.push(spec);
             }
-            let spec = ServiceSpec { bucket, scope, cluster, token_env, provision, collections };
+            let schedules = schedules
+                .into_iter()
+                .map(|(name, table)| Ok((name.get_ref().clone(), table.read(&name, folder, at)?)));
+            let schedules = Arc::new(schedules.collect::<Result<_>>()?);
+            let spec = ServiceSpec {
+                bucket,
+                scope,
+                cluster,
+                token_env,
+                provision,
+                collections,
+                schedules,
+            };
             let name = service.get_ref();
             // MongoDB does not allow names that differ only in case.
             let database = spec.database(name).as_str().to_ascii_lowercase();
@@ -325,6 +357,11 @@ mod tests {
             (
                 index("name = 'i', fields = ['a'] }, { name = 'i', fields = ['b']"),
                 "line 1: `b` has two indexes named `i`",
+            ),
+            ("[services.a.schedules.n]\nworkflow = 'w'\ncron = '0 25 * * *'".to_owned(), "line 3: \"0 25 * * *\" is no cron expression"),
+            (
+                "[services.a.schedules.n]\nzone = 'Europe/Bucarest'\ncron = '@daily'\nworkflow = 'w'".to_owned(),
+                "line 2: \"Europe/Bucarest\" is no IANA time zone such as \"Europe/Bucharest\"; did you mean `Europe/Bucharest`?",
             ),
             ("[services.'a b']".to_owned(), "line 1: \"a b\" is not a valid service name"),
             (

@@ -15,7 +15,7 @@ mod report;
 mod shared;
 mod spec;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use lockstead_core::{Environment, Error, Namespace, Result, ServiceName, seam::Commit};
 
@@ -44,6 +44,7 @@ use self::{
 use crate::{
     context::{Batcher, Connection, Context, Dependent, Records},
     lock::LockTable,
+    workflow::Schedule,
 };
 
 /// One service's part of a store. Every handle of the service but a lock's holds this, and its
@@ -58,6 +59,8 @@ pub(crate) struct Storage {
     pub plain_commits: Arc<Batcher<Arc<Commit>>>,
     pub cluster: Arc<Cluster>,
     pub collections: Collections,
+    /// The schedules that the manifest declares, if it has the service.
+    pub schedules: Option<Arc<BTreeMap<String, Schedule>>>,
     pub placement: Arc<Placement>,
     pub reconciler: Arc<Reconciler>,
     heartbeat: Arc<EnvironmentHeartbeat>,
@@ -81,6 +84,7 @@ impl Storage {
         let provision = spec.map(|spec| spec.provision.clone()).unwrap_or_default();
         Arc::new(Self {
             collections: Collections::new(&name, manifest),
+            schedules: spec.map(|spec| Arc::clone(&spec.schedules)),
             reconciler: Reconciler::new(&name, &context, cluster, provision, &heartbeat),
             fenced_commits: Batcher::new(&context),
             plain_commits: Batcher::new(&context),

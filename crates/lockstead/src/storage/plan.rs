@@ -36,6 +36,8 @@ pub enum Resource {
     DocumentLocks { collection: CollectionName },
     /// The list of a collection's fields that other services may read.
     PublicView { collection: CollectionName, fields: Vec<FieldPath> },
+    /// A schedule of the manifest.
+    Schedule { name: String },
     /// Another program's collection, whose name Lockstead cannot use.
     Unnameable { name: String },
 }
@@ -44,7 +46,7 @@ impl Resource {
     /// The collection that it belongs to, unless it is the whole service's.
     pub fn collection(&self) -> Option<&CollectionName> {
         match self {
-            Self::Namespace | Self::User | Self::Unnameable { .. } => None,
+            Self::Namespace | Self::User | Self::Schedule { .. } | Self::Unnameable { .. } => None,
             Self::Collection { collection }
             | Self::Index { collection, .. }
             | Self::DocumentLocks { collection }
@@ -59,6 +61,7 @@ impl fmt::Display for Resource {
             Self::Namespace => f.write_str("namespace"),
             Self::User => f.write_str("user"),
             Self::Collection { .. } => f.write_str("collection"),
+            Self::Schedule { name } => write!(f, "schedule {name}"),
             Self::Unnameable { name } => write!(f, "collection {name:?}"),
             Self::Index { name, definition, .. } => write!(f, "index {name} {definition}"),
             Self::DocumentLocks { .. } => f.write_str("document locks"),
@@ -130,6 +133,10 @@ impl Item {
             observed: None,
             is_own: false,
         }
+    }
+
+    pub(crate) fn schedule(name: String, state: State) -> Self {
+        Self::new(Resource::Schedule { name }, state, None)
     }
 
     /// The item for an index that exists, or for a collection by its index of keys.

@@ -76,6 +76,9 @@ pub struct Assignment {
     pub attempt: u32,
     /// The same in every attempt at this task and in no other's, for systems that take one.
     pub idempotency_key: String,
+    /// In RFC 3339, the time of the tick that started the run, or its graph's `start_at`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduled_for: Option<String>,
 }
 
 /// One attempt at a task. It reads as its [`Assignment`]. Clones are cheap.

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use super::{
     TaskType,
     claim::UnstartedClaim,
+    interest::Interest,
     records::{Claim, RunPlan, RunRecord, Stage},
     transition::{Answer, Overdue, RunRequest},
 };
@@ -66,6 +67,8 @@ pub(super) struct CachedRun {
     pub was_reported: bool,
     /// The deadlines of this process's own attempts, which end when their claims go.
     pub held: HashMap<u64, Arc<Deadline>>,
+    /// When somebody in this process last asked about it.
+    pub asked: Duration,
     /// The last scan that began before it was seen.
     scan: u64,
     changed: Duration,
@@ -88,8 +91,8 @@ struct Offer {
 #[derive(Default)]
 pub(super) struct RunCache {
     pub runs: HashMap<u64, CachedRun>,
-    /// Whether it keeps every live run, as a worker needs, or only those that somebody asks about.
-    pub caches_all_runs: bool,
+    /// It keeps these runs, and those that somebody asks about.
+    pub interest: Interest,
     pub scans: u64,
     offers: HashMap<TaskType, BTreeSet<Offer>>,
 }
@@ -106,10 +109,16 @@ impl CachedRun {
         (now >= first_seen + limit).then_some(Overdue::Timeout)
     }
 
+    /// How long the record has been seen to stay as it is.
+    pub(super) fn unchanged_for(&self, now: Duration) -> Duration {
+        now.saturating_sub(self.changed)
+    }
+
     /// Whether time or other runs may have made a change due.
-    pub(super) fn needs_tick(&self, now: Duration) -> bool {
+    pub(super) fn needs_tick(&self, now: Duration, wall: Duration) -> bool {
         self.view.as_ref().is_some_and(|CachedState { live, .. }| {
             live.ended.is_some()
+                || live.needs_addressing(wall)
                 || live.tasks.iter().any(|slot| slot.stage == Stage::Joining)
                 || live.claims().any(|(_, claim)| self.overdue(claim, now).is_some())
         })
@@ -166,7 +175,7 @@ impl RunCache {
         now: Duration,
     ) -> bool {
         // Without scans nothing says that a run has gone, so the map is cleared out when it is full.
-        if !self.caches_all_runs && self.runs.len() == self.runs.capacity() {
+        if !self.interest.is_following() && self.runs.len() == self.runs.capacity() {
             self.runs.retain(|_, cached| cached.is_driven || now < cached.changed + IDLE);
             self.runs.reserve(self.runs.len());
         }
@@ -203,7 +212,7 @@ impl RunCache {
             }
         }
         let Some(view) =
-            cached.view.as_ref().filter(|_| self.caches_all_runs && !cached.is_dormant)
+            cached.view.as_ref().filter(|_| self.interest.is_following() && !cached.is_dormant)
         else {
             return false;
         };
@@ -278,8 +287,25 @@ impl RunCache {
         view.map(|view| view.live.id.clone())
     }
 
-    /// The runs that have not been seen since before a scan began.
-    pub(super) fn unseen_since(&self, scan: u64) -> Vec<u64> {
-        self.runs.iter().filter(|(_, cached)| cached.scan < scan).map(|(live, _)| *live).collect()
+    /// After a scan, forgets the runs that it rightly did not find, and returns those that it should have.
+    pub(super) fn missed_by(&mut self, scan: u64, now: Duration, wall: Duration) -> Vec<u64> {
+        let mut missed = Vec::new();
+        let mut unwanted = Vec::new();
+        for (live, cached) in self.runs.iter().filter(|(_, cached)| cached.scan < scan) {
+            match &cached.view {
+                Some(view) if cached.held.is_empty() && !self.interest.covers(&view.live, wall) => {
+                    // Whoever waits for it or renews a claim through this process will ask again.
+                    let kept_for = view.live.claims().map(|(_, claim)| 2 * claim.lease()).max();
+                    if !cached.is_driven && now >= cached.asked + kept_for.unwrap_or_default() {
+                        unwanted.push(*live);
+                    }
+                }
+                _ => missed.push(*live),
+            }
+        }
+        for live in unwanted {
+            self.clear(live);
+        }
+        missed
     }
 }

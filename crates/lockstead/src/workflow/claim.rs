@@ -14,7 +14,8 @@ use super::{
     engine::Engine,
     graph::check_id,
     lifecycle,
-    records::{Claim, RunPlan, RunRecord, Stage},
+    records::{Claim, RunPlan, RunRecord, Stage, TaskRecord},
+    time::timestamp,
     transition::{Answer, ClaimRequest, RunRequest, deposed},
 };
 use crate::{
@@ -92,12 +93,18 @@ impl UnstartedClaim {
             errors: BTreeMap::new(),
             attempt: state.tasks[place].attempts,
             idempotency_key: format!("{root:014x}-{place}"),
+            scheduled_for: plan.definition.scheduled_for().map(|time| timestamp(time).to_string()),
         };
-        let outcomes = stream::iter(plan.edges.parents[place].clone()).map(|parent| {
-            let engine = &engine;
-            let slot = &state.tasks[parent];
-            async move { Ok::<_, Error>((parent, engine.result(root, slot).await?)) }
-        });
+        let parents = &plan.edges.parents[place];
+        let outcomes = async {
+            let with_result =
+                async |slot: TaskRecord| Ok::<_, Error>((engine.result(root, &slot).await?, slot));
+            let slots = engine.tasks_of(&state, parents).await?;
+            stream::iter(Vec::from_iter(slots.into_iter().map(with_result)))
+                .buffered(16)
+                .try_collect::<Vec<_>>()
+                .await
+        };
         // Large results take a while to read.
         let renew = async {
             loop {
@@ -109,7 +116,7 @@ impl UnstartedClaim {
         let results = tokio::select! {
             biased;
             failed = renew => failed,
-            results = outcomes.buffered(16).try_collect::<Vec<_>>() => results,
+            results = outcomes => results,
         };
         let results = match results {
             Err(error) if error.kind() == ErrorKind::LockLost => return Ok(None),
@@ -121,13 +128,12 @@ impl UnstartedClaim {
             }
             results => results?,
         };
-        for (parent, result) in results {
-            let id = plan.tasks()[parent].id.clone();
-            let slot = &state.tasks[parent];
+        for (parent, (result, slot)) in parents.iter().zip(results) {
+            let id = plan.tasks()[*parent].id.clone();
             if slot.stage == Stage::Succeeded {
                 assignment.results.insert(id, result.unwrap_or_default());
             } else {
-                assignment.errors.insert(id, slot.error.clone().unwrap_or_default());
+                assignment.errors.insert(id, slot.error.unwrap_or_default());
             }
         }
         if !is_fit_to_start(lease, sent, engine.now()) {
@@ -216,7 +222,7 @@ impl Workflows {
         options.check()?;
         let engine = self.engine();
         let give_up_at = engine.context.timer.after(wait);
-        engine.cache_all_runs().await?;
+        engine.follow(Some(&options.kind)).await?;
         let mut unchecked = ticket;
         let mut noted = None;
         loop {

@@ -7,6 +7,7 @@ use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{
     engine::Engine,
+    history::history_key,
     lifecycle::Snapshot,
     records::{
         Definition, ENDED_KEYS, Ended, RunPlan, RunRecord, ended_key, parse_state_key, results_key,
@@ -25,9 +26,10 @@ impl Engine {
             Err(error) if error.kind() == ErrorKind::Incompatible => {
                 return self.remove_damaged(id).await;
             }
-            plan => {
-                self.snapshot_of(id, plan?, true).await.map_err(|e| e.context("cancel it first"))?
-            }
+            plan => self
+                .snapshot_without_pages(id, plan?, true)
+                .await
+                .map_err(|e| e.context("cancel it first"))?,
         };
         let Snapshot { plan, state, record } = snapshot;
         let Definition { root, live, ref graph, .. } = plan.definition;
@@ -38,7 +40,13 @@ impl Engine {
         if record.is_some() {
             self.archive(&plan, &state).await?;
         }
-        let ended = Ended { format: Format, id: id.to_owned(), root, live };
+        let ended = Ended {
+            format: Format,
+            id: id.to_owned(),
+            root,
+            live,
+            history: Some(history_key(&state, live)),
+        };
         self.purge(&ended_key(state.expires(graph), live), &ended, false).await.map(drop)
     }
 
@@ -53,7 +61,12 @@ impl Engine {
                 state.zip(parse_state_key(&record.key))
             {
                 self.fences.delete_all_of(&LeaseId::Task(id.clone(), live)).await?;
-                self.purge(&record.key, &Ended { format: Format, id, root, live }, false).await?;
+                self.purge(
+                    &record.key,
+                    &Ended { format: Format, id, root, live, history: None },
+                    false,
+                )
+                .await?;
             }
         }
         Ok(())
@@ -72,6 +85,7 @@ impl Engine {
             }
         }
         self.delete_stray_requests().await?;
+        self.complete_history().await?;
         Ok(removed)
     }
 
@@ -83,7 +97,7 @@ impl Engine {
         if let Some(RunPlan { version, definition, .. }) = plan {
             // It has been retried, and is listed again when it ends.
             if definition.live != ended.live {
-                return self.context.records().delete(listing).await.map(|()| false);
+                return self.unlist(listing, ended).await.map(|()| false);
             }
             let is_awaited = match definition.parent.filter(|_| spares_awaited) {
                 Some((parent, _)) => self
@@ -104,6 +118,13 @@ impl Engine {
         while let Some(result) = results.try_next().await? {
             self.context.records().delete(&result.key).await?;
         }
-        self.context.records().delete(listing).await.map(|()| is_removed)
+        self.unlist(listing, ended).await.map(|()| is_removed)
+    }
+
+    async fn unlist(&self, listing: &str, ended: &Ended) -> Result<()> {
+        if let Some(history) = &ended.history {
+            self.context.records().delete(history).await?;
+        }
+        self.context.records().delete(listing).await
     }
 }

@@ -15,7 +15,9 @@ use super::{
     claim::UnstartedClaim,
     claim_request::is_repeatable,
     engine::Engine,
-    records::{RunPlan, RunRecord, Stage, SubRun, TOPIC, run_key},
+    interest::tags,
+    lifecycle::topics,
+    records::{RunPlan, RunRecord, Stage, SubRun, run_key},
     transition::{Answer, RunRequest, deposed},
 };
 use crate::{
@@ -25,6 +27,9 @@ use crate::{
 
 /// A live record that no definition names by then was left by a submitter that died.
 const ORPHANED_AFTER: Duration = Duration::from_secs(3600);
+
+/// It must also have been seen for this long, since the submitter's clock may be far behind.
+const ORPHAN_WATCH: Duration = Duration::from_secs(60);
 
 /// How much a round must know about the record.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -197,7 +202,9 @@ impl Driver {
             }
             other => matches!(other, RunRequest::Tick),
         };
-        if requests.iter().all(is_idle) && !engine.cache().run(self.live).needs_tick(engine.now()) {
+        if requests.iter().all(is_idle)
+            && !engine.cache().run(self.live).needs_tick(engine.now(), wall)
+        {
             return Ok(Some((Self::refusals(requests), false)));
         }
         let Some(plan) = self.plan(&view.live).await? else {
@@ -221,7 +228,7 @@ impl Driver {
         }
         self.join_sub_runs(&plan, &mut draft).await?;
         draft.advance(&plan, wall);
-        if draft == *view.live {
+        if draft == *view.live && !draft.needs_addressing(wall) {
             return Ok(Some((
                 Served { answers, state: Some((plan, Arc::clone(&view.live))) },
                 false,
@@ -248,9 +255,7 @@ impl Driver {
                 engine.cache().run(self.live).plan = Some(Arc::clone(&plan));
                 return Ok(Some(plan));
             }
-            None if state.ended.is_none()
-                && millis(engine.wall()).saturating_sub(state.created) < millis(ORPHANED_AFTER) =>
-            {
+            None if state.ended.is_none() && !self.is_long_unnamed(state) => {
                 // The definition may have arrived while the read was on its way back.
                 let mut cache = engine.cache();
                 let cached = cache.run(self.live);
@@ -262,6 +267,12 @@ impl Driver {
             }
         }
         Ok(None)
+    }
+
+    fn is_long_unnamed(&self, state: &RunRecord) -> bool {
+        let engine = &self.engine;
+        millis(engine.wall()).saturating_sub(state.created) >= millis(ORPHANED_AFTER)
+            && engine.cache().run(self.live).unchanged_for(engine.now()) >= ORPHAN_WATCH
     }
 
     async fn join_sub_runs(&self, plan: &RunPlan, draft: &mut RunRecord) -> Result<()> {
@@ -295,20 +306,27 @@ impl Driver {
         view: &CachedState,
         mut draft: RunRecord,
     ) -> Result<Option<Arc<RunRecord>>> {
-        let mut is_news = false;
-        for (before, after) in view.live.tasks.iter().zip(&draft.tasks) {
-            is_news |= matches!(after.stage, Stage::Ready { .. }) && after.stage != before.stage;
+        // The tasks whose workers must hear of this write.
+        let mut news = Vec::new();
+        for ((before, after), task) in view.live.tasks.iter().zip(&draft.tasks).zip(plan.tasks()) {
+            if matches!(after.stage, Stage::Ready { .. }) && after.stage != before.stage {
+                news.push(task);
+            }
             let Stage::Running(claim) = &before.stage else { continue };
             if !matches!(&after.stage, Stage::Running(same) if same.token == claim.token) {
-                // Its worker must hear of an end that it did not ask for.
-                is_news |= after.settled != Some(claim.token);
+                // Its worker did not ask for this end.
+                if after.settled != Some(claim.token) {
+                    news.push(task);
+                }
                 if let Some(fence) = claim.fence {
                     self.engine.fences.delete(fence).await?;
                 }
             }
         }
         draft.writes += 1;
-        let notify = if is_news { vec![TOPIC.to_owned()] } else { Vec::new() };
+        draft.address(plan, self.engine.wall());
+        self.engine.write_page(&view.live, &mut draft).await?;
+        let notify = if news.is_empty() { Vec::new() } else { topics(&tags(news.into_iter())) };
         let write = durable_write(&run_state_key(self.live), Some(view.version), &draft);
         let written = self.engine.context.records().write(RecordWrite { notify, ..write }).await?;
         let WriteOutcome::Applied(version) = written else { return Ok(None) };

@@ -1,39 +1,28 @@
-//! One service's workflows in one process: the cache, and the tasks that keep it up to date.
+//! One service's workflows in one process: the cache, and the requests that wait to be written.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, Once, Weak},
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
     time::Duration,
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
-use lockstead_core::{
-    Error, Result,
-    seam::{Notice, Record},
-};
+use lockstead_core::{Error, Result, seam::Record};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, OnceCell, broadcast, oneshot, watch};
+use tokio::sync::{Notify, broadcast, oneshot, watch};
 
 use super::{
+    Schedule,
     cache::{CachedState, QueuedRequest, RunCache, RunReply},
     driver,
-    records::{RUN_KEYS, RunPlan, RunRecord, TOPIC, parse_state_key},
+    follow::Following,
+    records::{RunPlan, RunRecord, parse_state_key},
     transition::RunRequest,
 };
 use crate::{
     context::{Context, Freshness, decode},
-    lease::{FenceRecords, RUN_STATE_KEYS},
+    lease::FenceRecords,
     storage::Storage,
 };
-
-/// A long backlog is scanned less often: one poll later for each so many runs, up to a limit.
-const RUNS_A_POLL: usize = 250;
-const MAX_POLLS_SKIPPED: usize = 30;
-
-/// How often a process with workers removes expired runs.
-const CLEAN_EVERY: Duration = Duration::from_secs(600);
-
-const PAGE: usize = 128;
 
 pub(crate) struct Engine {
     pub(super) context: Context,
@@ -44,10 +33,10 @@ pub(crate) struct Engine {
     /// The ids of runs that have changed, for observers of events.
     pub(super) changed: broadcast::Sender<String>,
     /// Who waits for the end of which run.
-    waiters: Mutex<HashMap<String, watch::Sender<()>>>,
-    rescan: Arc<Notify>,
-    listener: Once,
-    scanner: OnceCell<()>,
+    pub(super) waiters: Mutex<HashMap<String, watch::Sender<()>>>,
+    pub(super) following: Following,
+    /// The schedules of the manifest.
+    pub(super) schedules: Arc<BTreeMap<String, Schedule>>,
 }
 
 impl Engine {
@@ -59,9 +48,8 @@ impl Engine {
             offered: Notify::new(),
             changed: broadcast::Sender::new(1024),
             waiters: Mutex::default(),
-            rescan: Arc::default(),
-            listener: Once::new(),
-            scanner: OnceCell::new(),
+            following: Following::default(),
+            schedules: storage.schedules.clone().unwrap_or_default(),
         })
     }
 
@@ -90,6 +78,7 @@ impl Engine {
         requests: [RunRequest; N],
     ) -> [impl Future<Output = Result<RunReply>> + use<N>; N] {
         let mut cache = self.cache();
+        cache.run(live).asked = self.now();
         let replies = requests.map(|request| {
             let (reply, answer) = oneshot::channel();
             cache.run(live).queue.push(QueuedRequest { request, reply: Some(reply) });
@@ -144,7 +133,7 @@ impl Engine {
     }
 
     /// The same, unless its driver is about to: that would offer what it is claiming.
-    fn offer(&self, live: u64) {
+    pub(super) fn offer(&self, live: u64) {
         let mut cache = self.cache();
         if !cache.run(live).is_driven {
             self.reoffer(&mut cache, live);
@@ -157,7 +146,7 @@ impl Engine {
         id.inspect(|id| self.announce(id, true));
     }
 
-    fn announce(&self, id: &str, has_ended: bool) {
+    pub(super) fn announce(&self, id: &str, has_ended: bool) {
         if self.changed.receiver_count() > 0 {
             let _ = self.changed.send(id.to_owned());
         }
@@ -176,49 +165,6 @@ impl Engine {
             waiters.reserve(in_use);
         }
         waiters.entry(id.to_owned()).or_default().subscribe()
-    }
-
-    /// Starts the one watch that serves all of this process's workers and waiters.
-    pub(super) fn listen(self: &Arc<Self>) {
-        self.listener.call_once(|| {
-            let notices = self.context.backend.watch(&self.context.namespace, TOPIC);
-            self.context
-                .spawn_until_closed("workflow notification", listen(Arc::downgrade(self), notices));
-        });
-    }
-
-    /// From when this returns, the cache has every live run, and the process helps to recover them.
-    pub(super) async fn cache_all_runs(self: &Arc<Self>) -> Result<()> {
-        let start = async || {
-            self.cache().caches_all_runs = true;
-            self.scan().await?;
-            self.listen();
-            self.context.spawn_until_closed("workflow scan", keep_scanning(Arc::downgrade(self)));
-            Ok::<_, Error>(())
-        };
-        self.scanner.get_or_try_init(start).await.map(drop)
-    }
-
-    async fn scan(self: &Arc<Self>) -> Result<()> {
-        let scan = {
-            let mut cache = self.cache();
-            cache.scans += 1;
-            cache.scans
-        };
-        let mut pages = self.context.records().pages(RUN_STATE_KEYS, PAGE, Freshness::Peek);
-        while let Some(page) = pages.try_next().await? {
-            for record in page {
-                self.observe_record(&record);
-                let Some(live) = parse_state_key(&record.key) else { continue };
-                self.cache().run(live).is_dormant = false;
-                // This also moves tasks whose delay is over to their place in the order.
-                self.offer(live);
-            }
-        }
-        let unseen = self.cache().unseen_since(scan);
-        // A list may be stale, so the driver makes sure.
-        unseen.into_iter().for_each(|live| self.tell(live, RunRequest::Tick));
-        Ok(())
     }
 
     /// Takes in a live record that a scan, a notification or a look at its status has brought.
@@ -252,81 +198,19 @@ impl Engine {
     /// Has the runs tended that need it.
     pub(super) fn tick(self: &Arc<Self>, only: Option<u64>) {
         let due = {
-            let cache = self.cache();
+            let mut cache = self.cache();
             let now = self.now();
+            let wall = self.wall();
+            if let Some(cached) = only.and_then(|live| cache.runs.get_mut(&live)) {
+                cached.asked = now;
+            }
             let mut due =
                 only.map_or_else(|| cache.runs.keys().copied().collect(), |one| vec![one]);
-            due.retain(|live| cache.runs.get(live).is_some_and(|cached| cached.needs_tick(now)));
+            due.retain(|live| {
+                cache.runs.get(live).is_some_and(|cached| cached.needs_tick(now, wall))
+            });
             due
         };
         due.into_iter().for_each(|live| self.tell(live, RunRequest::Tick));
-    }
-
-    fn on_definition(self: &Arc<Self>, id: &str, record: &Record) {
-        let Ok(plan) = RunPlan::decode(record) else { return };
-        let live = plan.definition.live;
-        if plan.definition.outcome.is_some() {
-            self.forget(live);
-            return self.announce(id, true);
-        }
-        let mut cache = self.cache();
-        if cache.caches_all_runs
-            && cache.runs.get(&live).is_none_or(|cached| cached.view.is_none() || cached.is_dormant)
-        {
-            cache.keep_plan(live, plan);
-            drop(cache);
-            self.tell(live, RunRequest::Tick);
-        }
-    }
-}
-
-async fn listen(engine: Weak<Engine>, mut notices: BoxStream<'static, Notice>) {
-    while let Some(notice) = notices.next().await {
-        let Some(engine) = engine.upgrade() else { return };
-        let Notice::Written(record) = notice else {
-            engine.rescan.notify_one();
-            engine.waiters.lock().clear();
-            continue;
-        };
-        if let Some(id) = record.key.strip_prefix(RUN_KEYS[0]) {
-            engine.on_definition(id, &record);
-        } else if engine.cache().caches_all_runs {
-            engine.observe_record(&record);
-        }
-    }
-}
-
-/// Makes up for lost notifications, and finds the claims that have stopped being renewed.
-async fn keep_scanning(engine: Weak<Engine>) {
-    let Some((timer, rescan)) =
-        engine.upgrade().map(|e| (e.context.timer.clone(), Arc::clone(&e.rescan)))
-    else {
-        return;
-    };
-    let mut skips = 0_usize;
-    let mut next_clean = Duration::ZERO;
-    loop {
-        tokio::select! {
-            () = timer.next_poll() => {}
-            () = rescan.notified() => skips = 0,
-        }
-        let Some(engine) = engine.upgrade() else { return };
-        let began = engine.now();
-        match skips.checked_sub(1) {
-            Some(left) => skips = left,
-            None => match engine.scan().await {
-                Ok(()) => skips = MAX_POLLS_SKIPPED.min(engine.cache().runs.len() / RUNS_A_POLL),
-                Err(error) => tracing::debug!(%error, "a scan of runs failed"),
-            },
-        }
-        engine.tick(None);
-        if began >= next_clean {
-            next_clean = began + CLEAN_EVERY;
-            engine.context.clone().spawn_until_closed("workflow clean-up", async move {
-                if let Err(error) = engine.clean().await {
-                    tracing::debug!(%error, "runs were not cleaned up");
-                }
-            });
-        }
     }
 }

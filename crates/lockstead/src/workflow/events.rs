@@ -115,7 +115,7 @@ impl Workflows {
     pub async fn events(&self) -> Result<BoxStream<'static, Result<Event>>> {
         let engine = self.engine();
         let changes = engine.changed.subscribe();
-        engine.cache_all_runs().await?;
+        engine.follow(None).await?;
         let workflows = self.clone();
         let (seen, ended) = Default::default();
         let mut observer =

@@ -24,6 +24,12 @@ impl Graph {
             ))),
         }
     }
+
+    /// Reads a table of another file.
+    pub(super) fn from_table(table: &toml::Table) -> Result<Self> {
+        serde_json::from_value(json(&table.clone().into())?)
+            .map_err(|e| Error::invalid(reworded(&e.to_string())))
+    }
 }
 
 impl std::str::FromStr for Graph {

@@ -1,6 +1,9 @@
 //! What a run is to do: its tasks, and which waits for which. Pure.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
 
 use lockstead_core::{Error, Result, suggestion};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -33,6 +36,10 @@ pub struct Graph {
     #[serde(default = "a_week", with = "humantime_serde")]
     #[cfg_attr(feature = "openapi", schema(value_type = String, example = "7d"))]
     pub keep: Duration,
+    /// No task starts before this time.
+    #[serde(default, with = "super::time", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, format = DateTime))]
+    pub start_at: Option<SystemTime>,
     /// The tasks, in any order.
     pub tasks: Vec<Task>,
 }
@@ -198,13 +205,24 @@ impl Task {
 impl Graph {
     /// A graph of these tasks.
     pub fn new(tasks: impl IntoIterator<Item = Task>) -> Self {
-        Self { input: Value::Null, keep: a_week(), tasks: tasks.into_iter().collect() }
+        Self {
+            input: Value::Null,
+            keep: a_week(),
+            start_at: None,
+            tasks: tasks.into_iter().collect(),
+        }
     }
 
     /// Sets the input that every task sees.
     #[must_use]
     pub fn input(self, input: Value) -> Self {
         Self { input, ..self }
+    }
+
+    /// Holds the run back until a time, which its tasks see as [`scheduled_for`](super::Assignment::scheduled_for).
+    #[must_use]
+    pub fn start_at(self, time: SystemTime) -> Self {
+        Self { start_at: Some(time), ..self }
     }
 }
 

@@ -1,6 +1,6 @@
 //! A run's definition over its life: submitted, archived and retried.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::future::BoxFuture;
 use lockstead_core::{
@@ -14,6 +14,8 @@ use super::{
     cache::{CachedState, RunReply},
     engine::Engine,
     graph::{Edges, check_id},
+    history::history_key,
+    interest::topic,
     records::{
         Definition, Ended, RunPlan, RunRecord, Stage, SubRun, TOPIC, TaskRecord, ended_key, run_key,
     },
@@ -51,6 +53,30 @@ pub(super) fn check(graph: &Graph) -> Result<Edges> {
     )))
 }
 
+/// What to notify so that waiters hear, and the workers with some tags.
+pub(super) fn topics(tags: &BTreeSet<String>) -> Vec<String> {
+    tags.iter().map(|tag| topic(tag)).chain([TOPIC.to_owned()]).collect()
+}
+
+impl RunPlan {
+    /// The plan of a run that is about to be submitted.
+    pub(super) fn draft(graph: &Graph, root: u64, submitted: u64) -> Result<Self> {
+        let edges = check(graph)?;
+        let graph = graph.clone();
+        let definition = Definition {
+            format: Format,
+            graph,
+            root,
+            live: root,
+            submitted,
+            parent: None,
+            tick: None,
+            outcome: None,
+        };
+        Ok(Self { version: Version(0), definition, edges })
+    }
+}
+
 fn damaged(id: &str, cause: &Error) -> Error {
     match cause.kind() {
         ErrorKind::Incompatible => cause.clone().context(format_args!("the run {id:?} is damaged")),
@@ -60,7 +86,7 @@ fn damaged(id: &str, cause: &Error) -> Error {
 
 impl Engine {
     /// Creates a record that the next definition relies on.
-    async fn create_ahead(
+    pub(super) async fn create_ahead(
         &self,
         key: &str,
         value: &(impl Serialize + Sync),
@@ -70,14 +96,15 @@ impl Engine {
         self.context.records().write(write).await
     }
 
-    /// Writes a definition, which commits the records that were created ahead of it.
-    async fn commit(
+    /// Writes a definition, which commits the records that were created ahead of it, and tells the workers with some tags.
+    pub(super) async fn commit(
         &self,
         id: &str,
         expect: Option<Version>,
         definition: &Definition,
+        tags: &BTreeSet<String>,
     ) -> Result<WriteOutcome<Version>> {
-        let notify = vec![TOPIC.to_owned()];
+        let notify = topics(tags);
         let write = RecordWrite { notify, ..durable_write(&run_key(id), expect, definition) };
         self.context.records().write(write).await
     }
@@ -100,6 +127,21 @@ impl Engine {
     }
 
     pub(super) async fn snapshot_of(
+        &self,
+        id: &str,
+        plan: RunPlan,
+        is_certain: bool,
+    ) -> Result<Snapshot> {
+        let Snapshot { plan, state, record } =
+            self.snapshot_without_pages(id, plan, is_certain).await?;
+        match self.with_pages(state).await {
+            Ok(state) => Ok(Snapshot { plan, state, record }),
+            // Its pages go when it is removed.
+            Err(error) => self.require(id, true).await.and(Err(damaged(id, &error))),
+        }
+    }
+
+    pub(super) async fn snapshot_without_pages(
         &self,
         id: &str,
         mut plan: RunPlan,
@@ -138,22 +180,10 @@ impl Engine {
         parent: Option<(String, u64)>,
     ) -> Result<()> {
         check_id("a run's id", id)?;
-        let edges = check(graph)?;
         let wall = self.wall();
-        let root = random_id();
-        let graph = graph.clone();
-        let submitted = millis(wall);
-        let state = RunRecord::new(id.to_owned(), root, graph.tasks.len(), wall);
-        let definition = Definition {
-            format: Format,
-            graph,
-            root,
-            live: root,
-            submitted,
-            parent,
-            outcome: None,
-        };
-        let plan = RunPlan { version: Version(0), definition, edges };
+        let mut plan = RunPlan::draft(graph, random_id(), millis(wall))?;
+        plan.definition.parent = parent;
+        let state = RunRecord::new(id.to_owned(), plan.definition.root, graph.tasks.len(), wall);
         match self.launch(&plan, None, state).await? {
             Some(existing) if existing.definition.graph != plan.definition.graph => {
                 Err(Error::new(
@@ -177,6 +207,7 @@ impl Engine {
     ) -> Result<Option<RunPlan>> {
         let _dependent = self.context.dependent();
         state.advance(plan, self.wall());
+        state.address(plan, self.wall());
         let live = plan.definition.live;
         let state = Arc::new(state);
         let live_key = run_state_key(live);
@@ -189,9 +220,12 @@ impl Engine {
                     return Ok(Some(existing));
                 }
                 let created = self.create_ahead(&live_key, &*state).await?;
-                match (created, self.commit(&state.id, expect, &plan.definition).await?) {
+                match (
+                    created,
+                    self.commit(&state.id, expect, &plan.definition, &state.tags).await?,
+                ) {
                     (WriteOutcome::Applied(version), WriteOutcome::Applied(defined))
-                        if self.cache().caches_all_runs =>
+                        if self.cache().interest.is_following() =>
                     {
                         let plan = RunPlan { version: defined, ..plan.clone() };
                         self.on_submitted(
@@ -230,13 +264,18 @@ impl Engine {
             }
         }
         let listing = ended_key(state.expires(&plan.definition.graph), live);
-        let _ = self
-            .create_ahead(&listing, &Ended { format: Format, id: id.clone(), root, live })
-            .await?;
+        let history = history_key(state, live);
+        let ended =
+            Ended { format: Format, id: id.clone(), root, live, history: Some(history.clone()) };
+        let _ = tokio::try_join!(
+            self.create_ahead(&listing, &ended),
+            self.create_ahead(&history, &ended)
+        )?;
         let definition = Definition { outcome: Some(state.clone()), ..plan.definition.clone() };
         let mut version = Some(plan.version);
         while version.is_some()
-            && self.commit(id, version, &definition).await? == WriteOutcome::Conflict
+            && self.commit(id, version, &definition, &BTreeSet::new()).await?
+                == WriteOutcome::Conflict
         {
             let current = self.plan_of(id, true).await?;
             let is_open =
@@ -300,6 +339,7 @@ impl Engine {
                     }
                     _ if record.is_some() => self.archive(&plan, &state).await?,
                     _ => {
+                        let history = history_key(&state, plan.definition.live);
                         let state = state.retried(self.wall());
                         let unfinished = state
                             .tasks
@@ -312,7 +352,10 @@ impl Engine {
                             }
                         }
                         plan.definition.live = random_id();
-                        return self.launch(&plan, Some(plan.version), state).await.map(drop);
+                        self.launch(&plan, Some(plan.version), state).await?;
+                        // One that stays is passed over, and goes when its time is up.
+                        let _ = self.context.records().delete(&history).await;
+                        return Ok(());
                     }
                 }
             }

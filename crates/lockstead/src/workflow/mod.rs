@@ -27,16 +27,22 @@ mod driver;
 mod engine;
 mod events;
 mod file;
+mod follow;
 mod graph;
+mod history;
+mod interest;
 mod lifecycle;
+mod pages;
 mod records;
 mod results;
 mod run;
+mod schedule;
 mod status;
+mod time;
 mod transition;
 mod worker;
 
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::{fmt, sync::Arc};
 
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use lockstead_core::{Error, ErrorKind, Result};
@@ -46,22 +52,30 @@ pub use self::{
     claim::ClaimOptions,
     events::Event,
     graph::{Graph, MAX_GRAPH_BYTES, MAX_ID_BYTES, MAX_TASKS, OnFailure, Task, TaskType},
+    history::{MAX_PAGE_RUNS, RunFilter, RunPage},
     records::Progress,
     results::MAX_RESULT_BYTES,
     run::Run,
+    schedule::{Missed, Overlap, Schedule, ScheduleHandle, ScheduleStatus},
     status::{RunState, RunStatus, TaskState, TaskStatus},
+    time::parse_time,
     transition::{MAX_RUN_RESULT_BYTES, MAX_SUB_RUNS},
     worker::{MAX_CONCURRENCY, Worker},
 };
 pub(crate) use self::{
     engine::Engine,
     records::{RunRecord, without_claims},
+    schedule::ScheduleTable,
 };
 use self::{
     lifecycle::Snapshot,
     records::{ENDED_KEYS, Ended, RUN_KEYS, RunPlan, run_key},
 };
-use crate::{context::decode, lease::RUN_STATE_KEYS, storage::Storage};
+use crate::{
+    context::{decode, millis},
+    lease::RUN_STATE_KEYS,
+    storage::Storage,
+};
 
 /// Graphs can be large, so few are read at a time.
 const PAGE: usize = 32;
@@ -90,8 +104,7 @@ impl Workflows {
 
     /// Starts a run under a new id, which begins with the time.
     pub async fn submit(&self, graph: &Graph) -> Result<Run> {
-        let time = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + self.engine().wall());
-        let time = time.to_string().replace(['-', ':', 'Z'], "").replace('T', "-");
+        let time = time::compact(millis(self.engine().wall()));
         self.submit_as(format!("{time}-{:012x}", rand::random::<u64>() >> 16), graph).await
     }
 

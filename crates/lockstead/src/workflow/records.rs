@@ -4,7 +4,10 @@
 //! holds its state in between. Workers look only at live records, so runs that have ended cost them
 //! nothing. Submitting writes a live record first: the definition is what commits it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use lockstead_core::{
     Error, Result,
@@ -13,13 +16,15 @@ use lockstead_core::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Graph, Task, TaskType, graph::Edges};
+use super::{Graph, Task, TaskType, graph::Edges, interest::LookAt, pages};
 use crate::{
     context::{Format, decode, encode, is_default, millis},
     lease::{GrantRecord, RUN_STATE_KEYS},
 };
 
-/// What workers and waiters watch.
+pub(super) const RUN_FORMAT: u32 = 2;
+
+/// What those watch who wait for runs to end. Workers have a topic for each type.
 pub(super) const TOPIC: &str = "workflow";
 
 pub(super) const RUN_KEYS: [&str; 2] = ["workflow/run/", "workflow/run0"];
@@ -61,18 +66,34 @@ pub(super) struct Definition {
     /// The id and live record of the run that waits for this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<(String, u64)>,
+    /// The schedule that started it, and the time of that tick.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tick: Option<(String, u64)>,
     /// Its last state, once it has ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<RunRecord>,
 }
 
+impl Definition {
+    /// The time that the run is for, if it was not simply submitted.
+    pub(super) fn scheduled_for(&self) -> Option<u64> {
+        self.tick
+            .as_ref()
+            .map(|(_, time)| *time)
+            .or(self.graph.start_at.map(super::time::to_millis))
+    }
+}
+
 /// Lists a run that has ended, by when it expires.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Ended {
     pub format: Format,
     pub id: String,
     pub root: u64,
     pub live: u64,
+    /// The key that lists it by state and time. Format 1 had none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<String>,
 }
 
 /// A definition as it was read, and its graph's edges.
@@ -108,7 +129,12 @@ impl RunPlan {
 /// The state of a run. Times are by wall clock, in milliseconds, and decide nothing that must be safe.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RunRecord {
-    pub(super) format: Format,
+    pub(super) format: Format<RUN_FORMAT>,
+    /// This and the tags say [who should read it](super::interest). Searches rely on its place.
+    #[serde(default)]
+    pub(super) look_at: LookAt,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) tags: BTreeSet<String>,
     pub(super) id: String,
     /// As in its definition.
     pub(super) root: u64,
@@ -120,7 +146,11 @@ pub(crate) struct RunRecord {
     pub(super) is_cancelled: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) ended: Option<u64>,
+    /// The size of the results that are apart, of the tasks that are in pages.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) paged_bytes: usize,
     /// One for each task of the graph, in its order.
+    #[serde(with = "pages")]
     pub(super) tasks: Vec<TaskRecord>,
 }
 
@@ -149,6 +179,12 @@ pub(super) struct TaskRecord {
     pub error: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub sub_runs: BTreeMap<String, SubRun>,
+    /// The [page](pages) that has all but its stage.
+    #[serde(skip_serializing_if = "is_default")]
+    pub page: Option<u64>,
+    /// Only as it is stored: how many equal tasks follow it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub repeats: usize,
 }
 
 /// What a sub-run is to its task.
@@ -237,6 +273,12 @@ pub(super) enum StoredResult {
     Here(Value),
     /// In a record of its own, under the token that settled the task. This many bytes.
     Apart(usize),
+}
+
+impl StoredResult {
+    pub(super) fn bytes_apart(&self) -> usize {
+        if let Self::Apart(bytes) = self { *bytes } else { 0 }
+    }
 }
 
 impl RunRecord {

@@ -1,6 +1,6 @@
 //! Where tasks' results are kept.
 
-use lockstead_core::{Error, Result};
+use lockstead_core::{Error, Result, seam::Record};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -29,6 +29,14 @@ struct ResultRecord {
 }
 
 impl Engine {
+    /// Reads a record that never changes, so that any sight of it will do.
+    pub(super) async fn read_immutable(&self, key: &str) -> Result<Option<Record>> {
+        match self.context.records().fetch(key, Freshness::Peek).await? {
+            None => self.read(key, true).await,
+            found => Ok(found),
+        }
+    }
+
     /// A task's result, wherever it is kept.
     pub(super) async fn result(&self, root: u64, slot: &TaskRecord) -> Result<Option<Value>> {
         let key = match (&slot.result, slot.settled) {
@@ -36,11 +44,7 @@ impl Engine {
             (Some(StoredResult::Apart(size)), Some(token)) => result_key(root, token, *size),
             _ => return Ok(None),
         };
-        // A result never changes, so any sight of it will do.
-        let record = match self.context.records().fetch(&key, Freshness::Peek).await? {
-            None => self.read(&key, true).await?,
-            found => found,
-        };
+        let record = self.read_immutable(&key).await?;
         let record = record.ok_or_else(|| Error::incompatible("a task's result is missing"))?;
         let result = decode(&record).map(|ResultRecord { result, .. }| Some(result));
         // Decoding many in a row must leave room for renewals.

@@ -12,7 +12,7 @@ use super::{
 use crate::context::millis;
 
 /// How a run stands. Every state but the first is an end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum RunState {
@@ -89,6 +89,12 @@ pub struct RunStatus {
     pub submitted_ms: Option<u64>,
     /// When it ended.
     pub ended_ms: Option<u64>,
+    /// The schedule that started it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<String>,
+    /// The time of that tick, or its graph's `start_at`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduled_for_ms: Option<u64>,
     /// The run that waits for it.
     pub parent: Option<String>,
     /// What is wrong with it, if it is damaged.
@@ -135,6 +141,8 @@ impl RunStatus {
             state: live.state(),
             submitted_ms: Some(plan.definition.submitted),
             ended_ms: live.ended,
+            schedule: plan.definition.tick.as_ref().map(|(name, _)| name.clone()),
+            scheduled_for_ms: plan.definition.scheduled_for(),
             parent: plan.definition.parent.as_ref().map(|(id, _)| id.clone()),
             damage: None,
             tasks: plan.edges.order.iter().map(task).collect(),
@@ -150,6 +158,8 @@ impl RunStatus {
             state,
             submitted_ms: None,
             ended_ms: None,
+            schedule: None,
+            scheduled_for_ms: None,
             parent: None,
             damage,
             tasks: Vec::new(),

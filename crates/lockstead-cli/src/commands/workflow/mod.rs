@@ -2,6 +2,7 @@
 
 mod drawing;
 mod list;
+mod schedules;
 mod show;
 mod submit;
 mod work;
@@ -29,6 +30,8 @@ pub enum Command {
     Work(work::Args),
     /// Show a service's runs
     List(list::Args),
+    /// Show a service's schedules with their last and next runs, or pause, resume or remove one
+    Schedules(schedules::Args),
     /// Draw a run's graph, with each task's state
     Show(RunPath),
     /// End a run, and stop its tasks
@@ -81,6 +84,7 @@ impl Command {
             Self::Submit(args) => args.run(context).await,
             Self::Work(args) => args.run(context).await,
             Self::List(args) => args.run(context).await,
+            Self::Schedules(args) => args.run(context).await,
             Self::Show(path) => show::print(context, &path.open(context)?, None).await,
             Self::Cancel(path) => path.change(context, Run::cancel).await,
             Self::Retry(path) => path.change(context, Run::retry).await,

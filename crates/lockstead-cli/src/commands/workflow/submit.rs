@@ -1,11 +1,11 @@
 //! `lockstead workflow submit`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::SystemTime};
 
 use lockstead::{
     Error, ServiceName, json,
     lock::Fence,
-    workflow::{Graph, RunState},
+    workflow::{Graph, RunState, parse_time},
 };
 
 use crate::{
@@ -22,6 +22,9 @@ pub struct Args {
     /// The run's id. Submitting the same graph under it again changes nothing
     #[arg(long, value_name = "RUN")]
     id: Option<String>,
+    /// Start no task before this time, in RFC 3339
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    at: Option<SystemTime>,
     /// Wait until the run ends and show it; the exit code is 0 only if it succeeded
     #[arg(long)]
     wait: bool,
@@ -43,9 +46,10 @@ impl Args {
             };
             graph.map_err(|error| error.context(file.display()))
         };
-        let graph = tokio::task::spawn_blocking(read)
+        let mut graph = tokio::task::spawn_blocking(read)
             .await
             .map_err(|e| CommandError::new(e.to_string()))??;
+        graph.start_at = self.at.or(graph.start_at);
         let run = match (self.id, &self.parent) {
             (Some(id), _) => workflows.submit_as(id, &graph).await?,
             (None, Some(parent)) => workflows.submit_under(parent, &graph).await?,

@@ -14,7 +14,9 @@ use super::{
     Failure, OnFailure, Progress, RunState, Task, TaskType,
     attempt::Consequence,
     claim_request::is_repeatable,
+    interest::LookAt,
     records::{Claim, RunPlan, RunRecord, Stage, StoredResult, SubRun, TaskRecord},
+    time::to_millis,
 };
 use crate::{
     context::{Format, millis},
@@ -89,6 +91,9 @@ impl RunRecord {
     pub(super) fn new(id: String, root: u64, tasks: usize, wall: Duration) -> Self {
         Self {
             format: Format,
+            look_at: LookAt::AT_ONCE,
+            tags: Default::default(),
+            paged_bytes: 0,
             id,
             root,
             created: millis(wall),
@@ -219,11 +224,11 @@ impl RunRecord {
         wall: Duration,
     ) -> Result<()> {
         let (place, _) = self.claim_mut(token).ok_or_else(deposed)?;
-        let size =
-            |kept: &StoredResult| if let StoredResult::Apart(bytes) = kept { *bytes } else { 0 };
         let results =
             self.tasks.iter().filter_map(|slot| slot.result.as_ref()).chain(ending.iter());
-        if results.map(size).sum::<usize>() > MAX_RUN_RESULT_BYTES {
+        if self.paged_bytes + results.map(StoredResult::bytes_apart).sum::<usize>()
+            > MAX_RUN_RESULT_BYTES
+        {
             let limit = MAX_RUN_RESULT_BYTES >> 20;
             return Err(Error::invalid(format!("a run's results are at most {limit} MiB in all")));
         }
@@ -345,7 +350,15 @@ impl RunRecord {
                     if parents().all(|p| matches!(p, Stage::Succeeded | Stage::Failed { .. })) =>
                 {
                     let task = &plan.tasks()[place];
-                    self.tasks[place].make_ready(task, task.delay, wall);
+                    let start =
+                        plan.definition.graph.start_at.filter(|_| parents().next().is_none());
+                    let early = start
+                        .map(|start| Duration::from_millis(to_millis(start)).saturating_sub(wall));
+                    self.tasks[place].make_ready(
+                        task,
+                        task.delay + early.unwrap_or_default(),
+                        wall,
+                    );
                     continue;
                 }
                 _ => continue,

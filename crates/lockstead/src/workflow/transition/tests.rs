@@ -27,6 +27,7 @@ impl Stepper {
         let edges = Edges::of(&graph).unwrap();
         let mut record = RunRecord::new("r".into(), 1, graph.tasks.len(), SECOND);
         let definition = Definition {
+            tick: None,
             format: Format,
             graph,
             root: 1,

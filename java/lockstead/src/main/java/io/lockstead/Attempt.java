@@ -1,6 +1,7 @@
 package io.lockstead;
 
 import com.fasterxml.jackson.databind.JsonNode;
+import java.time.Instant;
 import java.util.Objects;
 import java.util.Optional;
 
@@ -33,6 +34,11 @@ public final class Attempt extends Lease {
   /** The same in every attempt at this task and in no other's, for systems that take one. */
   public String idempotencyKey() {
     return assignment.get("idempotency_key").asText();
+  }
+
+  /** The time of the tick that started the run, or that its graph was to start at. */
+  public Optional<Instant> scheduledFor() {
+    return Optional.ofNullable(assignment.path("scheduled_for").textValue()).map(Instant::parse);
   }
 
   /** The input of the whole run, unless that is null. */

@@ -3,6 +3,7 @@ package io.lockstead;
 import com.fasterxml.jackson.databind.JsonNode;
 import java.nio.file.Path;
 import java.time.Duration;
+import java.time.Instant;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -10,7 +11,7 @@ import java.util.Objects;
 
 /** The tasks of a run. Each setting returns a new one. */
 public final class Graph {
-  private final Map<String, Object> fields;
+  final Map<String, Object> fields;
 
   private Graph(Map<String, Object> fields) {
     this.fields = fields;
@@ -44,6 +45,11 @@ public final class Graph {
   /** How long the run is kept once it has ended; 7 days by default. */
   public Graph keep(Duration keep) {
     return with("keep", text(keep));
+  }
+
+  /** No task starts before this time. */
+  public Graph startAt(Instant time) {
+    return with("start_at", time.toString());
   }
 
   Object write(Json json) {

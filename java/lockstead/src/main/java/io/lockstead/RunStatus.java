@@ -65,7 +65,10 @@ public record RunStatus(String id, State state, List<TaskStatus> tasks) {
   public record TaskStatus(String id, TaskState state, int attempts, Optional<String> error) {}
 
   static RunStatus of(Reply reply) {
-    JsonNode run = reply.next(JsonNode.class);
+    return from(reply.next(JsonNode.class));
+  }
+
+  static RunStatus from(JsonNode run) {
     List<TaskStatus> tasks = new ArrayList<>();
     for (JsonNode task : run.get("tasks")) {
       tasks.add(
