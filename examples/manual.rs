@@ -8,5 +8,6 @@
 #[doc = include_str!("../docs/queries.md")]
 #[doc = include_str!("../docs/replication.md")]
 #[doc = include_str!("../docs/repositories.md")]
+#[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/workflows.md")]
 struct Manual;

@@ -164,15 +164,18 @@ impl Transaction<'_> {
             .optional()?;
         change.check(old.as_ref().map(|(_, stored, _)| revision(*stored)))?;
 
-        // A copy without the parsed form keeps that out of the caller's batch, which may be large.
-        let new =
-            change.body.as_ref().filter(|_| !collection.indexes.is_empty()).map(Body::unparsed);
-        let mut differences = Vec::with_capacity(collection.indexes.len());
-        for index in &collection.indexes {
+        let indexed_part = |body: Option<&Body>| {
+            let body = body.filter(|_| !collection.indexes.is_empty());
+            body.map(|body| entries::indexed_part(&collection.indexes, body)).transpose()
+        };
+        let was = indexed_part(old.as_ref().map(|(.., body)| body))?;
+        let new = indexed_part(change.body.as_ref())?;
+        let mut differences = Vec::new();
+        for index in collection.indexes.iter().filter(|_| was != new) {
             let values = |body: Option<&Body>| {
                 body.map_or(Ok(BTreeSet::new()), |b| entries::of(&index.spec.shape, b.json()?))
             };
-            let before = values(old.as_ref().map(|(.., body)| body))?;
+            let before = values(was.as_ref())?;
             let after = values(new.as_ref())?;
             if let Some(body) = &new {
                 entries::check_unique(connection, (&collection, index), (key, body.json()?))?;

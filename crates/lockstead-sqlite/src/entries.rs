@@ -2,17 +2,30 @@
 
 use std::collections::BTreeSet;
 
-use lockstead_core::{Error, IndexShape, Key, Result, value};
+use lockstead_core::{Body, Error, IndexField, IndexShape, Key, Result, value};
 use rusqlite::{Connection, params};
 use serde_json::Value;
 
 use crate::{
     catalog::{Collection, Index},
-    error::SqlResult,
+    cut::cut_down,
+    error::{SqlResult, damaged},
 };
 
 /// The most that one document may add to one index. A long array beside a long string multiplies.
 const MAX_BYTES: usize = 64 << 20;
+
+/// The part of a body that some indexes read.
+pub(crate) fn indexed_part(indexes: &[Index], body: &Body) -> SqlResult<Body> {
+    let outermost = indexes.iter().flat_map(|index| &index.spec.shape.fields).map(|field| {
+        let (IndexField::Value(path) | IndexField::Elements(path, _)) = field;
+        &path.names()[..1]
+    });
+    let mut text = String::new();
+    cut_down(body.as_str(), &Vec::from_iter(outermost), &mut text)
+        .map_err(|e| damaged("a document", e))?;
+    Ok(Body::stored(text))
+}
 
 /// The distinct values that a body has in an index, as sort bytes.
 pub(crate) fn of(shape: &IndexShape, json: &Value) -> Result<BTreeSet<Vec<u8>>> {

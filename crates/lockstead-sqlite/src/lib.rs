@@ -9,6 +9,7 @@ mod access;
 mod admin;
 mod anchor;
 mod catalog;
+mod cut;
 mod documents;
 mod entries;
 mod error;

@@ -409,7 +409,10 @@ async fn runs_are_listed_apart_from_other_services_and_cleaned_up(world: &World)
     world.settle().await;
     let left =
         world.backend().await.list_records(&world.namespace(), "workflow/", "workflow0", 9).await;
-    assert_eq!(left.unwrap(), []);
+    assert_eq!(
+        Vec::from_iter(left.unwrap().into_iter().map(|record| record.key)),
+        ["workflow/history"]
+    );
 }
 
 async fn a_run_of_a_thousand_tasks_finishes(world: &World) {

@@ -7,7 +7,7 @@ use lockstead::{
     OnExistingData, Service, Store, Value, json,
     lock::Fence,
     query::{Parameters, field},
-    workflow::{ClaimOptions, RunState},
+    workflow::{ClaimOptions, RunFilter, RunState},
 };
 use lockstead_testkit::{
     conformance::{assert_fails, body, export, rows},
@@ -154,4 +154,7 @@ async fn has_the_runs(service: &Service) {
     assert_eq!(attempt.results["brew"], brewed);
     workflows.complete(attempt.fence(), Ok(json!("poured"))).await.unwrap();
     assert_eq!(live.wait().await.unwrap().state, RunState::Succeeded);
+    let succeeded = RunFilter { state: Some(RunState::Succeeded), ..RunFilter::default() };
+    let listed = workflows.page(&succeeded, 10, None).await.unwrap().runs;
+    assert_eq!(Vec::from_iter(listed.iter().map(|run| &*run.id)), ["live", "ended"]);
 }

@@ -200,7 +200,8 @@ impl Engine {
         check_name(name)?;
         let attempt = async |_: bool| loop {
             let (version, earlier) = self.settled_schedule(name).await?.unzip();
-            let record = change(earlier.clone(), millis(self.wall()))?;
+            let mut record = change(earlier.clone(), millis(self.wall()))?;
+            record.address(self.is_branch());
             if Some(&record) == earlier.as_ref()
                 || self.write_schedule(name, version, record).await?.is_some()
             {

@@ -38,7 +38,9 @@ fn graph(workflow: &toml::Value, folder: Option<&Path>) -> Result<Graph> {
             ));
         }
         _ => {
-            return Err(Error::invalid("`workflow` is the name of a file, or a table with `tasks`"));
+            return Err(Error::invalid(
+                "`workflow` is the name of a file, or a table with `tasks`",
+            ));
         }
     };
     check_graph(&graph).map(|()| graph)

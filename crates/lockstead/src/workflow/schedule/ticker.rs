@@ -5,7 +5,7 @@
 //! so a process that wakes up late cannot run a tick twice.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -47,6 +47,8 @@ struct Ticker {
     last_poll: Option<Duration>,
     /// When each suspicion of an outage was first seen.
     suspicions: HashMap<String, (Version, Duration)>,
+    /// The schedules whose faults have been logged.
+    reported: HashSet<String>,
     /// Once this process's clock has proved to be ahead: another's wall time, and when that was.
     correction: Option<(u64, Duration)>,
 }
@@ -94,7 +96,7 @@ impl Ticker {
         while let Some(Record { key, .. }) = &record {
             let name = key.strip_prefix(KEYS[0]).unwrap_or_default();
             match self.tend(engine, name, earlier.get(name).copied()).await {
-                Err(error) if !error.is_transient() => {
+                Err(error) if !error.is_transient() && self.reported.insert(name.to_owned()) => {
                     tracing::warn!("the schedule {name:?} is stuck: {error}")
                 }
                 _ => {}
