@@ -129,6 +129,10 @@ impl Rest {
         let look = async move {
             match rest.manifest(&wanted.bucket).await {
                 Err(error) if error.kind() == ErrorKind::Denied => rest.has_unlisted(&wanted).await,
+                // The list leaves out the scopes whose indexes this user may not manage.
+                Ok(Some(manifest)) if !manifest.has_scope(&wanted.scope) => {
+                    rest.has_unlisted(&wanted).await
+                }
                 manifest => Ok(manifest?.is_some_and(|manifest| manifest.has(&wanted))),
             }
         };
@@ -142,7 +146,10 @@ impl Rest {
             return Ok(false);
         }
         let select = Statement::new(format!("SELECT RAW 1 FROM {place} AS d USE KEYS $keys"));
-        let answer = self.query_anywhere(&select.with("$keys", Vec::<String>::new())).await;
-        Ok(!answer.is_err_and(|failure| failure.lacks_keyspace()))
+        match self.query_anywhere(&select.with("$keys", Vec::<String>::new())).await {
+            Err(failure) if failure.lacks_keyspace() => Ok(false),
+            Err(failure) if failure.code().is_none() => Err(failure.into()),
+            _ => Ok(true),
+        }
     }
 }

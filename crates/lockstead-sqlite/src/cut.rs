@@ -68,6 +68,8 @@ impl<'de> Visitor<'de> for CutDown<'_> {
 
 #[cfg(test)]
 mod tests {
+    use lockstead_core::FieldPath;
+
     use super::*;
 
     #[test]
@@ -77,7 +79,7 @@ mod tests {
         let mut out = String::new();
         let body =
             r#"{"b":1,"a":{"$numberLong":"5"},"o":{"y":2,"x":[1.0]},"list":[{"x":1}],"q\"":null}"#;
-        cut_down(body, &Counter::new(&fields).paths, &mut out).unwrap();
+        cut_down(body, &Vec::from_iter(fields.iter().map(FieldPath::names)), &mut out).unwrap();
         assert_eq!(out, r#"{"a":{"$numberLong":"5"},"o":{"x":[1.0]},"q\"":null}"#);
     }
 }

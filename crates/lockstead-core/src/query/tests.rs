@@ -220,6 +220,11 @@ fn assignments_read_the_document_as_it_was() {
             "SET l[0] = 0, e.m[i] = v + e.x FOR e IN l FOR i:v IN e.m END UNSET a, b",
             r#"{"l":[0,{"x":2,"m":[7]}]}"#,
         ),
+        (
+            "SET l[0] = 0, e.m[i] = v + e.x FOR i:v IN e.m FOR e IN l END UNSET a, b",
+            r#"{"l":[0,{"x":2,"m":[7]}]}"#,
+        ),
+        ("SET a = SQRT(-1) UNSET l, b", r#"{"a":{"$numberDouble":"NaN"}}"#),
     ] {
         let Statement::Mutation(mut update) =
             bound_statement(&format!("UPDATE t {clauses}")).unwrap()

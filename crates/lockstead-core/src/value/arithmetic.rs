@@ -89,6 +89,8 @@ impl Arithmetic {
 
 /// A double in normal form, which has a spelling for NaN and the infinities.
 pub(crate) fn double(number: f64) -> Value {
+    // A NaN's sign would be spelt out, and Extended JSON has no such thing.
+    let number = if number.is_nan() { f64::NAN } else { number };
     if number.is_finite() { number.into() } else { from_bson(Bson::Double(number)) }
 }
 

@@ -20,25 +20,38 @@ use self::{
     storage::Bucket,
 };
 use crate::{
-    CouchbaseBackend,
+    CouchbaseBackend, denial,
     layout::{is_branch_scope, name_for, scope_name},
     place::{DEFAULT, Place, RECORDS, collection_name},
 };
 
 impl CouchbaseBackend {
     /// The collections of a scope. A user who may not list them sees those that have an index which
-    /// it may see, and those that it asks about.
+    /// it may see, and those that it asks about. Asking for all is then denied, or they would look missing.
     async fn collections(
         &self,
         records: &Place,
-        asked: Vec<Place>,
+        asked: Option<Vec<Place>>,
     ) -> Result<(Vec<String>, Vec<Listed>)> {
+        let denied = || {
+            let scope = format!("the scope `{}` of the bucket `{}`", records.scope, records.bucket);
+            denial::lacks_role(&self.rest.user, "query_manage_index", &scope)
+        };
         if let Some(manifest) = self.visible_manifest(&records.bucket).await? {
+            if !manifest.has_scope(&records.scope) && self.rest.has(records).await? {
+                // It is hidden, unless it has just been created.
+                let is_new = self
+                    .visible_manifest(&records.bucket)
+                    .await?
+                    .is_some_and(|now| now.has_scope(&records.scope));
+                return if is_new { Ok(Default::default()) } else { Err(denied()) };
+            }
             let names: Vec<_> =
                 manifest.collections(&records.scope).into_iter().map(str::to_owned).collect();
             let indexes = if names.is_empty() { Vec::new() } else { self.indexes(records).await? };
             return Ok((names, indexes));
         }
+        let asked = asked.ok_or_else(denied)?;
         let indexes = self.indexes(records).await?;
         let mut names: Vec<_> = indexes.iter().map(|listed| listed.collection.clone()).collect();
         for place in asked {
@@ -113,8 +126,9 @@ impl Admin for CouchbaseBackend {
         if !bucket.is_warm() {
             observed.namespace = NamespaceState::Starting;
         }
-        let asked = only.into_iter().flatten().map(|name| self.layout.place(namespace, name));
-        let (stored, indexes) = self.collections(&records, asked.collect()).await?;
+        let asked =
+            only.map(|names| names.iter().map(|name| self.layout.place(namespace, name)).collect());
+        let (stored, indexes) = self.collections(&records, asked).await?;
 
         let lists_records = indexes.iter().any(|listed| {
             (&*listed.collection, &*listed.index.name) == (RECORDS, RECORDS_INDEX)
@@ -127,6 +141,7 @@ impl Admin for CouchbaseBackend {
             let Some(name) =
                 collection_name(&stored).filter(|name| only.is_none_or(|only| only.contains(name)))
             else {
+                observed.unnameable.extend((only.is_none() && stored != RECORDS).then_some(stored));
                 continue;
             };
             let own = || indexes.iter().filter(|listed| listed.collection == stored);

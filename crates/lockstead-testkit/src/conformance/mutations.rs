@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use lockstead::{
-    ErrorKind::{Conflict, Denied, Invalid, LockLost, NotFound, OutcomeUnknown},
+    ErrorKind::{Conflict, Denied, Duplicate, Invalid, LockLost, NotFound, OutcomeUnknown},
     Service, json,
     query::{Mutator, Parameters},
 };
@@ -11,7 +11,7 @@ use super::{Cases, assert_fails, body, export, import, rows};
 use crate::{
     faults::{Call, Fault},
     named_async,
-    world::{Client, World},
+    world::{Client, UniqueIndexes, World},
 };
 
 pub(super) const CASES: Cases = named_async![
@@ -21,6 +21,7 @@ pub(super) const CASES: Cases = named_async![
     simultaneous_updates_and_patches_all_count,
     a_limit_is_filled_although_rivals_take_the_first_matches,
     a_statement_that_stops_says_how_far_it_got,
+    a_unique_value_can_go_to_the_next_document,
     a_lost_fence_stops_a_statement,
     a_statement_stays_within_its_type,
     a_public_view_reveals_nothing_through_the_rest_of_the_language,
@@ -252,4 +253,21 @@ async fn a_patch_merges_and_can_be_conditional(world: &World) {
     );
     assert_fails(items.patch("a", json!([1]), None).await, Invalid, "must be an object");
     assert_fails(items.patch("b", json!({}), None).await, NotFound, "does not exist");
+}
+
+async fn a_unique_value_can_go_to_the_next_document(world: &World) {
+    if world.unique_indexes == UniqueIndexes::Refused {
+        return;
+    }
+    let manifest =
+        "services.shop.collections.items.indexes = [{ name = 'n', fields = ['n'], unique = true }]";
+    let client = world.declaring(manifest).await;
+    let lines: String = (0..200).map(|n| format!(r#"{{"_id": "{n:04}", "n": {n}}}"#)).collect();
+    import(&client.collection("items"), lines).await.unwrap();
+    assert_eq!(
+        mutator(&client.service, "UPDATE items SET n = n - 1").run().await.unwrap().changed,
+        200
+    );
+    let clash = mutator(&client.service, "UPDATE items SET n = 0 WHERE n = 99");
+    assert_fails(clash.run().await, Duplicate, r#"document "0100""#);
 }

@@ -27,6 +27,7 @@ use crate::{
 
 pub(super) const CASES: Cases = named_async![
     each_tick_starts_one_run_whatever_the_clocks_and_versions,
+    the_clock_of_whoever_declares_or_resumes_is_not_trusted,
     after_an_outage_the_latest_tick_runs_or_all_do,
     a_tick_is_skipped_while_the_last_run_is_going_unless_that_is_allowed,
     a_paused_schedule_and_one_in_a_branch_do_not_fire,
@@ -45,8 +46,10 @@ fn schedule(cron: &str) -> Schedule {
     Schedule::new(cron, Graph::new([task("a")])).with(|schedule| schedule.in_branches = true)
 }
 
-async fn declare(client: &Client, schedule: &Schedule) {
+/// It takes five seconds, in which a worker confirms the schedule's start.
+async fn declare(world: &World, client: &Client, schedule: &Schedule) {
     client.service.workflows().schedule("s").declare(schedule).await.unwrap();
+    world.pass(Duration::from_secs(5)).await;
 }
 
 /// Moves on to ten seconds after a whole minute, and returns that minute.
@@ -91,24 +94,52 @@ async fn run_for(world: &World, duration: Duration) {
 async fn each_tick_starts_one_run_whatever_the_clocks_and_versions(world: &World) {
     let start = align(world).await;
     let [right, slow, fast] = world.clients().await;
-    declare(&right, &schedule("* * * * *")).await;
+    declare(world, &right, &schedule("* * * * *")).await;
     slow.clock.wall.set_skew(-600);
     fast.clock.wall.set_skew(600);
     let ticks = Ticks::default();
     let first = (ticks.worker(world, &right).await, ticks.worker(world, &slow).await);
+    world.pass(Duration::from_secs(5)).await;
     let _fast = ticks.worker(world, &fast).await;
     world.pass(Duration::from_secs(8)).await;
     run_for(world, MINUTE).await;
     let newer = Graph::new([task("newer")]);
-    declare(&slow, &schedule("* * * * *").with(|schedule| schedule.workflow = newer)).await;
+    declare(world, &slow, &schedule("* * * * *").with(|schedule| schedule.workflow = newer)).await;
     run_for(world, MINUTE).await;
+    let runs: Vec<_> = fast.service.workflows().list(None).try_collect().await.unwrap();
+    assert_eq!(Vec::from_iter(runs.iter().map(|run| &*run.tasks[0].id)), ["a", "newer"]);
+
+    // Left alone, the fast one catches up with its own clock, and leaves out no tick.
     drop(first);
     right.faults.cut_off();
     slow.faults.cut_off();
-    run_for(world, MINUTE).await;
-    assert_eq!(ticks.take(start), [1, 2, 3]);
-    let runs: Vec<_> = fast.service.workflows().list(None).try_collect().await.unwrap();
-    assert_eq!(Vec::from_iter(runs.iter().map(|run| &*run.tasks[0].id)), ["a", "newer", "newer"]);
+    run_for(world, 2 * MINUTE).await;
+    let ticks = ticks.take(start);
+    assert!(ticks.len() > 10 && ticks.iter().copied().eq(1..=ticks.len() as u64), "{ticks:?}");
+}
+
+async fn the_clock_of_whoever_declares_or_resumes_is_not_trusted(world: &World) {
+    let start = align(world).await;
+    let [worker, operator] = world.clients().await;
+    let ticks = Ticks::default();
+    let _worker = ticks.worker(world, &worker).await;
+    operator.clock.wall.set_skew(3600);
+    declare(
+        world,
+        &operator,
+        &schedule("* * * * *").with(|schedule| schedule.missed = Missed::All),
+    )
+    .await;
+    world.jump(MINUTE).await;
+    let handle = operator.service.workflows().schedule("s");
+    handle.pause().await.unwrap();
+    world.jump(3 * MINUTE).await;
+    operator.clock.wall.set_skew(-3600);
+    handle.resume().await.unwrap();
+    world.pass(Duration::from_secs(2)).await;
+    world.jump(MINUTE).await;
+    world.pass(Duration::from_secs(2)).await;
+    assert_eq!(ticks.take(start), [1, 5]);
 }
 
 async fn after_an_outage_the_latest_tick_runs_or_all_do(world: &World) {
@@ -117,7 +148,8 @@ async fn after_an_outage_the_latest_tick_runs_or_all_do(world: &World) {
     let ticks = Ticks::default();
     let _worker = ticks.worker(world, &client).await;
     for (missed, expected) in [(Missed::Latest, &[3][..]), (Missed::All, &[4, 5, 6])] {
-        declare(&client, &schedule("* * * * *").with(|schedule| schedule.missed = missed)).await;
+        declare(world, &client, &schedule("* * * * *").with(|schedule| schedule.missed = missed))
+            .await;
         world.jump(3 * MINUTE).await;
         world.pass(Duration::from_secs(8)).await;
         assert_eq!(ticks.take(start), expected);
@@ -131,7 +163,8 @@ async fn a_tick_is_skipped_while_the_last_run_is_going_unless_that_is_allowed(wo
     // This makes it a worker, and one that leaves its tasks waiting.
     assert!(claim(&workflows).await.is_none());
     for (overlap, expected) in [(Overlap::Skip, 1), (Overlap::Allow, 3)] {
-        declare(&client, &schedule("* * * * *").with(|schedule| schedule.overlap = overlap)).await;
+        declare(world, &client, &schedule("* * * * *").with(|schedule| schedule.overlap = overlap))
+            .await;
         world.jump(MINUTE).await;
         world.jump(MINUTE).await;
         assert_eq!(workflows.list(None).try_collect::<Vec<_>>().await.unwrap().len(), expected);
@@ -145,13 +178,15 @@ async fn a_paused_schedule_and_one_in_a_branch_do_not_fire(world: &World) {
     let handle = client.service.workflows().schedule("s");
     let ticks = Ticks::default();
     let _worker = ticks.worker(world, &client).await;
-    declare(&client, &schedule("* * * * *").with(|schedule| schedule.in_branches = false)).await;
+    declare(world, &client, &schedule("* * * * *").with(|schedule| schedule.in_branches = false))
+        .await;
     world.jump(MINUTE).await;
     handle.pause().await.unwrap();
-    declare(&client, &schedule("* * * * *")).await;
+    declare(world, &client, &schedule("* * * * *")).await;
     world.jump(MINUTE).await;
     assert_eq!(handle.status().await.unwrap().next_ms, None);
     handle.resume().await.unwrap();
+    world.pass(Duration::from_secs(2)).await;
     world.jump(MINUTE).await;
     world.pass(Duration::from_secs(2)).await;
     assert_eq!(ticks.take(start), [3]);
@@ -173,17 +208,19 @@ async fn a_start_that_is_cut_short_at_any_write_is_finished_by_another_and_never
     for survived in 0..4 {
         let [dying, other] = world.clients().await;
         declare(
+            world,
             &other,
             &schedule("* * * * *").with(|schedule| schedule.workflow.keep = Duration::ZERO),
         )
         .await;
         assert!(claim(&dying.service.workflows()).await.is_none());
+        world.pass(Duration::from_secs(5)).await;
         let mut writes = 0;
         dying.faults.set(move |call: &Call| {
             writes += usize::from(call.is_write() && format!("{call:?}").contains("workflow/"));
             (writes > survived).then_some(Fault::Refuse)
         });
-        world.jump(MINUTE - Duration::from_secs(6)).await;
+        world.jump(MINUTE - Duration::from_secs(16)).await;
         let worker = ticks.worker(world, &other).await;
         world.pass(Duration::from_secs(3)).await;
         other.service.workflows().clean().await.unwrap();
@@ -216,7 +253,7 @@ async fn the_manifest_declares_schedules_and_pruning_removes_them(world: &World)
     let _worker = Ticks::default().worker(world, &client).await;
     assert_eq!(planned(&client).await, [("schedule nightly".into(), State::Ready)]);
 
-    declare(&client, &schedule("@hourly")).await;
+    declare(world, &client, &schedule("@hourly")).await;
     let later = world.declaring("[services.shop]").await;
     assert_eq!(planned(&later).await, [("schedule nightly".into(), State::Undeclared)]);
     world.until(later.service.prune(&later.service.plan().await.unwrap())).await.0.unwrap();
@@ -244,7 +281,7 @@ async fn a_year_of_ticks_has_one_run_each(world: &World) {
     let mut rng = StdRng::seed_from_u64(crate::harness::seeds(1).start);
     let ticks = Ticks::default();
     let mut workers = Vec::new();
-    declare(&world.client().await, &schedule("30 3 * * *").zone("Europe/Bucharest")).await;
+    declare(world, &world.client().await, &schedule("30 3 * * *").zone("Europe/Bucharest")).await;
     for _ in 0..366 * 4 {
         if workers.len() == 3 && rng.random_bool(0.1) {
             let (killed, _): (Client, _) = workers.remove(rng.random_range(0..3));

@@ -1,4 +1,4 @@
-//! The calls on records that locks make in great numbers, and that therefore share requests.
+//! The calls on records that locks and runs make in great numbers, and that therefore share requests.
 
 use std::{collections::HashSet, sync::Arc};
 

@@ -100,8 +100,18 @@ impl Storage {
             let _ = writeln!(text, "\n# {service}: the collection {name:?} {UNNAMEABLE}.");
         }
         let mut tables = Vec::new();
-        for StoredCollection { spec, differences, mut undeclarable, .. } in inventory.collections {
+        let has_several = inventory.collections.len() > 1;
+        for StoredCollection { spec, differences, mut undeclarable, is_spare, .. } in
+            inventory.collections
+        {
             let name = spec.name.clone();
+            if is_spare && has_several {
+                let _ = writeln!(
+                    text,
+                    "\n# `{name}` of {service} has no index, and looks unused. Declare it if it has documents."
+                );
+                continue;
+            }
             let mut table = Table::new(name.clone());
             table.spec.lockable = self.records().exists(&lockable_key(&name)).await?;
             let (plain, typed): (Vec<_>, Vec<_>) =

@@ -23,6 +23,8 @@ pub(crate) struct StoredCollection {
     pub differences: Vec<String>,
     /// The indexes of kinds that cannot be declared.
     pub undeclarable: Vec<String>,
+    /// Whether the store made it by itself, and nobody has indexed it.
+    pub is_spare: bool,
 }
 
 impl Storage {
@@ -65,7 +67,15 @@ fn describe(
         let name = declarable_name(&index.name, &spec.indexes)?;
         spec.indexes.push(IndexSpec { name, shape });
     }
-    Ok(StoredCollection { spec, read_only: collection.read_only, differences, undeclarable })
+    let is_spare =
+        collection.is_permanent && collection.key_index.is_none() && collection.indexes.is_empty();
+    Ok(StoredCollection {
+        spec,
+        read_only: collection.read_only,
+        differences,
+        undeclarable,
+        is_spare,
+    })
 }
 
 /// MongoDB does not say which field of an index is an array, but the ledger has each declaration.

@@ -363,7 +363,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
 /// The collections and indexes to create for those of the source.
 fn to_create(collections: Vec<StoredCollection>, left_out: &mut Vec<String>) -> Vec<Wanted> {
     let mut wanted = Vec::new();
-    for StoredCollection { mut spec, read_only, differences, undeclarable } in collections {
+    for StoredCollection { mut spec, read_only, differences, undeclarable, .. } in collections {
         if read_only == Some(ReadOnlyKind::View) {
             left_out.push(format!("`{}` is a view, and is not copied", spec.name));
             continue;

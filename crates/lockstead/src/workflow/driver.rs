@@ -328,7 +328,7 @@ impl Driver {
         self.engine.write_page(&view.live, &mut draft).await?;
         let notify = if news.is_empty() { Vec::new() } else { topics(&tags(news.into_iter())) };
         let write = durable_write(&run_state_key(self.live), Some(view.version), &draft);
-        let written = self.engine.context.records().write(RecordWrite { notify, ..write }).await?;
+        let written = self.engine.batched.write(RecordWrite { notify, ..write }).await?;
         let WriteOutcome::Applied(version) = written else { return Ok(None) };
         log_endings(plan, &view.live, &draft);
         let live = Arc::new(draft);

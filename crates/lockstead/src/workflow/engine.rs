@@ -19,13 +19,15 @@ use super::{
     transition::RunRequest,
 };
 use crate::{
-    context::{Context, Freshness, decode},
+    context::{BatchedRecords, Context, Freshness, decode},
     lease::FenceRecords,
     storage::Storage,
 };
 
 pub(crate) struct Engine {
     pub(super) context: Context,
+    /// For the writes that every run makes, which share requests.
+    pub(super) batched: BatchedRecords,
     pub(super) fences: FenceRecords,
     cache: Mutex<RunCache>,
     /// Wakes claimants.
@@ -41,8 +43,10 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(storage: &Storage) -> Arc<Self> {
+        let context = storage.context.for_leases();
         Arc::new(Self {
-            context: storage.context.for_leases(),
+            batched: BatchedRecords::new(&context),
+            context,
             fences: storage.locks.fences.clone(),
             cache: Mutex::default(),
             offered: Notify::new(),

@@ -93,7 +93,7 @@ impl Engine {
     ) -> Result<WriteOutcome<Version>> {
         let write =
             RecordWrite { durability: Durability::Ordered, ..durable_write(key, None, value) };
-        self.context.records().write(write).await
+        self.batched.write(write).await
     }
 
     /// Writes a definition, which commits the records that were created ahead of it, and tells the workers with some tags.
@@ -106,7 +106,7 @@ impl Engine {
     ) -> Result<WriteOutcome<Version>> {
         let notify = topics(tags);
         let write = RecordWrite { notify, ..durable_write(&run_key(id), expect, definition) };
-        self.context.records().write(write).await
+        self.batched.write(write).await
     }
 
     pub(super) async fn plan_of(&self, id: &str, is_certain: bool) -> Result<Option<RunPlan>> {
@@ -282,7 +282,7 @@ impl Engine {
                 |plan: &RunPlan| plan.definition.live == live && plan.definition.outcome.is_none();
             version = current.filter(is_open).map(|plan| plan.version);
         }
-        self.context.records().delete(&run_state_key(live)).await?;
+        self.batched.delete(run_state_key(live)).await?;
         self.forget(live);
         plan.definition.parent.iter().for_each(|(_, parent)| self.tell(*parent, RunRequest::Tick));
         Ok(())

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lockstead::{
     ServiceName, json,
-    workflow::{MAX_PAGE_RUNS, RunFilter, RunStatus, TaskState, parse_time},
+    workflow::{MAX_PAGE_RUNS, RunFilter, RunState, RunStatus, TaskState, parse_time},
 };
 use tokio::io::AsyncWriteExt;
 
@@ -86,9 +86,11 @@ impl Args {
         }
         if let Some(cursor) = next {
             // Beside the rows, so that `--json` stays one run a line.
-            tokio::io::stderr()
+            let mut stderr = tokio::io::stderr();
+            stderr
                 .write_all(format!("For the next page, add --cursor {cursor}\n").as_bytes())
                 .await?;
+            stderr.flush().await?;
         }
         Ok(())
     }
@@ -105,12 +107,19 @@ fn row(run: &RunStatus) -> [String; 6] {
     let done = run.tasks.iter().filter(|task| task.state == TaskState::Succeeded).count();
     let setback =
         run.tasks.iter().find_map(|task| Some(format!("{}: {}", task.id, task.error.as_ref()?)));
+    let is_held_back =
+        run.state == RunState::Running && run.tasks.iter().all(|task| task.attempts == 0);
+    let start =
+        run.scheduled_for_ms.filter(|_| is_held_back).map(|at| format!("for {}", time(Some(at))));
     [
         output::printable(&run.id),
         run.state.to_string(),
         format!("{done}/{}", run.tasks.len()),
         time(run.submitted_ms),
         elapsed(run),
-        output::printable(&format!("{:.100}", run.damage.clone().or(setback).unwrap_or_default())),
+        output::printable(&format!(
+            "{:.100}",
+            run.damage.clone().or(setback).or(start).unwrap_or_default()
+        )),
     ]
 }

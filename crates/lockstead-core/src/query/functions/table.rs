@@ -142,7 +142,7 @@ pub(super) static SECTIONS: &[(&str, &[Builtin])] = &[
         entry("ARRAY_PREPEND(value, …, array)", "", 2..=MANY,
             Strict(arrays::prepend),
             ["With the values at its start.", "0, [1]", "[0,1]"]),
-        entry("ARRAY_PUT(array, value, …)", "", 2..=MANY,
+        entry("ARRAY_PUT(array, value, …)", "ARRAY_ADD", 2..=MANY,
             Strict(arrays::put),
             ["With those of the values at its end that it lacks.", "[1], 1, 2", "[1,2]"]),
         entry("ARRAY_REMOVE(array, value, …)", "", 2..=MANY,

@@ -3,7 +3,7 @@
 use super::{MAX_NESTING, Parser, select::name_projection};
 use crate::{
     Result,
-    query::{Action, Assignment, Expr, Mutation, Query, resolve::Scope},
+    query::{Action, Assignment, Binding, Expr, Mutation, Query, resolve::Scope},
 };
 
 impl Parser<'_> {
@@ -60,7 +60,28 @@ impl Parser<'_> {
         while loops.len() < MAX_NESTING && self.eat("FOR") {
             loops.push(self.bindings()?);
         }
+        // In Couchbase the last `FOR` is the outermost. The other order shows in what the later ones read.
+        if !reads_earlier_variable(&mut loops) {
+            loops.reverse();
+        }
         let condition = if loops.is_empty() { true.into() } else { self.when_and_end()? };
         Ok(Assignment { target, value, loops, condition })
     }
+}
+
+/// Whether the source of some `FOR` names a variable of one that is written before it.
+fn reads_earlier_variable(loops: &mut [Vec<Binding>]) -> bool {
+    let mut earlier = Vec::new();
+    for bindings in loops {
+        let is_earlier = |expr: &Expr| match expr {
+            Expr::Variable(name) => earlier.contains(name),
+            Expr::Field(parent, name) => **parent == Expr::Document && earlier.contains(name),
+            _ => false,
+        };
+        if bindings.iter_mut().any(|binding| binding.source.contains(is_earlier)) {
+            return true;
+        }
+        earlier.extend(bindings.iter().flat_map(Binding::variables).cloned());
+    }
+    false
 }

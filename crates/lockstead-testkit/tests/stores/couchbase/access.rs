@@ -17,6 +17,7 @@ use super::{Cases, Site, apply, shop};
 pub const CASES: Cases = named_async![
     an_applications_ordinary_roles_are_enough_for_documents_and_locks,
     a_denial_names_the_user_the_bucket_and_the_role,
+    a_scope_that_a_user_cannot_list_does_not_look_missing,
     a_missing_index_is_recognised_on_each_version,
     a_confined_user_is_sent_to_the_server_for_a_public_view,
 ];
@@ -86,4 +87,17 @@ async fn a_confined_user_is_sent_to_the_server_for_a_public_view(site: &Site) {
     let store = Store::open(&site.0.url_as("other:secret")).await.unwrap();
     let view = store.service("shop").unwrap().public_view();
     assert_fails(view.get("items", "k").await, Denied, "`lockstead serve`");
+}
+
+async fn a_scope_that_a_user_cannot_list_does_not_look_missing(site: &Site) {
+    let table = format!("scope = 'stock'\n{ITEMS}");
+    let owner = site.declaring(&table).await;
+    owner.collection("items").unwrap().insert("k", json!({})).await.unwrap();
+    let reading = ["data_reader[shop:stock]", "query_select[shop:stock]"];
+    for other in ["data_reader[shop:_default]", "query_manage_index[shop:_default]"] {
+        site.0.add_user("app", "secret", &[reading[0], reading[1], other]);
+        let service = site.declaring_as("app:secret", &table).await;
+        assert_eq!(body(&service.collection("items").unwrap(), "k").await, Some(json!({})));
+        assert_fails(service.status().await, Denied, "query_manage_index on the scope `stock`");
+    }
 }

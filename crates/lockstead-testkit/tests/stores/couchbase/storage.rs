@@ -363,5 +363,6 @@ async fn typed_indexes_are_drafted_as_they_were_declared(site: &Site) {
         Store::builder().manifest(draft.parse().unwrap()).open(&site.0.url()).await.unwrap();
     let plan = store.service("shop").unwrap().plan().await.unwrap();
     let partial = plan.iter().find(|item| item.resource.to_string().contains("partial"));
+    assert!(plan.iter().all(|item| !item.is_pending()), "{draft}");
     assert_eq!(partial.map(|item| item.state), Some(State::Ready), "{draft}");
 }

@@ -44,7 +44,7 @@ pub(super) fn parse_cron(text: &str) -> Result<Cron> {
 }
 
 pub(super) fn parse_zone(name: &str) -> Result<TimeZone> {
-    TimeZone::get(name).map_err(|_| {
+    TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
         let known: Vec<_> = jiff::tz::db().available().map(|name| name.to_string()).collect();
         let nearest = suggestion(name, known.iter().map(String::as_str));
         Error::invalid(format!(

@@ -70,6 +70,7 @@ impl Workflows {
     /// A plan's items for the schedules of the manifest, and for those that an earlier one had.
     pub(crate) async fn planned_schedules(&self) -> Result<Vec<Item>> {
         let Some(declared) = &self.storage.schedules else { return Ok(Vec::new()) };
+        let mut stored_names = Vec::new();
         let mut states: std::collections::BTreeMap<_, _> =
             declared.keys().map(|name| (name.clone(), State::Missing)).collect();
         let mut records = self.engine().context.records().between(KEYS, 16);
@@ -89,8 +90,16 @@ impl Workflows {
                 }
                 _ => None,
             };
+            stored_names.push(name.to_owned());
         }
-        Ok(states.into_iter().map(|(name, state)| Item::schedule(name, state)).collect())
+        let item = |(name, state)| {
+            let has_changed = state == State::Missing && stored_names.contains(&name);
+            Item {
+                cause: has_changed.then(|| "the stored one differs".into()),
+                ..Item::schedule(name, state)
+            }
+        };
+        Ok(states.into_iter().map(item).collect())
     }
 
     pub(crate) async fn declare_manifest(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 //!
 //! Several overdue ticks mean either that no worker was alive, or that this one's clock is ahead.
 //! So a worker first writes that it suspects an outage, and skips ticks only if nobody denies that.
+//! Nor is the clock of whoever declares or resumes a schedule trusted: a worker confirms its start.
 
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +35,9 @@ pub(super) struct ScheduleRecord {
     pub is_paused: bool,
     /// No tick up to this time starts a run any more. It never goes back.
     done_until: u64,
+    /// When it was declared, changed or resumed, until a worker has confirmed that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub start: Option<u64>,
     pub next: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub last: Option<Started>,
@@ -48,6 +52,7 @@ pub(super) struct ScheduleRecord {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Started {
     pub tick: u64,
+    /// When it was started or, while the schedule catches up, when that began.
     pub at: u64,
     /// The run's live record, until its definition is known to be written.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -67,15 +72,21 @@ pub(super) struct Sight {
     pub now: u64,
     /// For how long it has been watching schedules without a break.
     pub alive_for: u64,
-    /// A tick that is no older than this is late, and not missed.
-    pub tolerance: u64,
-    /// Whether the others have had time to deny an outage.
+    /// The time of its last look, if there has been no break since.
+    pub last_look: Option<u64>,
+    /// Only the ticks up to this time can have been missed.
+    pub outage_end: u64,
+    /// It knows that none of the ticks up to this time was.
+    pub owed_until: u64,
+    /// Whether the others have had time to speak.
     pub has_waited: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
     Wait,
+    /// The ticks start after this time.
+    Confirm(u64),
     Say(Outage),
     /// This tick is due, and those before it are not run.
     Tick(u64),
@@ -96,7 +107,8 @@ impl ScheduleRecord {
             schedule: schedule.clone(),
             is_from_manifest,
             is_paused: false,
-            done_until: now,
+            done_until: 0,
+            start: Some(now),
             next: calendar.next_after(now),
             last: None,
             skipped: 0,
@@ -106,7 +118,7 @@ impl ScheduleRecord {
         if (&old.cron, &old.zone, old.in_branches)
             != (&schedule.cron, &schedule.zone, schedule.in_branches)
         {
-            record.pass(now, calendar);
+            record.restart(now, calendar);
         }
         record.schedule = schedule.clone();
         record.is_from_manifest = is_from_manifest;
@@ -117,13 +129,20 @@ impl ScheduleRecord {
     /// The ticks of a pause are never run.
     pub(super) fn set_paused(&mut self, is_paused: bool, calendar: &Calendar, now: u64) {
         if self.is_paused && !is_paused {
-            self.pass(now, calendar);
+            self.restart(now, calendar);
         }
         self.is_paused = is_paused;
     }
 
+    fn restart(&mut self, now: u64, calendar: &Calendar) {
+        self.start = Some(now);
+        self.next = calendar.next_after(self.done_until.max(now));
+        self.outage = None;
+    }
+
     /// Moves on to the first tick after a time.
     pub(super) fn pass(&mut self, time: u64, calendar: &Calendar) {
+        self.start = None;
         self.done_until = self.done_until.max(time);
         self.next = calendar.next_after(self.done_until);
         self.outage.take_if(|outage| *outage == Outage::Suspected);
@@ -142,23 +161,30 @@ impl ScheduleRecord {
         self.look_at = match self.next {
             _ if self.pending().is_some() => LookAt::AT_ONCE,
             _ if !self.fires_in(is_branch) => LookAt::NEVER,
-            _ if self.outage == Some(Outage::Suspected) => LookAt::AT_ONCE,
+            _ if self.start.is_some() || self.outage == Some(Outage::Suspected) => LookAt::AT_ONCE,
             next => next.map_or(LookAt::NEVER, LookAt),
         };
     }
 
     pub(super) fn step(&self, calendar: &Calendar, sight: &Sight) -> Step {
-        let &Sight { now, alive_for, tolerance, has_waited } = sight;
+        let &Sight { now, alive_for, last_look, outage_end, owed_until, has_waited } = sight;
+        match (self.start, last_look) {
+            // It happened since then.
+            (Some(start), Some(last_look)) => return Step::Confirm(start.max(last_look).min(now)),
+            (Some(start), None) if has_waited => return Step::Confirm(start.min(now)),
+            (Some(_), None) => return Step::Wait,
+            (None, _) => {}
+        }
         let Some(next) = self.next else { return Step::Wait };
         let is_suspected = self.outage == Some(Outage::Suspected);
         let has_missed = self.schedule.missed == Missed::Latest
-            && next + tolerance < now
-            && calendar.next_after(next).is_some_and(|second| second <= now);
+            && next > owed_until
+            && calendar.next_after(next).is_some_and(|second| second <= outage_end);
         // A clock that is behind the schedule proves nothing, unless its worker was there all along.
         let can_tell = now >= self.done_until || alive_for >= next - self.done_until;
         match (has_missed, is_suspected) {
             (true, false) => Step::Say(Outage::Suspected),
-            (true, true) if has_waited => Step::Tick(calendar.latest(next, now)),
+            (true, true) if has_waited => Step::Tick(calendar.latest(next, outage_end)),
             (false, true) if can_tell => Step::Say(Outage::Denied(now.max(self.done_until))),
             (false, false) if next <= now => Step::Tick(next),
             _ => Step::Wait,

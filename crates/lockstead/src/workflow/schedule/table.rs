@@ -31,6 +31,7 @@ fn graph(workflow: &toml::Value, folder: Option<&Path>) -> Result<Graph> {
         (toml::Value::String(file), Some(folder)) => std::fs::File::open(folder.join(file))
             .map_err(|cause| Error::invalid(cause.to_string()))
             .and_then(Graph::read)
+            .and_then(|graph| check_graph(&graph).map(|()| graph))
             .map_err(|error| error.context(format_args!("{file:.200}")))?,
         (toml::Value::String(_), None) => {
             return Err(Error::invalid(

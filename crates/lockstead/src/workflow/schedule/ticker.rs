@@ -30,9 +30,15 @@ use crate::{
     },
 };
 
-/// In polls: how late a tick may be without being missed, and how long others get to deny an outage.
-const TOLERANCE: u32 = 5;
-const DENIAL_WAIT: u32 = 3;
+/// A worker whose polls are further apart than this many intervals has had a break.
+const BREAK: u32 = 5;
+
+/// In polls: how long others get to speak, and how late a tick can be at a worker that has had no break.
+const WAIT: u32 = 3;
+const LATE: u32 = 15;
+
+/// A clock that is further ahead than this is never gone back to.
+const MAX_LEAD_MS: u64 = 24 * 3600 * 1000;
 
 /// How many steps one schedule takes before the others get their turn.
 const STEPS_A_POLL: usize = 64;
@@ -45,11 +51,16 @@ pub(super) type Stored = (Version, ScheduleRecord);
 struct Ticker {
     alive_since: Duration,
     last_poll: Option<Duration>,
-    /// When each suspicion of an outage was first seen.
-    suspicions: HashMap<String, (Version, Duration)>,
+    /// The wall time of the poll before this one, if there has been no break since.
+    last_look: Option<u64>,
+    /// The records on which it waits for others to speak, and since when.
+    waits: HashMap<String, (Version, Duration)>,
+    /// The ticks up to this wall time have waited for a slower worker, and were not missed.
+    owed_until: u64,
     /// The schedules whose faults have been logged.
     reported: HashSet<String>,
-    /// Once this process's clock has proved to be ahead: another's wall time, and when that was.
+    /// While it gives way to a worker whose clock is behind its own: a little less than that one's wall
+    /// time, and when that was.
     correction: Option<(u64, Duration)>,
 }
 
@@ -80,19 +91,45 @@ impl Ticker {
         millis(engine.wall()).min(corrected.unwrap_or(u64::MAX))
     }
 
+    /// The slower worker has left a tick undone, so it is probably gone.
+    fn stop_giving_way(&mut self, engine: &Engine) {
+        let own = millis(engine.wall());
+        if self.correction.is_some() && own <= self.wall(engine) + MAX_LEAD_MS {
+            self.correction = None;
+            self.owed_until = own;
+        }
+    }
+
+    fn sight(&self, engine: &Engine, waiting_since: Option<Duration>) -> Sight {
+        let poll = engine.context.timer.poll;
+        let now = self.wall(engine);
+        let alive_for = millis(engine.now().saturating_sub(self.alive_since));
+        Sight {
+            now,
+            alive_for,
+            // A record that it had already seen may be older than that.
+            last_look: self.last_look.filter(|_| waiting_since.is_none()),
+            outage_end: now.saturating_sub(alive_for.min(millis(LATE * poll))),
+            owed_until: self.owed_until,
+            has_waited: waiting_since.is_some_and(|since| engine.now() >= since + WAIT * poll),
+        }
+    }
+
     async fn poll(&mut self, engine: &Arc<Engine>) -> Result<()> {
+        let began = engine.now();
         let filter = LookAt(self.wall(engine)).or_earlier(1);
         let mut due = engine.context.records().search(KEYS, &filter, 16);
         let mut record = due.try_next().await?;
-        let now = engine.now();
-        if self
+        let last_poll = self
             .last_poll
-            .replace(now)
-            .is_none_or(|last| now > last + TOLERANCE * engine.context.timer.poll)
-        {
-            self.alive_since = now;
+            .replace(began)
+            .filter(|last| engine.now() <= *last + BREAK * engine.context.timer.poll);
+        self.last_look =
+            last_poll.map(|last| self.wall(engine).saturating_sub(millis(engine.now() - last)));
+        if last_poll.is_none() {
+            self.alive_since = engine.now();
         }
-        let earlier = std::mem::take(&mut self.suspicions);
+        let earlier = std::mem::take(&mut self.waits);
         while let Some(Record { key, .. }) = &record {
             let name = key.strip_prefix(KEYS[0]).unwrap_or_default();
             match self.tend(engine, name, earlier.get(name).copied()).await {
@@ -110,7 +147,7 @@ impl Ticker {
         &mut self,
         engine: &Arc<Engine>,
         name: &str,
-        mut suspicion: Option<(Version, Duration)>,
+        mut waiting: Option<(Version, Duration)>,
     ) -> Result<()> {
         let poll = engine.context.timer.poll;
         for _ in 0..STEPS_A_POLL {
@@ -119,30 +156,32 @@ impl Ticker {
                 // It has been copied from `main`. Once written here, it is not found again.
                 return engine.write_schedule(name, Some(version), record).await.map(drop);
             }
-            if let (Some(Outage::Denied(wall)), Some((_, since))) = (record.outage, suspicion) {
-                self.correction = Some((wall, since));
+            if let (Some(Outage::Denied(wall)), Some(_), None) =
+                (record.outage, waiting, record.start)
+            {
+                self.correction = Some((wall.saturating_sub(millis(BREAK * poll)), engine.now()));
             }
-            let seen =
-                suspicion.filter(|(known, _)| *known == version).unwrap_or((version, engine.now()));
-            suspicion = (record.outage == Some(Outage::Suspected)).then_some(seen);
+            let seen = waiting.filter(|(known, _)| *known == version);
+            let sight = self.sight(engine, seen.map(|(_, since)| since));
+            let is_open = record.start.is_some() || record.outage == Some(Outage::Suspected);
+            waiting = is_open.then(|| seen.unwrap_or((version, engine.now())));
             let calendar = record.schedule.calendar()?;
-            let sight = Sight {
-                now: self.wall(engine),
-                alive_for: millis(engine.now().saturating_sub(self.alive_since)),
-                tolerance: millis(TOLERANCE * poll),
-                has_waited: engine.now() >= seen.1 + DENIAL_WAIT * poll,
-            };
             match record.step(&calendar, &sight) {
                 Step::Wait => break,
+                Step::Confirm(start) => {
+                    record.pass(start, &calendar);
+                    engine.write_schedule(name, Some(version), record).await?;
+                }
                 Step::Say(outage) => {
                     record.outage = Some(outage);
                     let written = engine.write_schedule(name, Some(version), record).await?;
                     // A denial may come before the next read.
-                    suspicion = written
+                    waiting = written
                         .filter(|_| outage == Outage::Suspected)
                         .map(|version| (version, engine.now()));
                 }
                 Step::Tick(tick) => {
+                    self.stop_giving_way(engine);
                     record.pass(tick, &calendar);
                     if !engine.start_tick(name, (version, record), tick, sight.now).await? {
                         break;
@@ -150,7 +189,7 @@ impl Ticker {
                 }
             }
         }
-        self.suspicions.extend(suspicion.map(|seen| (name.to_owned(), seen)));
+        self.waits.extend(waiting.map(|seen| (name.to_owned(), seen)));
         Ok(())
     }
 }
@@ -213,7 +252,8 @@ impl Engine {
             return Ok(true);
         }
         let live = random_id();
-        let started = Started { tick, at: now, pending: Some(live) };
+        let at = record.last.map(|last| last.at).filter(|at| tick <= *at).unwrap_or(now);
+        let started = Started { tick, at, pending: Some(live) };
         let (_, state) = self.draft_run(name, &record, started, live)?;
         let _ = self.create_ahead(&run_state_key(live), &state).await?;
         record.last = Some(started);
@@ -241,7 +281,7 @@ impl Engine {
         started: Started,
         live: u64,
     ) -> Result<(RunPlan, RunRecord)> {
-        let mut plan = RunPlan::draft(&record.schedule.workflow, live, started.at)?;
+        let mut plan = RunPlan::draft(&record.schedule.workflow, live, millis(self.wall()))?;
         plan.definition.tick = Some((name.to_owned(), started.tick));
         let mut state =
             RunRecord::new(run_id(name, started.tick), live, plan.tasks().len(), self.wall());

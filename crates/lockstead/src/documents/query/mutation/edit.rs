@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use futures_util::future::join_all;
 use lockstead_core::{
-    Body, Document, Key, Reservation, Result, Revision,
+    Body, Document, ErrorKind, Key, Reservation, Result, Revision,
     query::{Action, Expr, Meter, Row},
     seam::Expect,
     value,
@@ -17,12 +17,14 @@ use crate::documents::{Batch, attempts::Attempts};
 const STEP_BYTES: usize = 4 << 20;
 
 /// What is to become of one document.
+#[derive(Clone)]
 pub(super) struct Edit {
     key: Key,
     read_at: Revision,
     fate: Fate,
 }
 
+#[derive(Clone)]
 enum Fate {
     /// It matches and is already as the statement would leave it. No write shows a change that is none.
     Stays(Body),
@@ -152,8 +154,31 @@ impl Editor {
                 edits.iter().filter(|edit| edit.is_write()).map(|_| Err(error.clone())).collect()
             }
             // Writes that are made at one moment share their requests to a server.
-            _ => join_all(edits.into_iter().map(|edit| self.write_while_matching(edit))).await,
+            _ => self.write_apart(edits).await,
         }
+    }
+
+    /// A unique value may be free only once an earlier document has given it up. So the edits that
+    /// meet a duplicate are tried again in their order, up to the first that still does.
+    async fn write_apart(self: &Arc<Self>, edits: Vec<Edit>) -> Vec<Result<Option<Edited>>> {
+        let is_duplicate = |result: &Result<_>| {
+            result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Duplicate)
+        };
+        let mut results =
+            join_all(edits.iter().map(|edit| self.write_while_matching(edit.clone()))).await;
+        for (edit, result) in
+            edits.into_iter().zip(&mut results).filter(|(_, result)| is_duplicate(result))
+        {
+            let key = edit.key.clone();
+            *result = self
+                .write_while_matching(edit)
+                .await
+                .map_err(|e| e.context(format_args!("document {key}")));
+            if result.is_err() {
+                break;
+            }
+        }
+        results
     }
 
     /// Tries one commit for all, where that is quicker and keeps nobody waiting for a document's lock.

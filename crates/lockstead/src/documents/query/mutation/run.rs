@@ -107,6 +107,11 @@ impl MutationRun {
                 let advice = "a second run changes them again if they still match";
                 Error::new(ErrorKind::OutcomeUnknown, format!("{summary}; {advice}: {cause}"))
             }
+            false if changed > 0 => {
+                let message =
+                    cause.to_string().replace("nothing was written", "nothing more was written");
+                Error::new(cause.kind(), format!("{summary}: {message}")).with_source(cause)
+            }
             false => cause.context(summary),
         }
     }
