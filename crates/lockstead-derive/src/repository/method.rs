@@ -102,7 +102,10 @@ pub(super) fn body(
         #(#checks)*
         static QUERY: #generated::Prepared = #generated::Prepared::new(#text, #is_whole);
         let #matches = QUERY.#bind(#receiver, [#(#values),*]);
-        async move { ::core::result::Result::Ok(#result) }
+        async move {
+            let result = #result;
+            ::core::result::Result::Ok(result)
+        }
     })
 }
 

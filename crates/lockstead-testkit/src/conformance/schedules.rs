@@ -135,8 +135,9 @@ async fn the_clock_of_whoever_declares_or_resumes_is_not_trusted(world: &World) 
     handle.pause().await.unwrap();
     world.jump(3 * MINUTE).await;
     operator.clock.wall.set_skew(-3600);
-    handle.resume().await.unwrap();
     world.pass(Duration::from_secs(2)).await;
+    handle.resume().await.unwrap();
+    world.pass(Duration::from_secs(4)).await;
     world.jump(MINUTE).await;
     world.pass(Duration::from_secs(2)).await;
     assert_eq!(ticks.take(start), [1, 5]);

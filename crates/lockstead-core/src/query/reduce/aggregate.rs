@@ -28,7 +28,7 @@ pub(super) enum Accumulator {
 pub(super) fn keep_canonical(kept: &mut Value, other: &Value) {
     // Equality of objects overlooks the order of their fields.
     let is_same = !matches!(other, Value::Array(_) | Value::Object(_)) && kept == other;
-    if !is_same && other.to_string() < kept.to_string() {
+    if !is_same && other.to_string().cmp(&kept.to_string()).is_lt() {
         *kept = other.clone();
     }
 }

@@ -14,6 +14,13 @@ use crate::{
 
 pub(super) const KEYS: [&str; 2] = ["workflow/schedule/", "workflow/schedule0"];
 
+/// A worker whose looks are further apart than this many polls has had a break.
+pub(super) const BREAK: u64 = 5;
+
+/// In polls: how long others get to deny an outage, and how late a tick can be at a worker that has had no break.
+const DENIAL_WAIT: u64 = 3;
+const LATE: u64 = 15;
+
 pub(super) fn key(name: &str) -> String {
     [KEYS[0], name].concat()
 }
@@ -72,14 +79,29 @@ pub(super) struct Sight {
     pub now: u64,
     /// For how long it has been watching schedules without a break.
     pub alive_for: u64,
-    /// The time of its last look, if there has been no break since.
-    pub last_look: Option<u64>,
-    /// Only the ticks up to this time can have been missed.
-    pub outage_end: u64,
-    /// It knows that none of the ticks up to this time was.
+    /// For how long it has seen the record wait for a confirmation or a denial.
+    pub waited: u64,
+    /// The time between its looks.
+    pub poll: u64,
+    /// It knows that none of the ticks up to this time was missed.
     pub owed_until: u64,
-    /// Whether the others have had time to speak.
-    pub has_waited: bool,
+}
+
+impl Sight {
+    /// The start to confirm, once those who know better have had their turn.
+    fn start(&self, declared: u64) -> Option<u64> {
+        let first_seen = self.now.saturating_sub(self.waited);
+        let was_watching = self.alive_for > self.waited + self.poll / 2;
+        let earliest = if was_watching { first_seen.saturating_sub(BREAK * self.poll) } else { 0 };
+        let start = declared.clamp(earliest, first_seen + self.poll);
+        let turn = match (was_watching, start == declared) {
+            (true, true) => 0,
+            (true, false) => 2,
+            (false, true) => 4,
+            (false, false) => 6,
+        };
+        (self.waited >= turn * self.poll).then_some(start)
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -167,14 +189,11 @@ impl ScheduleRecord {
     }
 
     pub(super) fn step(&self, calendar: &Calendar, sight: &Sight) -> Step {
-        let &Sight { now, alive_for, last_look, outage_end, owed_until, has_waited } = sight;
-        match (self.start, last_look) {
-            // It happened since then.
-            (Some(start), Some(last_look)) => return Step::Confirm(start.max(last_look).min(now)),
-            (Some(start), None) if has_waited => return Step::Confirm(start.min(now)),
-            (Some(_), None) => return Step::Wait,
-            (None, _) => {}
+        if let Some(declared) = self.start {
+            return sight.start(declared).map_or(Step::Wait, Step::Confirm);
         }
+        let &Sight { now, alive_for, waited, poll, owed_until } = sight;
+        let outage_end = now.saturating_sub(alive_for.min(LATE * poll));
         let Some(next) = self.next else { return Step::Wait };
         let is_suspected = self.outage == Some(Outage::Suspected);
         let has_missed = self.schedule.missed == Missed::Latest
@@ -184,7 +203,9 @@ impl ScheduleRecord {
         let can_tell = now >= self.done_until || alive_for >= next - self.done_until;
         match (has_missed, is_suspected) {
             (true, false) => Step::Say(Outage::Suspected),
-            (true, true) if has_waited => Step::Tick(calendar.latest(next, outage_end)),
+            (true, true) if waited >= DENIAL_WAIT * poll => {
+                Step::Tick(calendar.latest(next, outage_end))
+            }
             (false, true) if can_tell => Step::Say(Outage::Denied(now.max(self.done_until))),
             (false, false) if next <= now => Step::Tick(next),
             _ => Step::Wait,

@@ -18,7 +18,7 @@ use lockstead_core::{
 
 use super::{
     Overlap,
-    record::{KEYS, Outage, ScheduleRecord, Sight, Started, Step, key, run_id},
+    record::{BREAK, KEYS, Outage, ScheduleRecord, Sight, Started, Step, key, run_id},
 };
 use crate::{
     context::{decode, durable_write, millis, random_id},
@@ -29,13 +29,6 @@ use crate::{
         records::{RunPlan, RunRecord, run_key},
     },
 };
-
-/// A worker whose polls are further apart than this many intervals has had a break.
-const BREAK: u32 = 5;
-
-/// In polls: how long others get to speak, and how late a tick can be at a worker that has had no break.
-const WAIT: u32 = 3;
-const LATE: u32 = 15;
 
 /// A clock that is further ahead than this is never gone back to.
 const MAX_LEAD_MS: u64 = 24 * 3600 * 1000;
@@ -51,8 +44,6 @@ pub(super) type Stored = (Version, ScheduleRecord);
 struct Ticker {
     alive_since: Duration,
     last_poll: Option<Duration>,
-    /// The wall time of the poll before this one, if there has been no break since.
-    last_look: Option<u64>,
     /// The records on which it waits for others to speak, and since when.
     waits: HashMap<String, (Version, Duration)>,
     /// The ticks up to this wall time have waited for a slower worker, and were not missed.
@@ -101,17 +92,12 @@ impl Ticker {
     }
 
     fn sight(&self, engine: &Engine, waiting_since: Option<Duration>) -> Sight {
-        let poll = engine.context.timer.poll;
-        let now = self.wall(engine);
-        let alive_for = millis(engine.now().saturating_sub(self.alive_since));
         Sight {
-            now,
-            alive_for,
-            // A record that it had already seen may be older than that.
-            last_look: self.last_look.filter(|_| waiting_since.is_none()),
-            outage_end: now.saturating_sub(alive_for.min(millis(LATE * poll))),
+            now: self.wall(engine),
+            alive_for: millis(engine.now().saturating_sub(self.alive_since)),
+            waited: waiting_since.map_or(0, |since| millis(engine.now().saturating_sub(since))),
+            poll: millis(engine.context.timer.poll),
             owed_until: self.owed_until,
-            has_waited: waiting_since.is_some_and(|since| engine.now() >= since + WAIT * poll),
         }
     }
 
@@ -120,13 +106,9 @@ impl Ticker {
         let filter = LookAt(self.wall(engine)).or_earlier(1);
         let mut due = engine.context.records().search(KEYS, &filter, 16);
         let mut record = due.try_next().await?;
-        let last_poll = self
-            .last_poll
-            .replace(began)
-            .filter(|last| engine.now() <= *last + BREAK * engine.context.timer.poll);
-        self.last_look =
-            last_poll.map(|last| self.wall(engine).saturating_sub(millis(engine.now() - last)));
-        if last_poll.is_none() {
+        let gap =
+            self.last_poll.replace(began).map(|last| millis(engine.now().saturating_sub(last)));
+        if gap.is_none_or(|gap| gap > BREAK * millis(engine.context.timer.poll)) {
             self.alive_since = engine.now();
         }
         let earlier = std::mem::take(&mut self.waits);
@@ -159,7 +141,7 @@ impl Ticker {
             if let (Some(Outage::Denied(wall)), Some(_), None) =
                 (record.outage, waiting, record.start)
             {
-                self.correction = Some((wall.saturating_sub(millis(BREAK * poll)), engine.now()));
+                self.correction = Some((wall.saturating_sub(BREAK * millis(poll)), engine.now()));
             }
             let seen = waiting.filter(|(known, _)| *known == version);
             let sight = self.sight(engine, seen.map(|(_, since)| since));
@@ -183,7 +165,7 @@ impl Ticker {
                 Step::Tick(tick) => {
                     self.stop_giving_way(engine);
                     record.pass(tick, &calendar);
-                    if !engine.start_tick(name, (version, record), tick, sight.now).await? {
+                    if !engine.start_tick(name, (version, record), tick, self.wall(engine)).await? {
                         break;
                     }
                 }

@@ -35,6 +35,8 @@ public record ScheduleStatus(
   }
 
   private static Optional<Instant> time(JsonNode millis) {
-    return millis.isNumber() ? Optional.of(Instant.ofEpochMilli(millis.asLong())) : Optional.empty();
+    return millis.isNumber()
+        ? Optional.of(Instant.ofEpochMilli(millis.asLong()))
+        : Optional.empty();
   }
 }

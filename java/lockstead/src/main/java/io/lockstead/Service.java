@@ -44,7 +44,9 @@ public final class Service {
     return new Query(Statement.of(this, null, statement, List.of(), parameters));
   }
 
-  /** An {@code UPDATE} or a {@code DELETE}, with its parameters. Nothing changes until it is run. */
+  /**
+   * An {@code UPDATE} or a {@code DELETE}, with its parameters. Nothing changes until it is run.
+   */
   public Mutation mutate(String statement, Object... parameters) {
     return new Mutation(Statement.of(this, null, statement, List.of(), parameters), progress -> {});
   }

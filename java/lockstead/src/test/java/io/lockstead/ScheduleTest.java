@@ -17,11 +17,15 @@ class ScheduleTest {
   void aTickStartsARunThatSeesItsTime() {
     try (Store store = Store.open("memory:")) {
       Workflows workflows = store.service("reports").workflows();
-      assertThrows(InvalidException.class, () -> workflows.schedule("s", Schedule.of("soon", GRAPH)));
+      assertThrows(
+          InvalidException.class, () -> workflows.schedule("s", Schedule.of("soon", GRAPH)));
       workflows.schedule("s", Schedule.of("* * * * * *", GRAPH).zone("Europe/Bucharest"));
       Instant next = workflows.schedules().get(0).next().orElseThrow();
       CompletableFuture<Optional<Instant>> seen = new CompletableFuture<>();
-      workflows.worker().handle("t", 1, Integer.class, (attempt, input) -> seen.complete(attempt.scheduledFor())).start();
+      workflows
+          .worker()
+          .handle("t", 1, Integer.class, (attempt, input) -> seen.complete(attempt.scheduledFor()))
+          .start();
       assertTrue(seen.join().orElseThrow().compareTo(next) >= 0);
 
       workflows.pauseSchedule("s");
@@ -41,7 +45,8 @@ class ScheduleTest {
       for (String id : List.of("a", "b", "c")) {
         workflows.submit(id, GRAPH).cancel();
       }
-      RunQuery cancelled = workflows.runs().state(RunStatus.State.CANCELLED).endedSince(Instant.EPOCH);
+      RunQuery cancelled =
+          workflows.runs().state(RunStatus.State.CANCELLED).endedSince(Instant.EPOCH);
       Page<RunStatus> first = cancelled.page(2);
       Page<RunStatus> second = cancelled.page(2, first.next().orElseThrow());
       assertEquals(List.of(2, 1), List.of(first.rows().size(), second.rows().size()));
