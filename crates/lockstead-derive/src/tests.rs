@@ -145,7 +145,7 @@ fn a_name_becomes_a_query() {
         ("find_by_salt_and_pepper", 1, "`saltAndPepper` = $1"),
         ("find_by_salt_and_pepper", 2, "`salt` = $1 AND `pepper` = $2"),
     ] {
-        assert_find(name, arguments, &format!("new (\"{text}\")"));
+        assert_find(name, arguments, &format!("new (\"{text}\" , false)"));
     }
 }
 
@@ -167,7 +167,6 @@ fn a_faulty_name_suggests_the_nearest() {
             1,
             r#"ambiguous: it reads as "`stock` IN $1" and as "`stockIn` = $1""#,
         ),
-        ("find_by_name_regex", 1, "not supported"),
         ("count_by_name", 1, "a count returns `Result<u64>`"),
         ("find", 0, "has its own `find`"),
     ] {
@@ -183,8 +182,8 @@ fn a_faulty_query_says_where_and_what() {
         ("ANY t IN tgas SATISFIES t = $1 END", "did you mean `tags`?"),
         ("tags.x = $1", "`tags` is an array"),
         ("name = = $1", "line 1, column 8"),
-        ("name = $1 GROUP BY name", "GROUP BY is not supported"),
-        ("SELECT * FROM beers", "only what would follow WHERE"),
+        ("name = $1 GROUP BY name", "expected the end of the statement"),
+        ("SELECT nmae FROM beers WHERE name = $1", "did you mean `name`?"),
         ("name = $2", "no argument for $2"),
         ("name = $wnated", "did you mean `wanted`?"),
         ("name = 'a'", "does not use the argument `wanted`"),

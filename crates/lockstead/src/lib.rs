@@ -26,6 +26,7 @@
 
 // The modules are layers, whose order is in `tests/library/layers.rs`.
 mod context;
+mod definition;
 mod documents;
 pub mod election;
 mod grants;

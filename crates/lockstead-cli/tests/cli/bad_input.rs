@@ -89,7 +89,7 @@ fn mistakes_in_files_and_arguments_name_the_place(shell: &Shell) {
         ("put s/c k '{a}'", 1, "not valid JSON"),
         ("put s/c k {} --fence ''", 2, "not a fence"),
         ("get beers k", 2, "as in pub/beers"),
-        ("query s 'SELECT a FROM c GROUP BY a'", 1, "column 17: GROUP BY is not supported"),
+        ("query s 'SELECT a FROM c JOIN d'", 1, "column 17: a query reads one collection"),
         ("--json query s SELEC", 1, r#""kind":"Invalid""#),
         ("lock run s/l --ttl 1ms -- true", 1, "too short to renew"),
         ("lock run s/l -- ./nothing", 127, "cannot run ./nothing"),

@@ -26,7 +26,7 @@ pub fn confines(url: impl Fn(&str) -> String, administrator: &str) {
     }
     for command in ["get bank/safe gold", "put bank/safe gold {}", "--env third put pub/beers k {}"]
     {
-        let message = shell.fails(&format!("{own}; lockstead {command}"), 1, "put a user with");
-        assert!(!message.contains("hunter2"));
+        let message = shell.fails(&format!("{own}; lockstead {command}"), 1, "user");
+        assert!(message.contains("in the URL") && !message.contains("hunter2"), "{message}");
     }
 }

@@ -13,8 +13,8 @@ use toml::Spanned;
 
 use super::{CollectionSpec, TypeTag, budget::BudgetTable};
 use crate::{
+    definition::{schedule::Schedule, table::ScheduleTable},
     text::{decoded, line_at, reworded},
-    workflow::{Schedule, ScheduleTable},
 };
 
 const MAX_BYTES: u64 = 16 << 20;

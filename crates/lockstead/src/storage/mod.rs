@@ -43,8 +43,8 @@ use self::{
 };
 use crate::{
     context::{Batcher, Connection, Context, Dependent, Records},
+    definition::schedule::Schedule,
     lock::LockTable,
-    workflow::Schedule,
 };
 
 /// One service's part of a store. Every handle of the service but a lock's holds this, and its

@@ -13,7 +13,6 @@ use super::{
     claim_request,
     engine::Engine,
     graph::check_id,
-    lifecycle,
     records::{Claim, RunPlan, RunRecord, Stage, TaskRecord},
     time::timestamp,
     transition::{Answer, ClaimRequest, RunRequest, deposed},
@@ -370,7 +369,7 @@ impl Workflows {
     /// Starts a run that the attempt's task waits for, once the attempt itself has succeeded. The task
     /// fails if the sub-run does not succeed. Any attempt that gives the same graph gets the same run.
     pub async fn submit_under(&self, attempt: &Fence, graph: &Graph) -> Result<Run> {
-        lifecycle::check(graph)?;
+        graph.check()?;
         let engine = self.engine();
         let (parent, live) = self.attempt_of(attempt)?;
         let hash = blake3::hash(encode(graph).as_bytes());

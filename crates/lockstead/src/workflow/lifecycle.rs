@@ -10,10 +10,10 @@ use lockstead_core::{
 use serde::Serialize;
 
 use super::{
-    Graph, MAX_GRAPH_BYTES, RunState,
+    Graph, RunState,
     cache::{CachedState, RunReply},
     engine::Engine,
-    graph::{Edges, check_id},
+    graph::check_id,
     history::history_key,
     interest::topic,
     records::{
@@ -22,7 +22,7 @@ use super::{
     transition::{Answer, RunRequest},
 };
 use crate::{
-    context::{Format, decode, durable_write, encode, millis, random_id},
+    context::{Format, decode, durable_write, millis, random_id},
     lease::{LeaseId, run_state_key},
 };
 
@@ -40,19 +40,6 @@ impl Snapshot {
     }
 }
 
-/// Refuses a graph that cannot run or is too large.
-pub(super) fn check(graph: &Graph) -> Result<Edges> {
-    let edges = Edges::of(graph)?;
-    let size = encode(graph).len();
-    if size <= MAX_GRAPH_BYTES {
-        return Ok(edges);
-    }
-    Err(Error::invalid(format!(
-        "the graph is {size} bytes of JSON, over the limit of {} MiB; keep large inputs in documents",
-        MAX_GRAPH_BYTES >> 20
-    )))
-}
-
 /// What to notify so that waiters hear, and the workers with some tags.
 pub(super) fn topics(tags: &BTreeSet<String>) -> Vec<String> {
     tags.iter().map(|tag| topic(tag)).chain([TOPIC.to_owned()]).collect()
@@ -61,7 +48,7 @@ pub(super) fn topics(tags: &BTreeSet<String>) -> Vec<String> {
 impl RunPlan {
     /// The plan of a run that is about to be submitted.
     pub(super) fn draft(graph: &Graph, root: u64, submitted: u64) -> Result<Self> {
-        let edges = check(graph)?;
+        let edges = graph.check()?;
         let graph = graph.clone();
         let definition = Definition {
             format: Format,

@@ -26,9 +26,7 @@ mod clean;
 mod driver;
 mod engine;
 mod events;
-mod file;
 mod follow;
-mod graph;
 mod history;
 mod interest;
 mod lifecycle;
@@ -38,7 +36,6 @@ mod results;
 mod run;
 mod schedule;
 mod status;
-mod time;
 mod transition;
 mod worker;
 
@@ -65,7 +62,6 @@ pub use self::{
 pub(crate) use self::{
     engine::Engine,
     records::{RunRecord, without_claims},
-    schedule::ScheduleTable,
 };
 use self::{
     lifecycle::Snapshot,
@@ -73,6 +69,7 @@ use self::{
 };
 use crate::{
     context::{decode, millis},
+    definition::{graph, time},
     lease::RUN_STATE_KEYS,
     storage::Storage,
 };

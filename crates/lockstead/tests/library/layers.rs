@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 /// From the bottom up. Modules in one layer do not import each other.
 const LAYERS: &[&[&str]] = &[
     &["context", "text"],
-    &["lease"],
+    &["definition", "lease"],
     &["lock"],
     &["storage"],
     &["documents", "schema"],

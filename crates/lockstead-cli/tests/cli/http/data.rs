@@ -255,7 +255,7 @@ fn http_changes_documents_by_statement_and_by_patch(shell: &Shell) {
     };
     let streamed = lines(&update);
     assert_eq!((&streamed[0]["rows"], &streamed[1]["done"]), (&json!([{ "n": 5 }]), &json!(true)));
-    shell.run("lockstead lock revoke catalog/backfill");
+    shell.run("lockstead lock break catalog/backfill");
     assert_eq!(lines(&update).last().unwrap()["problem"]["status"], 410);
     update["stream"] = false.into();
     assert_eq!(lines(&update)[0]["changed"], 0);

@@ -142,7 +142,7 @@ mod tests {
         }
         let (report, mut reports) = tokio::sync::mpsc::channel(2);
         let costly =
-            bound("ANY a IN [0, 1, 2, 3, 4] SATISFIES ANY b IN $1 SATISFIES b = 1 END END");
+            bound("ANY a IN [0, 1, 2, 3, 4] SATISFIES ANY b IN $1 SATISFIES b = x END END");
         let context = Arc::new((costly, report));
         let document = document("{}".into());
         let mut evaluator = Evaluator::new(&MemoryAccount::default());

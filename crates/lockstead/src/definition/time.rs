@@ -19,11 +19,11 @@ pub fn parse_time(text: &str) -> Result<SystemTime> {
     })
 }
 
-pub(super) fn to_millis(time: SystemTime) -> u64 {
+pub(crate) fn to_millis(time: SystemTime) -> u64 {
     millis(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or(Duration::ZERO))
 }
 
-pub(super) fn timestamp(millis: u64) -> Timestamp {
+pub(crate) fn timestamp(millis: u64) -> Timestamp {
     i64::try_from(millis)
         .ok()
         .and_then(|millis| Timestamp::from_millisecond(millis).ok())
@@ -31,11 +31,11 @@ pub(super) fn timestamp(millis: u64) -> Timestamp {
 }
 
 /// A time as a part of a run's id.
-pub(super) fn compact(millis: u64) -> String {
+pub(crate) fn compact(millis: u64) -> String {
     format!("{:.0}", timestamp(millis)).replace(['-', ':', 'Z'], "").replace('T', "-")
 }
 
-pub(super) fn serialize<S: Serializer>(
+pub(crate) fn serialize<S: Serializer>(
     time: &Option<SystemTime>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
@@ -45,7 +45,7 @@ pub(super) fn serialize<S: Serializer>(
     }
 }
 
-pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<SystemTime>, D::Error> {
     let Some(value) = Option::<Value>::deserialize(deserializer)? else { return Ok(None) };

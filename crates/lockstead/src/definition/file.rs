@@ -5,7 +5,7 @@ use std::io::Read;
 use lockstead_core::{Error, Result};
 use serde_json::Value;
 
-use super::{Graph, MAX_GRAPH_BYTES};
+use super::graph::{Graph, MAX_GRAPH_BYTES};
 use crate::text::{decoded, line_at, reworded};
 
 /// Leaves room for comments and indentation.
@@ -79,7 +79,10 @@ fn json(toml: &toml::Value) -> Result<Value> {
         toml::Value::Table(fields) => {
             fields.iter().map(|(name, field)| Ok((name.clone(), json(field)?))).collect()
         }
-        scalar => crate::documents::json::exact(scalar).map_err(|e| e.context("the input")),
+        toml::Value::Float(number) if !number.is_finite() => {
+            Err(Error::invalid(format!("the input has {number}, which JSON cannot hold")))
+        }
+        scalar => Ok(serde_json::json!(scalar)),
     }
 }
 

@@ -6,8 +6,11 @@ use lockstead_core::{Error, Result};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Missed, Overlap, Schedule, calendar, check_graph, check_name, utc};
-use crate::workflow::Graph;
+use super::{
+    calendar,
+    graph::Graph,
+    schedule::{Missed, Overlap, Schedule, check_graph, check_name, utc},
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -9,6 +9,8 @@ use lockstead_core::{Error, Result, suggestion};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use crate::context::encode;
+
 /// The most tasks in a run. Larger jobs go into sub-runs.
 pub const MAX_TASKS: usize = 2000;
 
@@ -187,7 +189,7 @@ impl Task {
         self
     }
 
-    pub(super) fn task_type(&self) -> TaskType {
+    pub(crate) fn task_type(&self) -> TaskType {
         TaskType(self.kind.clone(), self.version.clone())
     }
 
@@ -219,14 +221,27 @@ impl Graph {
         Self { input, ..self }
     }
 
-    /// Holds the run back until a time, which its tasks see as [`scheduled_for`](super::Assignment::scheduled_for).
+    /// Refuses a graph that cannot run or is too large.
+    pub(crate) fn check(&self) -> Result<Edges> {
+        let edges = Edges::of(self)?;
+        let size = encode(self).len();
+        if size <= MAX_GRAPH_BYTES {
+            return Ok(edges);
+        }
+        Err(Error::invalid(format!(
+            "the graph is {size} bytes of JSON, over the limit of {} MiB; keep large inputs in documents",
+            MAX_GRAPH_BYTES >> 20
+        )))
+    }
+
+    /// Holds the run back until a time, which its tasks see as `scheduled_for`.
     #[must_use]
     pub fn start_at(self, time: SystemTime) -> Self {
         Self { start_at: Some(time), ..self }
     }
 }
 
-pub(super) fn check_id(what: &str, id: &str) -> Result<()> {
+pub(crate) fn check_id(what: &str, id: &str) -> Result<()> {
     if (1..=MAX_ID_BYTES).contains(&id.len()) && !id.contains(char::is_control) {
         return Ok(());
     }
@@ -235,7 +250,7 @@ pub(super) fn check_id(what: &str, id: &str) -> Result<()> {
     )))
 }
 
-pub(super) fn check_depth(what: &str, json: &Value) -> Result<()> {
+pub(crate) fn check_depth(what: &str, json: &Value) -> Result<()> {
     fn fits(json: &Value, room: usize) -> bool {
         match json {
             Value::Array(items) => room > 0 && items.iter().all(|item| fits(item, room - 1)),
@@ -254,7 +269,7 @@ fn check_times(times: impl IntoIterator<Item = Duration>) -> Result<()> {
 
 /// A graph's edges, by each task's place in it.
 #[derive(Clone, Debug)]
-pub(super) struct Edges {
+pub(crate) struct Edges {
     pub parents: Vec<Vec<usize>>,
     /// Every task, after its parents.
     pub order: Vec<usize>,
@@ -262,7 +277,7 @@ pub(super) struct Edges {
 
 impl Edges {
     /// Refuses a graph that cannot run.
-    pub(super) fn of(graph: &Graph) -> Result<Self> {
+    pub(crate) fn of(graph: &Graph) -> Result<Self> {
         let count = graph.tasks.len();
         if !(1..=MAX_TASKS).contains(&count) {
             return Err(Error::invalid(format!(

@@ -7,16 +7,16 @@ use croner::{
 use jiff::{ZonedDateTime, tz::TimeZone};
 use lockstead_core::{Error, Result, suggestion};
 
-use crate::workflow::time::timestamp;
+use super::time::timestamp;
 
 const MAX_CRON_BYTES: usize = 1000;
 
-pub(super) struct Calendar {
+pub(crate) struct Calendar {
     cron: Cron,
     zone: TimeZone,
 }
 
-pub(super) fn parse_cron(text: &str) -> Result<Cron> {
+pub(crate) fn parse_cron(text: &str) -> Result<Cron> {
     let refusal = |cause: &dyn std::fmt::Display| {
         Error::invalid(format!(
             "{text:.100?} is no cron expression such as \"0 3 * * *\": {:.200}",
@@ -43,7 +43,7 @@ pub(super) fn parse_cron(text: &str) -> Result<Cron> {
     }
 }
 
-pub(super) fn parse_zone(name: &str) -> Result<TimeZone> {
+pub(crate) fn parse_zone(name: &str) -> Result<TimeZone> {
     TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
         let known: Vec<_> = jiff::tz::db().available().map(|name| name.to_string()).collect();
         let nearest = suggestion(name, known.iter().map(String::as_str));
@@ -54,18 +54,18 @@ pub(super) fn parse_zone(name: &str) -> Result<TimeZone> {
 }
 
 impl Calendar {
-    pub(super) fn new(cron: Cron, zone: TimeZone) -> Self {
+    pub(crate) fn new(cron: Cron, zone: TimeZone) -> Self {
         Self { cron, zone }
     }
 
-    pub(super) fn next_after(&self, time: u64) -> Option<u64> {
+    pub(crate) fn next_after(&self, time: u64) -> Option<u64> {
         let whole_second = ZonedDateTime::new(timestamp(time - time % 1000), self.zone.clone());
         let tick = self.cron.find_next_occurrence(&whole_second, false).ok()?;
         tick.timestamp().as_millisecond().try_into().ok()
     }
 
     /// The last tick that has come by `now`, given one that has.
-    pub(super) fn latest(&self, mut tick: u64, now: u64) -> u64 {
+    pub(crate) fn latest(&self, mut tick: u64, now: u64) -> u64 {
         // By halves, since an outage can cover millions. No tick lies after `limit` and by `now`.
         let mut limit = now;
         while tick < limit {
@@ -82,7 +82,7 @@ impl Calendar {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workflow::{parse_time, time::to_millis};
+    use crate::definition::time::{parse_time, to_millis};
 
     fn at(text: &str) -> u64 {
         to_millis(parse_time(text).unwrap())
