@@ -60,7 +60,7 @@ impl<R: DeserializeOwned> Projected<R> {
 
     /// The only row. No row is a [`NotFound`](crate::ErrorKind::NotFound) error.
     pub async fn single(&self) -> Result<R> {
-        let absent = || Error::new(crate::ErrorKind::NotFound, "the query gave no row");
+        let absent = || Error::new(lockstead_core::ErrorKind::NotFound, "the query gave no row");
         read(&self.only_row().await?.ok_or_else(absent)?)
     }
 
