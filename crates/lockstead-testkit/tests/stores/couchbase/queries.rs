@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use lockstead::{Service, Value, json, query::Parameters};
+use lockstead::{
+    Service, Value, json,
+    query::Parameters,
+    workflow::{RunFilter, RunState},
+};
 use lockstead_testkit::{conformance::rows, named_async};
 
 use super::{Cases, Site, apply};
@@ -127,6 +131,10 @@ async fn statements_are_those_that_the_real_planner_has_judged(site: &Site) {
     beers.fenced(&guard).upsert("k1", json!({})).await.unwrap();
     beers.fenced(&guard).delete("k2").await.unwrap();
     service.locks().await.unwrap();
+    let failed = RunFilter { state: Some(RunState::Failed), ..RunFilter::default() };
+    service.workflows().page(&failed, 1, None).await.unwrap();
+    let elsewhere = site.declaring("scope = 'absent'\ncollections.items = {}").await;
+    assert!(elsewhere.collection("items").unwrap().get("k").await.unwrap().is_none());
 
     let judged = include_str!("planned.jsonl").lines().map(|line| line.parse::<Value>().unwrap());
     let judged: BTreeSet<_> =
