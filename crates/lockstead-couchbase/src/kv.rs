@@ -130,19 +130,9 @@ impl Kv {
             sdk.upgrade().filter(|_| is_dropped).inspect(|sdk| sdk.forget_scope_of(place));
             is_dropped
         };
-        let dropped = async {
-            tokio::time::sleep(SUSPICION).await;
-            while !Box::pin(is_dropped()).await {
-                tokio::time::sleep(SUSPICION).await;
-            }
-        };
+        let dropped = once_stalled_and(is_dropped);
         // The SDK can wait for ever to ask a dead node for the new map.
-        let node_lost = async {
-            tokio::time::sleep(SUSPICION).await;
-            while !Box::pin(rest.has_lost_one_of(&connected.data_nodes)).await {
-                tokio::time::sleep(SUSPICION).await;
-            }
-        };
+        let node_lost = once_stalled_and(|| rest.has_lost_one_of(&connected.data_nodes));
         let outcome = tokio::select! {
             biased;
             outcome = timeout(CALL_TIMEOUT, operation) => outcome.ok(),
@@ -224,7 +214,7 @@ impl Kv {
         }
     }
 
-    /// Whether a transaction, whoever's it is, has staged a document that does not exist yet.
+    /// Whether any program's transaction has staged a document that does not exist yet.
     pub(crate) async fn is_being_created(&self, id: &str) -> Result<bool> {
         let kv = self.clone();
         let id = id.to_owned();
@@ -321,6 +311,16 @@ impl Kv {
     pub(crate) async fn remove(&self, id: &str, cas: u64) -> Result<bool> {
         let options = RemoveOptions::new().cas(cas).durability_level(DURABLE);
         Ok(self.write(Box::pin(self.sdk().remove(id, options))).await?.is_some())
+    }
+}
+
+/// Resolves when a check passes. It is made each time that an operation has stalled for [`SUSPICION`].
+async fn once_stalled_and<F: Future<Output = bool>>(check: impl Fn() -> F) {
+    loop {
+        tokio::time::sleep(SUSPICION).await;
+        if Box::pin(check()).await {
+            return;
+        }
     }
 }
 

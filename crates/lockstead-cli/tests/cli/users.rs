@@ -26,7 +26,9 @@ pub fn confines(url: impl Fn(&str) -> String, administrator: &str) {
     }
     for command in ["get bank/safe gold", "put bank/safe gold {}", "--env third put pub/beers k {}"]
     {
-        let message = shell.fails(&format!("{own}; lockstead {command}"), 1, "user");
-        assert!(message.contains("in the URL") && !message.contains("hunter2"), "{message}");
+        let message = shell.fails(&format!("{own}; lockstead {command}"), 1, "in the URL");
+        let advice = ["put a user with", "the user `pub` lacks the role"];
+        assert!(advice.iter().any(|phrase| message.contains(phrase)), "{message}");
+        assert!(!message.contains("hunter2"), "{message}");
     }
 }

@@ -101,11 +101,11 @@ impl Storage {
         }
         let mut tables = Vec::new();
         let has_several = inventory.collections.len() > 1;
-        for StoredCollection { spec, differences, mut undeclarable, is_spare, .. } in
+        for StoredCollection { spec, differences, mut undeclarable, looks_unused, .. } in
             inventory.collections
         {
             let name = spec.name.clone();
-            if is_spare && has_several {
+            if looks_unused && has_several {
                 let _ = writeln!(
                     text,
                     "\n# `{name}` of {service} has no index, and looks unused. Declare it if it has documents."

@@ -24,7 +24,7 @@ pub(crate) struct StoredCollection {
     /// The indexes of kinds that cannot be declared.
     pub undeclarable: Vec<String>,
     /// Whether the store made it by itself, and nobody has indexed it.
-    pub is_spare: bool,
+    pub looks_unused: bool,
 }
 
 impl Storage {
@@ -67,14 +67,14 @@ fn describe(
         let name = declarable_name(&index.name, &spec.indexes)?;
         spec.indexes.push(IndexSpec { name, shape });
     }
-    let is_spare =
+    let looks_unused =
         collection.is_permanent && collection.key_index.is_none() && collection.indexes.is_empty();
     Ok(StoredCollection {
         spec,
         read_only: collection.read_only,
         differences,
         undeclarable,
-        is_spare,
+        looks_unused,
     })
 }
 

@@ -118,7 +118,7 @@ impl CachedRun {
     pub(super) fn needs_tick(&self, now: Duration, wall: Duration) -> bool {
         self.view.as_ref().is_some_and(|CachedState { live, .. }| {
             live.ended.is_some()
-                || live.needs_addressing(wall)
+                || live.has_stale_search_fields(wall)
                 || live.tasks.iter().any(|slot| slot.stage == Stage::Joining)
                 || live.claims().any(|(_, claim)| self.overdue(claim, now).is_some())
         })

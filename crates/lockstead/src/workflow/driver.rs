@@ -28,7 +28,7 @@ use crate::{
 /// A live record that no definition names by then was left by a submitter that died.
 const ORPHANED_AFTER: Duration = Duration::from_secs(3600);
 
-/// It must also have been seen for this long, since the submitter's clock may be far behind.
+/// An orphan must also have been seen unchanged for this long, since the submitter's clock may be far behind.
 const ORPHAN_WATCH: Duration = Duration::from_secs(60);
 
 /// How much a round must know about the record.
@@ -228,7 +228,7 @@ impl Driver {
         }
         self.join_sub_runs(&plan, &mut draft).await?;
         draft.advance(&plan, wall);
-        if draft == *view.live && !draft.needs_addressing(wall) {
+        if draft == *view.live && !draft.has_stale_search_fields(wall) {
             return Ok(Some((
                 Served { answers, state: Some((plan, Arc::clone(&view.live))) },
                 false,
@@ -255,7 +255,7 @@ impl Driver {
                 engine.cache().run(self.live).plan = Some(Arc::clone(&plan));
                 return Ok(Some(plan));
             }
-            None if state.ended.is_none() && !self.is_long_unnamed(state) => {
+            None if state.ended.is_none() && !self.is_orphan(state) => {
                 // The definition may have arrived while the read was on its way back.
                 let mut cache = engine.cache();
                 let cached = cache.run(self.live);
@@ -269,7 +269,7 @@ impl Driver {
         Ok(None)
     }
 
-    fn is_long_unnamed(&self, state: &RunRecord) -> bool {
+    fn is_orphan(&self, state: &RunRecord) -> bool {
         let engine = &self.engine;
         millis(engine.wall()).saturating_sub(state.created) >= millis(ORPHANED_AFTER)
             && engine.cache().run(self.live).unchanged_for(engine.now()) >= ORPHAN_WATCH
@@ -324,7 +324,7 @@ impl Driver {
             }
         }
         draft.writes += 1;
-        draft.address(plan, self.engine.wall());
+        draft.update_search_fields(plan, self.engine.wall());
         self.engine.write_page(&view.live, &mut draft).await?;
         let notify = if news.is_empty() { Vec::new() } else { topics(&tags(news.into_iter())) };
         let write = durable_write(&run_state_key(self.live), Some(view.version), &draft);

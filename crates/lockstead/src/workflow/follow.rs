@@ -89,7 +89,7 @@ impl Engine {
         let own_tag = kind.as_ref().map(|TaskType(kind, version)| tag(kind, version));
         match kind.clone().zip(own_tag.clone()).filter(|_| known < MAX_TYPES) {
             Some((kind, tag)) => _ = self.cache().interest.types.insert(kind, tag),
-            None => self.cache().interest.is_in_all = true,
+            None => self.cache().interest.covers_all = true,
         }
         self.scan().await?;
         match own_tag.filter(|_| known < MAX_WATCHES && !watches_all.is_cancelled()) {

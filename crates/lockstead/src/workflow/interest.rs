@@ -72,8 +72,8 @@ pub(super) fn tags<'a>(tasks: impl Iterator<Item = &'a Task>) -> BTreeSet<String
 }
 
 impl RunRecord {
-    /// Says who should read the record, as it is about to be written.
-    pub(super) fn address(&mut self, plan: &RunPlan, wall: Duration) {
+    /// Sets `look_at` and `tags`, by which workers find the record. Call it before each write.
+    pub(super) fn update_search_fields(&mut self, plan: &RunPlan, wall: Duration) {
         let now = millis(wall);
         let mut look_at = if self.ended.is_some() { LookAt::AT_ONCE } else { LookAt::NEVER };
         let open = self.tasks.iter().zip(plan.tasks()).filter(|(slot, _)| match &slot.stage {
@@ -93,7 +93,7 @@ impl RunRecord {
     }
 
     /// Whether it must be written again, or every worker would go on reading it.
-    pub(super) fn needs_addressing(&self, wall: Duration) -> bool {
+    pub(super) fn has_stale_search_fields(&self, wall: Duration) -> bool {
         let is_due = self.look_at.0 <= millis(wall) && self.claims().next().is_none();
         self.ended.is_none() && (is_due || self.look_at == LookAt::AT_ONCE)
     }
@@ -102,7 +102,7 @@ impl RunRecord {
 /// The runs that a process follows.
 #[derive(Default)]
 pub(super) struct Interest {
-    pub is_in_all: bool,
+    pub covers_all: bool,
     /// The types that it claims, and their tags.
     pub types: HashMap<TaskType, String>,
 }
@@ -110,11 +110,11 @@ pub(super) struct Interest {
 impl Interest {
     /// Whether it follows any, rather than only reading those that somebody asks about.
     pub(super) fn is_following(&self) -> bool {
-        self.is_in_all || !self.types.is_empty()
+        self.covers_all || !self.types.is_empty()
     }
 
     pub(super) fn covers(&self, run: &RunRecord, wall: Duration) -> bool {
-        self.is_in_all
+        self.covers_all
             || run.look_at.0 <= millis(wall)
             || self.types.values().any(|tag| run.tags.contains(tag))
     }
@@ -126,12 +126,12 @@ impl Interest {
                 .keys()
                 .any(|TaskType(kind, version)| *kind == task.kind && *version == task.version)
         };
-        self.is_in_all || plan.tasks().iter().any(is_claimed)
+        self.covers_all || plan.tasks().iter().any(is_claimed)
     }
 
     /// Takes the records that it [covers](Self::covers).
     pub(super) fn filter(&self, wall: Duration) -> ValueFilter {
-        if self.is_in_all {
+        if self.covers_all {
             return ValueFilter { below: char::MAX.into(), words: Vec::new() };
         }
         ValueFilter {

@@ -194,7 +194,7 @@ impl Engine {
     ) -> Result<Option<RunPlan>> {
         let _dependent = self.context.dependent();
         state.advance(plan, self.wall());
-        state.address(plan, self.wall());
+        state.update_search_fields(plan, self.wall());
         let live = plan.definition.live;
         let state = Arc::new(state);
         let live_key = run_state_key(live);

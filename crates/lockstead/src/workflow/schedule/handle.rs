@@ -210,7 +210,7 @@ impl Engine {
         let attempt = async |_: bool| loop {
             let (version, earlier) = self.settled_schedule(name).await?.unzip();
             let mut record = change(earlier.clone(), millis(self.wall()))?;
-            record.address(self.is_branch());
+            record.update_search_fields(self.is_branch());
             if Some(&record) == earlier.as_ref()
                 || self.write_schedule(name, version, record).await?.is_some()
             {

@@ -178,8 +178,8 @@ impl ScheduleRecord {
         !self.is_paused && (!is_branch || self.schedule.in_branches)
     }
 
-    /// Says when workers should read the record, as it is about to be written.
-    pub(super) fn address(&mut self, is_branch: bool) {
+    /// Sets `look_at`, by which workers find the record. Call it before each write.
+    pub(super) fn update_search_fields(&mut self, is_branch: bool) {
         self.look_at = match self.next {
             _ if self.pending().is_some() => LookAt::AT_ONCE,
             _ if !self.fires_in(is_branch) => LookAt::NEVER,

@@ -188,7 +188,7 @@ impl Engine {
         over: Option<Version>,
         mut record: ScheduleRecord,
     ) -> Result<Option<Version>> {
-        record.address(self.is_branch());
+        record.update_search_fields(self.is_branch());
         Ok(match self.context.records().write(durable_write(&key(name), over, &record)).await? {
             WriteOutcome::Applied(version) => Some(version),
             WriteOutcome::Conflict => None,
@@ -268,7 +268,7 @@ impl Engine {
         let mut state =
             RunRecord::new(run_id(name, started.tick), live, plan.tasks().len(), self.wall());
         state.advance(&plan, self.wall());
-        state.address(&plan, self.wall());
+        state.update_search_fields(&plan, self.wall());
         Ok((plan, state))
     }
 
