@@ -7,6 +7,7 @@
 use std::{
     hint::black_box,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use anyhow::Result;
@@ -30,6 +31,9 @@ pub struct Committer {
     collection: CollectionName,
     /// The text of a document, for making entries by themselves.
     sample: String,
+    /// The buffers for that, which are used again as the writer's are.
+    operations: Vec<Operation>,
+    bytes: Vec<u8>,
     pub commits: u32,
 }
 
@@ -49,7 +53,11 @@ impl Committer {
                 "CREATE TRIGGER discard BEFORE INSERT ON journal BEGIN SELECT RAISE(IGNORE); END",
             )?;
         }
-        Ok(Self { path, backend, namespace, collection, sample: body(0), commits: 0 })
+        let (operations, bytes) = Default::default();
+        let sample = body(0);
+        let mut committer =
+            Self { path, backend, namespace, collection, sample, operations, bytes, commits: 0 };
+        committer.record().map(|()| committer)
     }
 
     pub async fn commit(&mut self) -> Result<()> {
@@ -65,15 +73,17 @@ impl Committer {
     }
 
     /// Does what the store's writer does to make one commit's entry: copy, encode and hash.
-    #[expect(clippy::vec_init_then_push, reason = "the writer's list grows in this way")]
-    pub fn record(&self) -> Result<()> {
-        let mut operations = Vec::new();
-        operations.push(Operation::PutDocument {
+    pub fn record(&mut self) -> Result<()> {
+        self.operations.clear();
+        self.bytes.clear();
+        self.operations.push(Operation::PutDocument {
             collection: self.collection.clone(),
             key: String::new(),
             body: self.sample.clone(),
         });
-        black_box(blake3::hash(&postcard::to_stdvec(&(&self.namespace, operations))?));
+        let time = SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
+        postcard::to_io(&(&self.namespace, &self.operations, time), &mut self.bytes)?;
+        black_box(blake3::hash(&self.bytes));
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
-//! The `journal` area: what recording costs, and how fast a replica catches up.
+//! The `journal` area: what recording and archiving cost, and how fast a journal is replayed.
 
+mod archiving;
 mod commits;
 
 use std::time::{Duration, Instant};
@@ -21,7 +22,13 @@ const SLICE: Duration = Duration::from_millis(20);
 
 pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     let [mut without, mut in_memory, mut stored, mut catch_up] = [(); 4].map(|()| Vec::new());
+    let [mut archived, mut unarchived, mut restored] = [(); 3].map(|()| Vec::new());
     for _ in 0..options.rounds {
+        let rates = archiving::measure(options.run_length(4)).await?;
+        archived.push(rates.archived);
+        unarchived.push(rates.unarchived);
+        restored.push(rates.restored);
+
         let folder = tempfile::tempdir()?;
         let mut sides = Vec::new();
         for entries in [Entries::Discarded, Entries::Stored] {
@@ -35,7 +42,7 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
             }
             *spent += began.elapsed();
         }
-        let (discarding, spent) = &sides[0];
+        let (discarding, spent) = &mut sides[0];
         let began = Instant::now();
         (0..discarding.commits).try_for_each(|_| discarding.record())?;
         without.push(rate(discarding, spent.saturating_sub(began.elapsed())));
@@ -47,7 +54,9 @@ pub async fn run(options: &Options, report: &mut Report) -> Result<()> {
     let rows = [
         ("record", 0.97, [in_memory, without.clone()]),
         ("durable", 0.8, [stored.clone(), without]),
-        ("catch_up", 3.0, [catch_up, stored]),
+        ("catch_up", 10.0, [catch_up, stored]),
+        ("archiving", 0.9, [archived, unarchived.clone()]),
+        ("restore", 10.0, [restored, unarchived]),
     ];
     let rows = rows.map(|(name, target, sides)| {
         Row::new(format!("journal.{name}"), "commits/s", Some(target), &sides)
@@ -81,13 +90,15 @@ fn allocations() -> Result<[Row; 2]> {
     let output = String::from_utf8(std::process::Command::new(program).output()?.stdout)?;
     let bytes: Vec<f64> = output.lines().map(str::parse).collect::<Result<_, _>>()?;
     ensure!(bytes.len() == 3, "the allocations were not counted");
-    Ok([("record", bytes[1]), ("durable", bytes[2])].map(|(name, ours)| Row {
-        better: Better::Lower,
-        ..Row::new(
-            format!("journal.{name}.allocated"),
-            "bytes/commit",
-            None,
-            &[vec![ours], vec![bytes[0]]],
-        )
-    }))
+    Ok([("record", bytes[1], Some(0.8)), ("durable", bytes[2], None)].map(
+        |(name, ours, target)| Row {
+            better: Better::Lower,
+            ..Row::new(
+                format!("journal.{name}.allocated"),
+                "bytes/commit",
+                target,
+                &[vec![ours], vec![bytes[0]]],
+            )
+        },
+    ))
 }

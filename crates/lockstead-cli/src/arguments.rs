@@ -101,7 +101,12 @@ pub struct SourceHealth {
 
 impl SourceHealth {
     pub async fn check(&self, store: &Store) -> Result<()> {
-        match store.check_current().await {
+        self.allow(store.check_current().await)
+    }
+
+    /// What becomes of the outcome of a check.
+    pub fn allow(&self, checked: Result<()>) -> Result<()> {
+        match checked {
             Err(error) if error.kind() != lockstead::ErrorKind::Conflict => Err(error),
             Err(error) if self.allow_unhealthy => {
                 tracing::warn!("{error}");

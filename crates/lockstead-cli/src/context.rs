@@ -50,6 +50,10 @@ impl Context {
 }
 
 impl Options {
+    pub fn store_url(&self) -> &str {
+        self.store.as_deref().unwrap_or(DEFAULT_STORE)
+    }
+
     pub fn manifest_path(&self) -> PathBuf {
         self.manifest.clone().unwrap_or(DEFAULT_MANIFEST.into())
     }
@@ -77,7 +81,7 @@ impl Options {
         if let Some(manifest) = self.load_manifest().await? {
             builder = builder.manifest(manifest);
         }
-        let store = builder.open(self.store.as_deref().unwrap_or(DEFAULT_STORE)).await?;
+        let store = builder.open(self.store_url()).await?;
         let context = Context { store, environment: self.env, is_json: self.json };
         let outcome = command(&context).await;
         if let Err(error) = context.store.shutdown().await {

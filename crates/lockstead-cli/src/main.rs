@@ -9,6 +9,7 @@ mod global_options;
 mod open_files;
 mod output;
 mod plan_lines;
+mod source;
 mod supervise;
 
 use std::process::ExitCode;

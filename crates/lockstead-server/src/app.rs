@@ -1,11 +1,6 @@
 //! What all requests share.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    net::IpAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use axum::http::StatusCode;
 use lockstead::{Collection, Error, MemoryPool, Service, ServiceName, Store};
@@ -71,8 +66,6 @@ pub(crate) struct Shared {
     pub metrics: Metrics,
     pub observers: Observers,
     pub is_draining: watch::Sender<bool>,
-    /// The position that each host's follower last asked for, and when.
-    pub followers: Mutex<BTreeMap<IpAddr, (u64, Instant)>>,
     waiters: Semaphore,
     adopted: Mutex<HashMap<(ServiceName, String), Instant>>,
     services: tokio::sync::Mutex<Option<(Instant, lockstead::Result<Vec<Service>>)>>,
@@ -80,7 +73,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn new(store: Store, tokens: Tokens, limits: Limits) -> App {
-        let (metrics, observers, is_draining, followers, adopted, services) = Default::default();
+        let (metrics, observers, is_draining, adopted, services) = Default::default();
         let waiters = Semaphore::new(limits.waiters.min(Semaphore::MAX_PERMITS));
         Arc::new(Self {
             store,
@@ -90,7 +83,6 @@ impl Shared {
             metrics,
             observers,
             is_draining,
-            followers,
             waiters,
             adopted,
             services,

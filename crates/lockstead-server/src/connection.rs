@@ -2,8 +2,8 @@
 
 use std::{net::SocketAddr, os::fd::AsFd};
 
-use axum::{Router, extract::ConnectInfo};
-use hyper::{server::conn::http1, service::Service};
+use axum::Router;
+use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -63,12 +63,8 @@ impl Connection {
     }
 
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { app, router, peer } = self;
-        let router = TowerToHyperService::new(router);
-        let service = hyper::service::service_fn(move |mut request: hyper::Request<_>| {
-            request.extensions_mut().insert(ConnectInfo(peer));
-            router.call(request)
-        });
+        let Self { app, router, .. } = self;
+        let service = TowerToHyperService::new(router);
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new())
             .header_read_timeout(app.limits.client_timeout)

@@ -5,6 +5,7 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use lockstead::replica::{Downstream, DownstreamKind};
 use prometheus_client::{
     encoding::{EncodeLabelSet, text},
     metrics::{
@@ -65,7 +66,6 @@ pub(crate) async fn render(app: &App) -> String {
     let mut all = Registry::with_prefix("lockstead");
     let own = &app.metrics;
     let counters = app.store.counters();
-    let gauge = |value: u64| ConstGauge::new(value.cast_signed());
     all.register("http_requests", "Requests, by route and status", own.requests.clone());
     all.register(
         "http_refused_connections",
@@ -113,6 +113,9 @@ pub(crate) async fn render(app: &App) -> String {
             "The embedded store's last commit",
             gauge(standing.position),
         );
+        if let Ok(downstreams) = journal.downstreams().await {
+            register_archives(&mut all, &downstreams);
+        }
         if let Some((following, lag)) = standing.following().zip(standing.lag()) {
             let is_healthy = following.complaint(app.store.clock().wall()).is_none();
             all.register(
@@ -131,6 +134,29 @@ pub(crate) async fn render(app: &App) -> String {
     // Writing to a string does not fail.
     let _ = text::encode(&mut page, &all);
     page
+}
+
+/// With several archives, each figure is that of the worst.
+fn register_archives(all: &mut Registry, downstreams: &[Downstream]) {
+    let archives = || downstreams.iter().filter(|own| own.progress.kind == DownstreamKind::Archive);
+    let Some(lag) = archives().map(|archive| archive.lag).max() else { return };
+    let delay = archives().map(|archive| archive.delay).max().unwrap_or_default();
+    let is_healthy = archives().all(|archive| archive.complaint().is_none());
+    all.register("archive_lag_commits", "How many commits the archive lacks", gauge(lag));
+    all.register(
+        "archive_lag_seconds",
+        "The age of the oldest commit that the archive lacks",
+        ConstGauge::new(delay.as_secs_f64()),
+    );
+    all.register(
+        "archive_healthy",
+        "0 if archiving has stopped or fails",
+        gauge(is_healthy.into()),
+    );
+}
+
+fn gauge(value: u64) -> ConstGauge {
+    ConstGauge::new(value.cast_signed())
 }
 
 async fn heals(app: &App) -> lockstead::Result<u64> {

@@ -4,7 +4,7 @@ use std::{net::IpAddr, path::Path, time::Duration};
 
 use lockstead::{
     Error, Result,
-    replica::{Feed, Standing, Transport},
+    replica::{Feed, Progress, Standing, Transport},
 };
 use reqwest::{Certificate, Client, RequestBuilder, Response, Url, redirect::Policy};
 use tokio::io::AsyncWriteExt;
@@ -12,6 +12,9 @@ use tokio::io::AsyncWriteExt;
 use crate::problem::Problem;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The next report makes up for one that is given up.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A snapshot's first byte comes only when all of it has been made.
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -138,6 +141,16 @@ impl Transport for HttpTransport {
             .post(self.url("/demote"))
             .json(&serde_json::json!({ "successor": successor }));
         self.send(request.timeout(TIMEOUT), TIMEOUT).await?.json().await.map_err(unreachable)
+    }
+
+    async fn report(&self, progress: Progress) -> Result<()> {
+        let Progress { name, position, trouble, is_continuous, .. } = progress;
+        let report = serde_json::json!({
+            "name": name, "position": position, "trouble": trouble, "is_continuous": is_continuous,
+        });
+        self.send(self.client.post(self.url("/report")).json(&report), REPORT_TIMEOUT)
+            .await
+            .map(drop)
     }
 
     fn source(&self) -> Option<String> {

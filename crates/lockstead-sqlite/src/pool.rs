@@ -11,7 +11,10 @@ use std::{
     time::Duration,
 };
 
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{
+    Error, ErrorKind, Result,
+    time::{Clock, SystemClock},
+};
 use parking_lot::{Condvar, Mutex};
 use rusqlite::Connection;
 use tokio::sync::watch;
@@ -97,6 +100,8 @@ pub(crate) struct Pool {
     has_written: AtomicBool,
     pub status: watch::Sender<Status>,
     pub file: StoreFile,
+    /// The clock for the times of commits, if it is not the system's.
+    pub clock: OnceLock<Arc<dyn Clock>>,
 }
 
 impl Pool {
@@ -110,7 +115,13 @@ impl Pool {
             has_written: AtomicBool::new(false),
             status: watch::Sender::default(),
             file,
+            clock: OnceLock::new(),
         })
+    }
+
+    /// The wall clock, as time since 1970.
+    pub(crate) fn wall(&self) -> Duration {
+        self.clock.get().map_or_else(|| SystemClock.wall(), |clock| clock.wall())
     }
 
     /// Lends a connection to read with. A store that has not been created yet gives the default.

@@ -15,7 +15,7 @@ use crate::{
     error::{SqlError, SqlResult},
     file::BUSY_RETRY,
     handoff::{self, Handoff, Route},
-    journal::{Operation, entry::Payload, log::Head, standing::Local},
+    journal::{Operation, entry::micros, log::Head, recorder::Recorder, standing::Local},
     pool::{Pool, Pooled},
     wake::Waker,
 };
@@ -169,6 +169,7 @@ impl Thread {
     fn run(self) {
         let mut turn_began = Instant::now();
         let mut last_write = Instant::now();
+        let mut recorder = Recorder::default();
         while let Some(first) = self.queue.next() {
             let gap = BUSY_RETRY * 2;
             if last_write.elapsed() >= gap || turn_began.elapsed() >= TURN {
@@ -177,13 +178,19 @@ impl Thread {
             }
             let queued = std::iter::from_fn(|| self.queue.try_next());
             let mut jobs: Vec<_> = [first].into_iter().chain(queued).take(QUEUE).collect();
-            let commit = self.pool.write(|connection| self.commit(connection, &mut jobs));
+            let commit =
+                self.pool.write(|connection| self.commit(connection, &mut jobs, &mut recorder));
             last_write = Instant::now();
             jobs.into_iter().for_each(|job| job.work.finish(commit.clone()));
         }
     }
 
-    fn commit(&self, connection: &mut Pooled, jobs: &mut [Job]) -> SqlResult<()> {
+    fn commit(
+        &self,
+        connection: &mut Pooled,
+        jobs: &mut [Job],
+        recorder: &mut Recorder,
+    ) -> SqlResult<()> {
         let durable = jobs.iter().any(|job| job.needs.durability == Durability::Durable);
         connection.set_durable(&self.pool.file, durable)?;
         let connection = &**connection;
@@ -193,6 +200,7 @@ impl Thread {
         let local = Local::read(connection)?;
         local.role.check_writable()?;
         let mut head = Head::read(connection)?;
+        recorder.begin(connection, &head, micros(self.pool.wall()))?;
         let mut catalog = Catalog::default();
         let mut topics = Vec::new();
         for Job { namespace, needs, work } in jobs.iter_mut().filter(|job| !job.work.is_abandoned())
@@ -205,7 +213,7 @@ impl Thread {
                 namespace,
                 revision: local.revision_at(head.position + 1),
                 catalog: &mut catalog,
-                operations: Some(Vec::new()),
+                operations: Some(std::mem::take(&mut recorder.operations)),
             };
             let applied = work.run(&mut transaction)?;
             let operations = transaction.operations.unwrap_or_default();
@@ -217,10 +225,13 @@ impl Thread {
                 execute("RELEASE job")?;
             }
             if applied && !operations.is_empty() {
-                let payload = Payload { namespace: namespace.clone(), operations };
-                let bytes = payload.encode()?;
-                topics.extend(payload.topics().map(|topic| (namespace.clone(), topic.clone())));
-                head.append(connection, &local, (&payload, &bytes), durable)?;
+                let notified = recorder.append(
+                    connection,
+                    (&mut head, &local),
+                    (namespace, operations),
+                    durable,
+                )?;
+                topics.extend(notified.into_iter().map(|topic| (namespace.clone(), topic)));
             }
         }
         execute("COMMIT").map_err(|error| match error.sqlite_error_code() {

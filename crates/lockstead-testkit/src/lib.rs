@@ -15,5 +15,6 @@ pub mod kube_faults;
 pub mod links;
 pub mod model;
 pub mod mongod;
+pub mod s3;
 pub mod server;
 pub mod world;

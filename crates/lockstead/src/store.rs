@@ -114,6 +114,8 @@ impl StoreBuilder {
         let manifest = self.manifest.clone().unwrap_or_default();
         let budget = manifest.budget.over(self.budget.clone());
         let tasks = Tasks::on_current_runtime();
+        #[cfg(feature = "embedded")]
+        backend.journal.iter().for_each(|journal| journal.use_clock(Arc::clone(&self.timer.clock)));
         let locks = LockSettings { decode_grants: grants::decode, deposed: Arc::default() };
         let cluster = |name, source| {
             let setup = Setup {

@@ -11,6 +11,7 @@ mod export;
 mod get;
 mod import;
 mod init;
+mod journal;
 mod lock;
 mod mutate;
 mod plan;
@@ -25,6 +26,7 @@ mod workflow;
 use clap::CommandFactory;
 use lockstead::OnExistingData;
 
+pub use self::serve::{OPERATOR_TOKEN, read_file};
 use crate::{
     context::Options,
     error::CommandResult,
@@ -70,12 +72,15 @@ pub enum Command {
     Env(env::Command),
     /// Serve the HTTP API, metrics and the dashboard
     Serve(serve::Args),
-    /// Follow, verify and promote a replica of an embedded store
+    /// Follow, verify and promote a replica of an embedded store; archive one
     #[command(subcommand)]
     Replica(replica::Command),
+    /// List an embedded store's commits
+    #[command(subcommand)]
+    Journal(journal::Command),
     /// Write a consistent copy of an embedded store, while it is in use
     Backup(backup::Args),
-    /// Check a backup, and make it the store's contents
+    /// Make a backup, or any moment of an archive, the store's contents
     Restore(restore::Args),
     /// Copy services to another store of any kind, and verify them
     Copy(copy::Args),
@@ -98,6 +103,15 @@ impl Command {
             Self::Init(args) => args.ignores(),
             Self::Env(command) => command.ignores(options),
             Self::Elect(command) => command.ignores(options),
+            Self::Journal(journal::Command::List(args)) if args.source.is_some() => {
+                Ignored::flags(&[Store, Manifest, Env], "it lists all of SOURCE")
+            }
+            Self::Journal(_) => {
+                Ignored::flags(&[Manifest, Env], "it lists every service and environment")
+            }
+            Self::Backup(args) if args.source.is_some() => {
+                Ignored::flags(&[Store, Manifest, Env], "it backs up all of SOURCE")
+            }
             Self::Backup(_) | Self::Restore(_) | Self::Replica(_) => Ignored::new(
                 &[Manifest, Env],
                 "it acts on the whole file, with every service and environment",
@@ -134,7 +148,8 @@ impl Command {
             Self::Replica(command) => {
                 options.with_store(async |context| command.run(context).await).await
             }
-            Self::Backup(args) => options.with_store(async |context| args.run(context).await).await,
+            Self::Journal(journal::Command::List(args)) => args.run(options).await,
+            Self::Backup(args) => args.run(options).await,
             Self::Restore(args) => {
                 options.with_store(async |context| args.run(context).await).await
             }

@@ -7,13 +7,17 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use lockstead::{Error, Result, Store, json};
+use futures_util::{FutureExt, future::FusedFuture};
+use lockstead::{Error, ErrorKind, Result, Store, json, replica::Archiver};
 use lockstead_server::{Limits, MIN_MEMORY_BYTES, Server, Tls, Tokens};
 use tracing::Level;
 
+use super::replica::archive;
 use crate::{context::Context, error::CommandResult, open_files, output, supervise::Signals};
 
 pub const OPERATOR_TOKEN: &str = "LOCKSTEAD_ADMIN_TOKEN";
+
+const ARCHIVE_CHECK_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(
@@ -45,6 +49,12 @@ pub struct Args {
     /// How long a client may take to send a request or read a reply, and may stay idle
     #[arg(long, default_value = "30s", value_parser = up_to_a_day, value_name = "DURATION")]
     client_timeout: Duration,
+    /// Archive an embedded store to this folder or URL, as `replica archive` does
+    #[arg(long, value_name = "DESTINATION")]
+    archive: Option<String>,
+    /// How far back a restore from that archive can go [default: as before, and 7d for a new archive]
+    #[arg(long, requires = "archive", value_parser = archive::parse_keep, value_name = "DURATION")]
+    keep: Option<Duration>,
     /// The least severe lines to log, as JSON; `debug` has one for every request
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     pub log: Level,
@@ -66,7 +76,7 @@ fn memory_limit(text: &str) -> Result<usize, String> {
         .ok_or(format!("write a size of at least {least}MiB"))
 }
 
-pub async fn read(path: &Path) -> Result<Vec<u8>> {
+pub async fn read_file(path: &Path) -> Result<Vec<u8>> {
     tokio::fs::read(path).await.map_err(|e| Error::invalid(format!("{}: {e}", path.display())))
 }
 
@@ -98,7 +108,9 @@ fn tokens(store: &Store) -> Result<Tokens> {
 impl Args {
     pub async fn run(self, context: &Context) -> CommandResult {
         let tls = match (&self.tls_cert, &self.tls_key) {
-            (Some(chain), Some(key)) => Tls::from_pem(&read(chain).await?, &read(key).await?)?,
+            (Some(chain), Some(key)) => {
+                Tls::from_pem(&read_file(chain).await?, &read_file(key).await?)?
+            }
             _ if self.behind_tls_proxy => Tls::ByProxy,
             _ => Tls::None,
         };
@@ -115,6 +127,7 @@ impl Args {
         let generated = configured.is_empty().then(Tokens::generate);
         let tokens =
             generated.iter().try_fold(configured, |tokens, token| tokens.operator(token))?;
+        let archiver = self.archiver(&context.store).await?;
         let mut signals = Signals::listen().await?;
         let server = Server::bind(self.listen, tls, context.store.clone(), tokens, limits)?;
         let mut text = format!("Listening on {}", server.url());
@@ -123,7 +136,32 @@ impl Args {
         }
         output::either(context.is_json, json!({ "url": server.url(), "token": generated }), text)
             .await?;
-        server.run(async { drop(signals.interrupt(std::future::pending::<()>()).await) }).await;
-        Ok(())
+        let serving = server.run(signals.stop());
+        let Some(archiver) = archiver else {
+            serving.await;
+            return Ok(());
+        };
+        // The archiver outlasts the requests, and the requests outlast an archiver that fails.
+        let mut serving = std::pin::pin!(serving.fuse());
+        let archived = archiver.run(&mut serving).await;
+        if !serving.is_terminated() {
+            if let Err(error) = &archived {
+                tracing::error!(%error, "archiving has stopped");
+            }
+            serving.await;
+        }
+        Ok(archived.map(drop)?)
+    }
+
+    /// The archiver, unless the archive refuses the store. An outage does not keep the server from starting.
+    async fn archiver(&self, store: &Store) -> Result<Option<Archiver>> {
+        let Some(destination) = &self.archive else { return Ok(None) };
+        let archiver = archive::archiver(store, destination, self.keep).await?;
+        match tokio::time::timeout(ARCHIVE_CHECK_LIMIT, archiver.check()).await {
+            Ok(Err(error)) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::Invalid) => {
+                Err(error)
+            }
+            _ => Ok(Some(archiver)),
+        }
     }
 }

@@ -1,7 +1,11 @@
 //! `lockstead status`.
 
+use std::time::Duration;
+
 use lockstead::{
-    Error, ErrorKind, Service, ServiceName, Store, Value, json, replica::Role, schema::BudgetScope,
+    Error, ErrorKind, Service, ServiceName, Store, Value, json,
+    replica::{Downstream, DownstreamKind, Progress, Role},
+    schema::BudgetScope,
 };
 
 use crate::{context::Context, error::CommandResult, output, plan_lines::Line};
@@ -47,7 +51,45 @@ pub async fn run(context: &Context) -> CommandResult {
         text += &format!("\n{}", output::printable(&sentence));
         json.push(standing);
     }
+    if let Ok(journal) = context.store.journal() {
+        for (row, sentence) in journal.downstreams().await?.iter().map(downstream) {
+            text += &format!("\n{}", output::printable(&sentence));
+            json.push(row);
+        }
+    }
     output::either(context.is_json, json, text).await
+}
+
+/// How one of the store's replicas or archives stands.
+fn downstream(own: &Downstream) -> (Value, String) {
+    let Progress { kind, name, position, is_continuous, .. } = &own.progress;
+    let complaint = own.complaint();
+    let whole_seconds =
+        |time: Duration| humantime::format_duration(Duration::from_secs(time.as_secs()));
+    let title = match kind {
+        DownstreamKind::Replica => "Replica",
+        DownstreamKind::Archive => "Archive",
+    };
+    let delay = match own.lag {
+        0 => String::new(),
+        _ => format!(" and {}", whole_seconds(own.delay)),
+    };
+    let verdict = match &complaint {
+        Some(why) => format!("Unhealthy: {why}"),
+        None if *is_continuous => "Healthy.".to_owned(),
+        None => "It caught up once, and is not kept up to date.".to_owned(),
+    };
+    let text = format!(
+        "{title} {name}: at position {position}, as of {} ago. Lag: {}{delay}. {verdict}",
+        whole_seconds(own.silence),
+        output::counted(own.lag, "commit"),
+    );
+    let json = json!({
+        "kind": kind, "name": name, "position": position, "lag": own.lag,
+        "lag_seconds": own.delay.as_secs_f64(), "heard_seconds_ago": own.silence.as_secs(),
+        "continuous": is_continuous, "healthy": complaint.is_none(), "trouble": complaint,
+    });
+    (json, text)
 }
 
 /// The lines of the services that this user may see, and why it may not see the others. One

@@ -57,6 +57,11 @@ impl Signals {
         .await
     }
 
+    /// Resolves when a signal asks this process to stop.
+    pub async fn stop(&mut self) {
+        let _ = self.interrupt(std::future::pending::<()>()).await;
+    }
+
     /// Waits for something, unless a signal asks this process to stop first.
     pub async fn interrupt<T>(&mut self, wait: impl Future<Output = T>) -> CommandResult<T> {
         let mut wait = std::pin::pin!(wait);

@@ -2,6 +2,7 @@
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod archive;
 mod bad_input;
 mod couchbase;
 mod destruction;
@@ -101,6 +102,7 @@ fn main() -> ExitCode {
         lockstead_testkit::kube_apiserver::NEEDS,
         kubernetes::a_branch_has_a_lease_of_its_own,
     );
+    archive::add(&mut suite);
     workflow_chaos::add(&mut suite);
     http::add(&mut suite);
     drop(mongod);

@@ -18,12 +18,21 @@ pub struct Shell {
     folder: TempDir,
     store: Option<String>,
     environment: String,
+    variables: Vec<(String, String)>,
 }
 
 impl Shell {
     /// With the default store, a file in the folder.
     pub fn embedded() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), store: None, environment: "main".into() }
+        let folder = tempfile::tempdir().unwrap();
+        Self { folder, store: None, environment: "main".into(), variables: Vec::new() }
+    }
+
+    /// With some more variables, given as `NAME=value` with spaces between.
+    pub fn with_variables(mut self, variables: &str) -> Self {
+        let pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+        self.variables.extend(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        self
     }
 
     /// With an environment of its own on a server.
@@ -57,6 +66,7 @@ impl Shell {
         command.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
         command.env("LOCKSTEAD_ENV", &self.environment).env_remove("LOCKSTEAD_STORE");
         command.envs(self.store.iter().map(|url| ("LOCKSTEAD_STORE", url)));
+        command.envs(self.variables.iter().cloned());
         command
     }
 

@@ -21,7 +21,6 @@
 const REFRESH_MS = 1000;
 const CHART_SECONDS = 180;
 const MAX_DRAWN_TASKS = 120;
-const SILENT_SECONDS = 10;
 
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -90,8 +89,8 @@ function alarms({ services, replication }) {
       .filter((run) => run.state === "running" && run.tasks.some((task) => task.state === "failed"))
       .map((run) => `The run ${name}/${cut(run.id, 80)} has a failed task`),
   ]);
-  for (const { peer, trouble, silence } of replication?.links ?? []) {
-    if (trouble || silence >= SILENT_SECONDS) found.push(`Replication, ${peer}: ${trouble ?? "it has gone silent"}`);
+  for (const { peer, trouble } of replication?.links ?? []) {
+    if (trouble) found.push(`Replication, ${peer}: ${trouble}`);
   }
   return found;
 }
@@ -205,12 +204,12 @@ function replicas({ replication }) {
   if (!replication) return [html("p", "faint", "This database replicates by itself.")];
   const rows = replication.links.map(({ peer, lag, silence, trouble }) => [
     peer,
-    html("span", trouble || silence >= SILENT_SECONDS ? "bad" : "good", `${lag} commits`),
+    html("span", trouble ? "bad" : "good", `${lag} commits`),
     `${age(silence * 1000)} ago`,
   ]);
   return [
     html("p", "", `Role: ${replication.role}, at position ${replication.position.toLocaleString()}.`),
-    table(["", "Lag", "Last heard"], rows, "No replica follows through this server."),
+    table(["", "Lag", "Last heard"], rows, "It has no replica and no archive."),
   ];
 }
 

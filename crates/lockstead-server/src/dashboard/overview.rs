@@ -4,7 +4,7 @@ use std::{cmp::Reverse, time::Duration};
 
 use axum::{Json, extract::State};
 use futures_util::{StreamExt, stream};
-use lockstead::{Error, Result, Service, Value, json};
+use lockstead::{Error, Result, Service, Value, json, replica::Downstream};
 
 use crate::{access::Operator, app::App, problem::ApiResult, routes::locks::Queue};
 
@@ -68,13 +68,11 @@ async fn replication(app: &App) -> Result<Value> {
     let Ok(journal) = app.store.journal() else { return Ok(Value::Null) };
     let standing = journal.standing().await?;
     let wall = app.store.clock().wall();
-    let mut links: Vec<_> = app.followers.lock()
-        .iter()
-        .map(|(host, (position, at))| {
-            let lag = standing.position.saturating_sub(*position);
-            json!({ "peer": format!("replica at {host}"), "lag": lag, "silence": at.elapsed().as_secs() })
-        })
-        .collect();
+    let link = |own: &Downstream| {
+        let peer = format!("{} {}", own.progress.kind.name(), own.progress.name);
+        json!({ "peer": peer, "lag": own.lag, "silence": own.silence.as_secs(), "trouble": own.complaint() })
+    };
+    let mut links: Vec<_> = journal.downstreams().await?.iter().map(link).collect();
     links.extend(standing.following().map(|following| {
         json!({
             "peer": format!("behind {}", following.source.as_deref().unwrap_or("its source")),

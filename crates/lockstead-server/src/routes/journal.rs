@@ -1,20 +1,17 @@
 //! The source's side of replication between hosts.
 
-use std::net::SocketAddr;
-
 use axum::{
-    Extension, Json,
-    extract::{ConnectInfo, State},
-    http::header,
+    Json,
+    extract::State,
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
 use futures_util::StreamExt;
 use lockstead::{
     Error,
-    replica::{LocalTransport, Standing, Transport},
+    replica::{DownstreamKind, LocalTransport, Progress, Standing, Transport},
 };
 use serde::Deserialize;
-use tokio::time::Instant;
 use tokio_util::io::ReaderStream;
 use utoipa::{IntoParams, ToSchema};
 
@@ -25,9 +22,6 @@ use crate::{
     extract::{Body, Query},
     problem::ApiResult,
 };
-
-/// How many hosts' followers the dashboard shows.
-const MAX_FOLLOWERS: usize = 64;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -43,6 +37,19 @@ pub(super) struct Demotion {
     successor: u64,
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Report {
+    /// The replica's host and path.
+    name: String,
+    /// Its last commit.
+    position: u64,
+    /// What keeps it from advancing.
+    trouble: Option<String>,
+    /// Whether it is meant to keep up.
+    is_continuous: bool,
+}
+
 /// Read the embedded store's journal, in the format of a feed.
 #[utoipa::path(
     get, path = "/operator/journal", tag = "replication", params(Position, Wait),
@@ -51,19 +58,28 @@ pub(super) struct Demotion {
 pub(super) async fn feed(
     _: Operator,
     State(app): State<App>,
-    Extension(ConnectInfo(peer)): Extension<ConnectInfo<SocketAddr>>,
     Query(Position { after }): Query<Position>,
     Query(Wait { wait_ms }): Query<Wait>,
 ) -> ApiResult<Vec<u8>> {
     let source = LocalTransport::new(&app.store)?;
     let wait = app.wait(wait_ms);
-    {
-        let mut followers = app.followers.lock();
-        followers.insert(peer.ip(), (after, Instant::now()));
-        let oldest = followers.iter().min_by_key(|(_, (_, at))| *at).map(|(host, _)| *host);
-        oldest.filter(|_| followers.len() > MAX_FOLLOWERS).map(|host| followers.remove(&host));
-    }
     Ok(app.long_poll(wait, source.fetch(after, wait)).await??.encode())
+}
+
+/// Say how a replica stands, so that the store misses it when it stops. `replica follow` calls this.
+#[utoipa::path(
+    post, path = "/operator/journal/report", tag = "replication", request_body = Report,
+    responses((status = 204, description = "Noted"))
+)]
+pub(super) async fn report(
+    _: Operator,
+    State(app): State<App>,
+    Body(Report { name, position, trouble, is_continuous }): Body<Report>,
+) -> ApiResult<StatusCode> {
+    let progress =
+        Progress { kind: DownstreamKind::Replica, name, position, trouble, is_continuous };
+    app.store.journal()?.report(progress).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Download a backup of the embedded store.

@@ -102,6 +102,7 @@ pub(crate) fn router(app: &App) -> Router {
         .routes(routes!(tasks::complete))
         .routes(routes!(tasks::start_sub_run))
         .routes(routes!(journal::feed))
+        .routes(routes!(journal::report))
         .routes(routes!(journal::snapshot))
         .routes(routes!(journal::demote))
         .routes(routes!(dashboard::overview::overview))

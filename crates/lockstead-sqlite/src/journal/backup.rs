@@ -10,7 +10,7 @@ use rusqlite::{
 };
 
 use super::{
-    Standing, log,
+    Standing, downstream, log,
     staging::{Staging, publish},
     standing::{Local, Role},
 };
@@ -21,7 +21,7 @@ use crate::{
     pool::{Pool, Purpose},
 };
 
-/// Every row but the file's own record, in an order that does not depend on how it was copied.
+/// Every row but the file's own records, in an order that does not depend on how it was copied.
 const CONTENTS: [&str; 7] = [
     "SELECT * FROM store",
     "SELECT * FROM collections ORDER BY id",
@@ -46,7 +46,7 @@ pub(super) fn with_file<T>(
     run().map_err(|failure: SqlError| failure.describe(path))
 }
 
-fn no_store(path: &Path) -> Error {
+pub(super) fn no_store(path: &Path) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no store at {}", path.display()))
 }
 
@@ -81,9 +81,8 @@ fn checksum(connection: &Connection, local: &Local) -> SqlResult<String> {
     Ok(hasher.finalize().to_string())
 }
 
-/// Writes a backup. It replaces an earlier one, and nothing else.
-pub(super) fn write(pool: &Arc<Pool>, path: &Path) -> Result<Standing> {
-    let store = &pool.file.path;
+/// Refuses a path at which there is anything but an earlier backup.
+pub(super) fn check_replaceable(path: &Path) -> Result<()> {
     let is_backup = || {
         let role = with_file(path, |existing| Ok(Local::read(existing)?.role));
         matches!(role, Ok(Role::Backup { .. }))
@@ -94,19 +93,35 @@ pub(super) fn write(pool: &Arc<Pool>, path: &Path) -> Result<Standing> {
         let fault = "exists and is not a backup, so it was left as it is; name another file";
         return Err(Error::new(ErrorKind::Conflict, format!("{} {fault}", path.display())));
     }
+    Ok(())
+}
+
+/// Copies one snapshot of an open store to a new file.
+pub(super) fn copy_store(pool: &Arc<Pool>, to: &Path) -> Result<()> {
+    let copied = pool.read(Purpose::Scan, |connection| copy(connection, to).map(Some))?;
+    copied.ok_or_else(|| no_store(&pool.file.path))
+}
+
+/// Makes a backup of a copy.
+pub(super) fn seal(copy: &Connection) -> SqlResult<Standing> {
+    downstream::clear(copy)?;
+    // Or else its first reader would, and so break the checksum.
+    log::mark_synced(copy)?;
+    let local = Local::read(copy)?;
+    let role = Role::Backup { checksum: checksum(copy, &local)? };
+    Local { role, ..local }.write(copy)?;
+    Standing::read(copy)
+}
+
+/// Writes a backup. It replaces an earlier one, and nothing else.
+pub(super) fn write(pool: &Arc<Pool>, path: &Path) -> Result<Standing> {
+    check_replaceable(path)?;
     let staging = Staging::beside(path)?;
     let staged = staging.path("backup.db");
-    let copied = pool.read(Purpose::Scan, |connection| copy(connection, &staged).map(Some))?;
-    copied.ok_or_else(|| no_store(store))?;
-    let standing = with_file(&staged, |backup| {
-        // Or else its first reader would, and so break the checksum.
-        log::mark_synced(backup)?;
-        let local = Local::read(backup)?;
-        let role = Role::Backup { checksum: checksum(backup, &local)? };
-        Local { role, ..local }.write(backup)?;
-        Standing::read(backup)
-    })?;
-    permissions::inherit(&staged, store).map_err(|error| super::file_error(path, error))?;
+    copy_store(pool, &staged)?;
+    let standing = with_file(&staged, seal)?;
+    let inherited = permissions::inherit(&staged, &pool.file.path);
+    inherited.map_err(|error| super::file_error(path, error))?;
     publish(&staged, path).map(|()| standing)
 }
 
@@ -132,6 +147,7 @@ pub(super) fn install(
     target: &Arc<Pool>,
     permit: impl FnOnce(&Connection) -> SqlResult<()>,
 ) -> Result<()> {
+    target.read(Purpose::Read, |own| downstream::carry_over(own, staged))?;
     target.write(|writing| {
         writing.set_durable(&target.file, true)?;
         let transfer = Backup::new(staged, writing)?;

@@ -1,6 +1,9 @@
 //! One commit as the journal has it, and as it travels. Pure.
 
-use std::fmt;
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
 
 use lockstead_core::{CollectionName, Error, IndexName, Namespace, Result};
 use serde::{Deserialize, Serialize};
@@ -69,20 +72,39 @@ pub enum Operation {
     BeginEpoch { offset: u64, is_restore: bool },
 }
 
-/// What one commit changed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What one commit changed, and when.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Payload {
     pub namespace: Namespace,
     pub operations: Vec<Operation>,
+    /// Microseconds since 1970. It comes last, where format 1 has nothing and its readers never look.
+    pub time: Option<u64>,
+}
+
+/// A wall clock's reading as a commit's time.
+pub(crate) fn micros(wall: Duration) -> u64 {
+    u64::try_from(wall.as_micros()).unwrap_or(u64::MAX)
+}
+
+pub(crate) fn system_time(micros: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(micros)
 }
 
 impl Payload {
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
-        postcard::to_stdvec(self).map_err(damaged)
+        let mut bytes = Vec::new();
+        self.encode_into(&mut bytes).map(|()| bytes)
+    }
+
+    pub(crate) fn encode_into(&self, bytes: &mut Vec<u8>) -> Result<()> {
+        postcard::to_io(&(&self.namespace, &self.operations), &mut *bytes).map_err(damaged)?;
+        self.time.map(|time| postcard::to_io(&time, bytes)).transpose().map(drop).map_err(damaged)
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
-        postcard::from_bytes(bytes).map_err(damaged)
+        let ((namespace, operations), rest) = postcard::take_from_bytes(bytes).map_err(damaged)?;
+        let time = (!rest.is_empty()).then(|| postcard::from_bytes(rest));
+        Ok(Self { namespace, operations, time: time.transpose().map_err(damaged)? })
     }
 
     pub(crate) fn notifies(&self) -> bool {
@@ -142,6 +164,12 @@ impl Entry {
         self.hash
     }
 
+    /// When it was committed, by its primary's wall clock. That is never earlier than the time of
+    /// the commit before it. A commit that a version without times made has none.
+    pub fn time(&self) -> Option<SystemTime> {
+        self.payload.time.map(system_time)
+    }
+
     /// The service and environment that it changed.
     pub fn namespace(&self) -> &Namespace {
         &self.payload.namespace
@@ -182,6 +210,40 @@ impl Entry {
             return Err(damaged("its position is out of range"));
         }
         Self::new(history, position, previous, payload.to_vec())
+    }
+
+    /// Consecutive entries as bytes that compress well, since they hold only the first one's hash.
+    /// They have no checksum.
+    pub fn pack(entries: &[Self]) -> Result<Vec<u8>> {
+        let Some(first) = entries.first() else { return Ok(Vec::new()) };
+        let mut bytes = postcard::to_stdvec(&(first.history, first.position, first.previous));
+        for entry in entries {
+            bytes = bytes.and_then(|bytes| postcard::to_extend(&entry.bytes.len(), bytes));
+            bytes.iter_mut().for_each(|bytes| bytes.extend(&entry.bytes));
+        }
+        bytes.map_err(damaged)
+    }
+
+    /// Reads what [`pack`](Self::pack) wrote.
+    pub fn unpack(bytes: &[u8]) -> Result<Vec<Self>> {
+        let mut entries = Vec::new();
+        if bytes.is_empty() {
+            return Ok(entries);
+        }
+        let ((history, mut position, mut previous), mut rest): ((_, u64, _), _) =
+            postcard::take_from_bytes(bytes).map_err(damaged)?;
+        while !rest.is_empty() {
+            if !(1..=MAX_POSITION).contains(&position) {
+                return Err(damaged("its position is out of range"));
+            }
+            let (payload, after): (&[u8], _) = postcard::take_from_bytes(rest).map_err(damaged)?;
+            let entry = Self::new(history, position, previous, payload.to_vec())?;
+            position += 1;
+            previous = entry.hash;
+            rest = after;
+            entries.push(entry);
+        }
+        Ok(entries)
     }
 }
 
@@ -230,6 +292,7 @@ mod tests {
         let payload = Payload {
             namespace,
             operations: vec![Operation::BeginEpoch { offset: 7, is_restore: false }],
+            time: Some(1_800_000_000_000_000),
         };
         Entry::new(History([1; 16]), 2, Hash([3; 32]), payload.encode().unwrap()).unwrap()
     }
@@ -242,6 +305,24 @@ mod tests {
             let mut changed = bytes.clone();
             changed[place] ^= 1;
             assert!(Entry::decode(&changed).is_err() && Entry::decode(&bytes[..place]).is_err());
+        }
+    }
+
+    #[test]
+    fn a_payload_of_format_1_has_no_time_and_its_readers_pass_over_one() {
+        let timed = entry().payload;
+        let format_1 = postcard::to_stdvec(&(&timed.namespace, &timed.operations)).unwrap();
+        assert_eq!(Payload::decode(&format_1), Ok(Payload { time: None, ..timed.clone() }));
+        let read: (Namespace, Vec<Operation>) = postcard::from_bytes(&entry().bytes).unwrap();
+        assert_eq!(read, (timed.namespace, timed.operations));
+    }
+
+    #[test]
+    fn packed_entries_come_back_with_their_hashes() {
+        let first = entry();
+        let second = Entry::new(first.history, 3, first.hash, first.bytes.clone()).unwrap();
+        for entries in [vec![], vec![first, second]] {
+            assert_eq!(Entry::unpack(&Entry::pack(&entries).unwrap()), Ok(entries));
         }
     }
 

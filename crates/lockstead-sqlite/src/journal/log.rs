@@ -3,6 +3,7 @@
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::{
+    downstream,
     entry::{Entry, Hash, History, Payload, damaged},
     standing::Local,
 };
@@ -10,6 +11,9 @@ use crate::error::SqlResult;
 
 /// What a row costs beyond its entry, so that tiny entries are bounded too.
 const ROW_BYTES: i64 = 64;
+
+/// The journal grows to this many times its size rather than lose what an archive has yet to take.
+const ARCHIVE_ALLOWANCE: i64 = 8;
 
 /// One read returns no more once it has this many bytes.
 const READ_BYTES: usize = 4 << 20;
@@ -62,16 +66,26 @@ impl Head {
         let retained = i64::try_from(local.retained_bytes).unwrap_or(i64::MAX);
         let step = (retained / 256).max(1);
         if through > retained && before / step != through / step {
-            // One row more stays, since an entry is served with the hash of the one before it.
-            connection
-                .prepare_cached(
-                    "DELETE FROM journal WHERE position <
-                     (SELECT position - 1 FROM journal WHERE bytes_through > ? ORDER BY position LIMIT 1)",
-                )?
-                .execute([through - retained])?;
+            prune(connection, through, retained)?;
         }
         Ok(())
     }
+}
+
+/// Removes the entries that are older than the newest `retained` bytes, of `total`.
+fn prune(connection: &Connection, total: i64, retained: i64) -> SqlResult<()> {
+    let archived = downstream::archived(connection)?.unwrap_or(i64::MAX);
+    let allowed = retained.saturating_mul(ARCHIVE_ALLOWANCE);
+    // One row more stays, since an entry is served with the hash of the one before it.
+    connection
+        .prepare_cached(
+            "DELETE FROM journal WHERE position < (
+                 SELECT position - 1 FROM journal
+                 WHERE bytes_through > ?1 OR (bytes_through > ?2 AND position > ?3)
+                 ORDER BY position LIMIT 1)",
+        )?
+        .execute([total - retained, total - allowed, archived])?;
+    Ok(())
 }
 
 pub(crate) fn history(connection: &Connection) -> SqlResult<History> {
@@ -113,6 +127,15 @@ pub(crate) fn hash_at(connection: &Connection, position: u64) -> SqlResult<Optio
     }
     let mut select = connection.prepare_cached("SELECT hash FROM journal WHERE position = ?")?;
     Ok(select.query_row([position.cast_signed()], |row| row.get(0)).optional()?.map(Hash))
+}
+
+/// The time of the entry at a position, if the journal has the entry and the entry has a time.
+pub(crate) fn time_at(connection: &Connection, position: u64) -> SqlResult<Option<u64>> {
+    let mut select = connection.prepare_cached("SELECT entry FROM journal WHERE position = ?")?;
+    let bytes: Option<Vec<u8>> =
+        select.query_row([position.cast_signed()], |row| row.get(0)).optional()?;
+    // A damaged entry is for its readers to report, and must not stop every write.
+    Ok(bytes.and_then(|bytes| Payload::decode(&bytes).ok()?.time))
 }
 
 /// The first few entries in `(after, through]`, or none if the journal does not reach back.
@@ -171,8 +194,8 @@ mod tests {
         let connection = file.create().unwrap();
         let mut head = Head::read(&connection).unwrap();
         let local = Local { retained_bytes: 10_000, ..Local::default() };
-        let payload =
-            Payload { namespace: Namespace::main_of(&"shop".parse().unwrap()), operations: vec![] };
+        let namespace = Namespace::main_of(&"shop".parse().unwrap());
+        let payload = Payload { namespace, operations: vec![], time: None };
         let bytes = payload.encode().unwrap();
         (0..500).for_each(|_| head.append(&connection, &local, (&payload, &bytes), false).unwrap());
 

@@ -4,14 +4,17 @@
 
 mod backup;
 mod compare;
+mod downstream;
 pub(crate) mod entry;
 mod feed;
 pub(crate) mod log;
+pub(crate) mod recorder;
 mod replay;
 mod schema_change;
 mod snapshots;
 pub(crate) mod staging;
 pub(crate) mod standing;
+mod working_copy;
 
 use std::{
     path::{Path, PathBuf},
@@ -20,20 +23,22 @@ use std::{
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use lockstead_core::{Error, ErrorKind, Result, Revision};
+use lockstead_core::{Error, ErrorKind, Result, Revision, time::Clock};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::{sync::watch, time::Instant};
 
 pub use self::{
     compare::{Comparison, Difference},
+    downstream::{Downstream, DownstreamKind, Progress},
     entry::{Entry, Hash, History, Operation},
     feed::Feed,
     schema_change::{IndexDefinition, SchemaChange},
     staging::file_error,
     standing::{DEFAULT_RETENTION, Following, Role, Standing},
+    working_copy::WorkingCopy,
 };
-use self::{replay::Replay, standing::Local};
+use self::{entry::micros, replay::Replay, standing::Local};
 use crate::{anchor::Anchor, error::SqlResult, permissions, pool::Pool, readers::Readers, space};
 
 /// SQLite cannot signal another process, so a wait looks at the journal's end this often.
@@ -93,6 +98,11 @@ impl Journal {
     /// The store's file.
     pub fn path(&self) -> &Path {
         &self.0.readers.pool.file.path
+    }
+
+    /// Takes the times of commits from this clock, and not from the system's. Only the first call counts.
+    pub fn use_clock(&self, clock: Arc<dyn Clock>) {
+        self.0.readers.pool.clock.get_or_init(|| clock);
     }
 
     /// Fails with [`Closed`](ErrorKind::Closed) if the store has been shut down, or if its file is no
@@ -193,7 +203,14 @@ impl Journal {
             if role == Role::Primary {
                 return Err(Error::invalid("only a promotion makes a primary").into());
             }
-            Local { role, ..Local::read(connection)? }.write(connection)?;
+            let local = Local::read(connection)?;
+            if matches!(
+                (&local.role, &role),
+                (Role::Primary | Role::Demoted { .. }, Role::Replica(_))
+            ) {
+                downstream::forget_replicas(connection)?;
+            }
+            Local { role, ..local }.write(connection)?;
             Standing::read(connection)
         });
         write.await
@@ -245,10 +262,11 @@ impl Journal {
         rewrite: Rewrite,
         permit: impl FnOnce(&Standing) -> Result<()> + Send + 'static,
     ) -> Result<u64> {
+        let now = micros(self.0.readers.pool.wall());
         let write = self.write(move |connection| {
             let before = Standing::read(connection)?;
             permit(&before)?;
-            take_over(connection, rewrite, false).map(|_| before.position)
+            take_over(connection, rewrite, false, now).map(|_| before.position)
         });
         write.await
     }
@@ -297,11 +315,19 @@ impl Journal {
         &self,
         write: impl FnOnce(&Connection) -> SqlResult<T> + Send + 'static,
     ) -> Result<T> {
+        self.write_with(true, write).await
+    }
+
+    async fn write_with<T: Send + 'static>(
+        &self,
+        is_durable: bool,
+        write: impl FnOnce(&Connection) -> SqlResult<T> + Send + 'static,
+    ) -> Result<T> {
         let shared = Arc::clone(&self.0);
         self.with_pool(move |pool| {
             let _writing = shared.writing.lock();
             pool.write(|connection| {
-                connection.set_durable(&pool.file, true)?;
+                connection.set_durable(&pool.file, is_durable)?;
                 transact(connection, "BEGIN IMMEDIATE", write)
             })
         })
@@ -330,9 +356,14 @@ fn not_a_replica(role: &Role) -> Error {
     Error::new(ErrorKind::Denied, format!("this store is no replica: its role is {}", role.name()))
 }
 
-fn take_over(connection: &Connection, rewrite: Rewrite, is_restore: bool) -> SqlResult<Standing> {
+fn take_over(
+    connection: &Connection,
+    rewrite: Rewrite,
+    is_restore: bool,
+    now: u64,
+) -> SqlResult<Standing> {
     let mut replay = Replay::begin(connection)?;
-    replay.take_over(rewrite, is_restore)?;
+    replay.take_over(rewrite, is_restore, now)?;
     replay.finish()?;
     Standing::read(connection)
 }

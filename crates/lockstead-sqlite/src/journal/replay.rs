@@ -11,7 +11,7 @@ use rusqlite::Connection;
 use super::{
     Entry, Operation, Rewrite,
     entry::{Hash, MAX_POSITION, Payload},
-    log::Head,
+    log::{self, Head},
     standing::{Local, Role},
 };
 use crate::{
@@ -63,7 +63,13 @@ impl<'a> Replay<'a> {
     }
 
     /// Makes this a primary in an epoch of its own, with its records rewritten.
-    pub(super) fn take_over(&mut self, rewrite: Rewrite, is_restore: bool) -> SqlResult<()> {
+    pub(super) fn take_over(
+        &mut self,
+        rewrite: Rewrite,
+        is_restore: bool,
+        now: u64,
+    ) -> SqlResult<()> {
+        let time = log::time_at(self.connection, self.head.position)?.max(Some(now));
         let mut changes: BTreeMap<Namespace, Vec<Operation>> = BTreeMap::new();
         let mut select = self
             .connection
@@ -89,7 +95,8 @@ impl<'a> Replay<'a> {
             operations.chunks(REWRITES).map(move |some| (namespace, some))
         });
         for (namespace, operations) in [(&control, &begin[..])].into_iter().chain(rewrites) {
-            let payload = Payload { namespace: namespace.clone(), operations: operations.to_vec() };
+            let operations = operations.to_vec();
+            let payload = Payload { namespace: namespace.clone(), operations, time };
             self.append(&payload, &payload.encode()?)?;
         }
         self.local.role = Role::Primary;

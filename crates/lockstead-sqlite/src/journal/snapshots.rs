@@ -1,14 +1,20 @@
 //! What a journal does with whole copies of its store.
 
-use std::path::PathBuf;
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use lockstead_core::{Error, ErrorKind, OnExistingData, Remedy, Result};
 use rusqlite::Connection;
 
 use super::{
-    Comparison, Journal, Rewrite, Role, Standing,
+    Comparison, Journal, Rewrite, Role, Standing, WorkingCopy,
     backup::{self, with_file},
-    blocking, compare, log, not_a_replica,
+    blocking, compare,
+    entry::micros,
+    file_error, log, not_a_replica,
     replay::Replay,
     restrict,
     staging::{self, Staging},
@@ -17,7 +23,7 @@ use super::{
 };
 use crate::{
     error::{SqlError, SqlResult},
-    pool::Purpose,
+    permissions::PRIVATE,
 };
 
 impl Journal {
@@ -30,11 +36,55 @@ impl Journal {
 
     /// A backup that a replica can start from: nothing in it can be lost from this store.
     pub async fn snapshot(&self, path: impl Into<PathBuf>) -> Result<()> {
-        let position = self.backup(path).await?.position;
+        self.sync_through(self.backup(path).await?.position).await
+    }
+
+    /// The same with only the journal's last entry, and with no checksum, for a caller that keeps both.
+    pub async fn bare_snapshot(&self, path: PathBuf) -> Result<WorkingCopy> {
+        let to = path.clone();
+        self.with_pool(move |pool| backup::copy_store(pool, &to)).await?;
+        let copy = WorkingCopy::open(path).await?;
+        let trim = copy.with(|copy| {
+            // Pages of zeros take no room once they are compressed.
+            copy.pragma_update(None, "secure_delete", true)?;
+            let last = log::last_position(copy)?;
+            copy.execute("DELETE FROM journal WHERE position < ?", [last.cast_signed()])?;
+            log::mark_synced(copy)?;
+            Local { role: Role::Primary, ..Local::read(copy)? }.write(copy).map(|()| last)
+        });
+        self.sync_through(trim.await?).await.map(|()| copy)
+    }
+
+    async fn sync_through(&self, position: u64) -> Result<()> {
         if self.read(log::last_synced).await? < position {
             self.write(log::mark_synced).await?;
         }
         Ok(())
+    }
+
+    /// Makes a backup of a store that is elsewhere. `fetch` writes a snapshot to the path that it is
+    /// given. That is checked, and then replaces only an earlier backup at `path`.
+    pub async fn fetch_backup<F: Future<Output = Result<()>>>(
+        path: PathBuf,
+        fetch: impl FnOnce(PathBuf) -> F,
+    ) -> Result<Standing> {
+        let target = path.clone();
+        let prepare =
+            move || backup::check_replaceable(&target).and_then(|()| Staging::beside(&target));
+        let staging = blocking(prepare).await?;
+        let fetched = fetch(staging.path("backup.db")).await;
+        blocking(move || {
+            fetched?;
+            let staged = staging.path("backup.db");
+            let standing = with_file(&staged, |copy| {
+                backup::check(copy, "the source's snapshot".as_ref())?;
+                backup::seal(copy)
+            })?;
+            fs::set_permissions(&staged, Permissions::from_mode(PRIVATE))
+                .map_err(|error| file_error(&path, error))?;
+            staging::publish(&staged, &path).map(|()| standing)
+        })
+        .await
     }
 
     /// Gives `work` a private folder beside the store, for snapshots, and removes it afterwards.
@@ -83,34 +133,28 @@ impl Journal {
         .await
     }
 
-    /// Checks a backup and makes it this store's contents, as a primary in an epoch of its own.
+    /// Fails if a restore would, because the store holds data.
+    pub async fn check_restorable(&self, on_existing: OnExistingData) -> Result<()> {
+        let path = self.path().to_owned();
+        self.read(move |store| check_free(store, &path, on_existing)).await
+    }
+
+    /// Makes a working copy this store's contents, as a primary in an epoch of its own. The store
+    /// becomes no more open than the file `source`; see [`restrict_to`](Self::restrict_to).
     pub async fn restore(
         &self,
-        from: PathBuf,
+        copy: WorkingCopy,
+        source: Option<PathBuf>,
         on_existing: OnExistingData,
         rewrite: Rewrite,
     ) -> Result<Standing> {
         self.with_pool(move |pool| {
-            let file = &pool.file;
-            let is_free = |target: &Connection| {
-                if on_existing == OnExistingData::Replace || log::last_position(target)? == 0 {
-                    return Ok(());
-                }
-                let fault = format!("{} holds data and was left as it is", file.path.display());
-                Err(Error::new(ErrorKind::Conflict, fault).with_remedy(Remedy::Replace).into())
-            };
-            pool.read(Purpose::Read, is_free)?;
-            let staging = Staging::beside(&file.path)?;
-            let staged = staging.path("restored.db");
-            with_file(&from, |backup| {
-                backup::check(backup, &from)?;
-                backup::copy(backup, &staged)
-            })?;
-            restrict(&file.path, Some(&from))?;
-            with_file(&staged, |staged| {
-                let standing =
-                    transact(staged, "BEGIN", |staged| take_over(staged, rewrite, true))?;
-                backup::install(staged, pool, is_free)?;
+            let path = &pool.file.path;
+            restrict(path, source.as_deref())?;
+            let now = micros(pool.wall());
+            copy.run(|copy| {
+                let standing = transact(copy, "BEGIN", |copy| take_over(copy, rewrite, true, now))?;
+                backup::install(copy, pool, |store| check_free(store, path, on_existing))?;
                 Ok(standing)
             })
         })
@@ -130,6 +174,14 @@ impl Journal {
         })
         .await
     }
+}
+
+fn check_free(store: &Connection, path: &Path, on_existing: OnExistingData) -> SqlResult<()> {
+    if on_existing == OnExistingData::Replace || log::last_position(store)? == 0 {
+        return Ok(());
+    }
+    let fault = format!("{} holds data and was left as it is", path.display());
+    Err(Error::new(ErrorKind::Conflict, fault).with_remedy(Remedy::Replace).into())
 }
 
 /// Brings a copy of a replica to its source's position.

@@ -19,7 +19,7 @@ pub const DEFAULT_RETENTION: u64 = 128 << 20;
 const MAX_EPOCHS: usize = 64;
 
 /// A follower reports at least every second, so one that has not for this long has stopped.
-const SILENCE: Duration = Duration::from_secs(10);
+pub(super) const SILENCE: Duration = Duration::from_secs(10);
 
 /// What a store is for. Only a primary takes writes and locks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,7 +114,7 @@ pub(crate) struct Epoch {
     pub is_restore: bool,
 }
 
-/// The one record that is the file's own, and is never replicated.
+/// The record of the file's own standing, which is never replicated.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Local {
     pub role: Role,
@@ -201,6 +201,25 @@ impl Standing {
     /// How many promotions and restores its history has been through.
     pub fn epoch(&self) -> u64 {
         self.epochs.last().map_or(0, |epoch| epoch.number)
+    }
+
+    /// The ids of its last epochs, oldest first. That of a store's first is 0, and the others are random.
+    pub fn epoch_ids(&self) -> impl DoubleEndedIterator<Item = u64> {
+        self.epochs.iter().map(|epoch| epoch.offset)
+    }
+
+    /// How its history stood at an earlier position, which had this hash, as a primary without a journal.
+    #[must_use]
+    pub fn at(&self, position: u64, hash: Hash) -> Self {
+        let begun = self.epochs.iter().filter(|epoch| epoch.number == 0 || epoch.after < position);
+        Self {
+            role: Role::Primary,
+            history: self.history,
+            position,
+            hash,
+            reaches_back_to: position,
+            epochs: begun.copied().collect(),
+        }
     }
 
     /// Whether a promotion took this store's history over from the epoch that `other` is in.

@@ -85,11 +85,16 @@ impl Follower {
             }
             Ok(())
         };
-        tokio::select! {
+        let ending = tokio::select! {
             biased;
             () = dependent.stopping() => Ok(()),
             ending = follow => ending,
+            never = self.keep_reporting() => match never {},
+        };
+        if ending.is_err() {
+            self.report_progress(true).await;
         }
+        ending
     }
 
     /// Brings the replica as far as its source was when this was called. Any error ends it, and so
@@ -101,6 +106,7 @@ impl Follower {
         {
             return Err(error);
         }
+        self.report_progress(false).await;
         self.journal.standing().await
     }
 

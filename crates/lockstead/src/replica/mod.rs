@@ -1,4 +1,4 @@
-//! Replicas and backups of an embedded store.
+//! Replicas, backups and archives of an embedded store.
 //!
 //! Every commit records an [`Entry`] in the store's [`Journal`]. A [`Transport`] carries entries,
 //! and a [`JournalBuffer`] replays them in order. A [`Follower`] drives both.
@@ -17,29 +17,41 @@
 //!
 //! A replica is a prefix of its primary, or its [`Standing`] says that it is not.
 
+#[cfg(feature = "archive")]
+mod archive;
 mod buffer;
+mod commits;
 mod follower;
 mod fork;
 mod judge;
 mod logical;
+mod moment;
 mod promote;
+mod reports;
+mod restore;
 mod transport;
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
-use lockstead_core::{Error, ErrorKind, OnExistingData, Result};
+use lockstead_core::{Error, ErrorKind, Result};
 pub use lockstead_sqlite::journal::{
-    Comparison, DEFAULT_RETENTION, Difference, Entry, Feed, Following, Hash, History,
-    IndexDefinition, Journal, Operation, Replayed, Rewrite, Role, SchemaChange, Standing,
+    Comparison, DEFAULT_RETENTION, Difference, Downstream, DownstreamKind, Entry, Feed, Following,
+    Hash, History, IndexDefinition, Journal, Operation, Progress, Replayed, Rewrite, Role,
+    SchemaChange, Standing, WorkingCopy,
 };
 
+#[cfg(feature = "archive")]
+pub use self::archive::{Archive, ArchivedCommit, Archiver, object_store};
 pub use self::{
     buffer::{Flushed, JournalBuffer, Verdict},
+    commits::commits,
     follower::Follower,
+    moment::Moment,
     promote::Promotion,
+    restore::Restored,
     transport::{FileTransport, LocalTransport, Transport},
 };
-use crate::{grants, store::Store};
+use crate::store::Store;
 
 impl Store {
     /// The journal of an embedded store. Other stores replicate by themselves, and have none.
@@ -55,16 +67,7 @@ impl Store {
     /// is an unhealthy replica, or a primary that has been demoted.
     pub async fn check_current(&self) -> Result<()> {
         let Ok(journal) = self.journal() else { return Ok(()) };
-        let fault = match journal.standing().await?.role {
-            Role::Replica(following) => following
-                .complaint(self.clock().wall())
-                .map(|why| format!("this store is an unhealthy replica: {why}")),
-            Role::Demoted { .. } => {
-                Some("this store was demoted, and lacks its successor's commits".into())
-            }
-            Role::Primary | Role::Backup { .. } => None,
-        };
-        fault.map_or(Ok(()), |fault| Err(Error::new(ErrorKind::Conflict, fault)))
+        check_current(&journal.standing().await?, self.clock().wall())
     }
 
     /// Writes a consistent, checksummed copy of an embedded store while writers go on. The file
@@ -75,15 +78,19 @@ impl Store {
         self.check_current().await?;
         self.journal()?.backup(file.as_ref()).await
     }
+}
 
-    /// Checks a backup, and then makes it the contents of this embedded store, all at once.
-    ///
-    /// Every grant is dropped, tokens go on rising, and no revision from the lost history recurs.
-    pub async fn restore(
-        &self,
-        file: impl AsRef<Path>,
-        on_existing: OnExistingData,
-    ) -> Result<Standing> {
-        self.journal()?.restore(file.as_ref().to_owned(), on_existing, grants::dropped).await
-    }
+/// Fails with [`Conflict`](ErrorKind::Conflict) if the data of a store that stands so, at a time on
+/// the wall clock, may be stale or wrong: if it is an unhealthy replica, or a demoted primary.
+pub fn check_current(standing: &Standing, wall: Duration) -> Result<()> {
+    let fault = match &standing.role {
+        Role::Replica(following) => following
+            .complaint(wall)
+            .map(|why| format!("this store is an unhealthy replica: {why}")),
+        Role::Demoted { .. } => {
+            Some("this store was demoted, and lacks its successor's commits".into())
+        }
+        Role::Primary | Role::Backup { .. } => None,
+    };
+    fault.map_or(Ok(()), |fault| Err(Error::new(ErrorKind::Conflict, fault)))
 }

@@ -9,7 +9,7 @@ use std::{
 use lockstead_core::{Error, ErrorKind, Result, seam::Backend};
 use lockstead_sqlite::SqliteBackend;
 
-use super::{Feed, Journal, Role, Standing};
+use super::{Feed, Journal, Progress, Role, Standing};
 use crate::store::Store;
 
 /// Carries a source's journal to a follower. [`LocalTransport`] is the source's side of any other:
@@ -23,6 +23,12 @@ pub trait Transport: Send + Sync {
     /// wait up to `wait` for some.
     async fn fetch(&self, after: u64, wait: Duration) -> Result<Feed>;
 
+    /// The source's standing alone.
+    async fn standing(&self) -> Result<Standing> {
+        // No journal gets so far.
+        Ok(self.fetch(u64::MAX >> 1, Duration::ZERO).await?.standing)
+    }
+
     /// Writes a snapshot of the source to a new file.
     async fn snapshot(&self, to: &Path) -> Result<()>;
 
@@ -30,6 +36,11 @@ pub trait Transport: Send + Sync {
     /// this, only a forced promotion is possible.
     async fn demote(&self, _successor: u64) -> Result<Standing> {
         Err(Error::invalid("this transport cannot demote its source"))
+    }
+
+    /// Tells the source how its replica stands, so that it can say when the replica stops.
+    async fn report(&self, _progress: Progress) -> Result<()> {
+        Ok(())
     }
 
     /// The source's path or URL, without secrets, for `status` and `replica promote`.
@@ -58,6 +69,10 @@ impl<T: Transport + ?Sized> Transport for Arc<T> {
 
     async fn demote(&self, successor: u64) -> Result<Standing> {
         T::demote(self, successor).await
+    }
+
+    async fn report(&self, progress: Progress) -> Result<()> {
+        T::report(self, progress).await
     }
 
     fn source(&self) -> Option<String> {
@@ -108,6 +123,10 @@ impl Transport for LocalTransport {
         // The file may be moved next, and without its log it must not be a primary again.
         self.0.fold_log().await;
         Ok(standing)
+    }
+
+    async fn report(&self, progress: Progress) -> Result<()> {
+        self.0.report(progress).await
     }
 
     fn file(&self) -> Option<PathBuf> {
@@ -172,6 +191,10 @@ impl Transport for FileTransport {
 
     async fn demote(&self, successor: u64) -> Result<Standing> {
         self.call(async |source| source.demote(successor).await).await
+    }
+
+    async fn report(&self, progress: Progress) -> Result<()> {
+        self.call(async |source| source.report(progress).await).await
     }
 
     fn file(&self) -> Option<PathBuf> {

@@ -6,7 +6,7 @@ use crate::{context::Context, error::CommandResult, output, supervise::Signals};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The primary's file, or the URL of its server
+    /// The primary's file, the URL of its server, or its archive
     source: String,
     /// Stop once the replica has all that the source had at the start
     #[arg(long)]
@@ -18,7 +18,7 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> CommandResult {
-        let follower = super::source::follower(context, &self.source).await?;
+        let follower = super::follower(context, &self.source).await?;
         let follower = if self.rejoin { follower.rejoin() } else { follower };
         let followed = self.follow(context, &follower).await;
         follower.close().await;

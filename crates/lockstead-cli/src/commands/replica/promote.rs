@@ -24,7 +24,7 @@ impl Args {
         let orderly = async {
             let source = standing.following().and_then(|following| following.source.as_ref());
             let source = source.ok_or_else(|| Error::invalid("this store follows no source"))?;
-            let follower = super::source::follower(context, source).await?;
+            let follower = super::follower(context, source).await?;
             let promotion = follower.promote().await;
             follower.close().await;
             promotion

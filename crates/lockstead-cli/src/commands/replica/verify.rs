@@ -8,13 +8,13 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The primary's file, or the URL of its server
+    /// The primary's file, the URL of its server, or its archive
     source: String,
 }
 
 impl Args {
     pub async fn run(self, context: &Context) -> CommandResult {
-        let follower = super::source::follower(context, &self.source).await?;
+        let follower = super::follower(context, &self.source).await?;
         let found = follower.verify().await;
         follower.close().await;
         let found = found?;

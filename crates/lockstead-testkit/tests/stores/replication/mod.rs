@@ -1,5 +1,6 @@
 //! The journal, replicas and backups of the embedded store.
 
+mod archiving;
 mod following;
 mod takeover;
 mod unreliable;
@@ -16,7 +17,9 @@ use lockstead_testkit::harness::{Suite, block_on};
 type Cases = &'static [(&'static str, for<'a> fn(&'a Path) -> LocalBoxFuture<'a, ()>)];
 
 pub fn add(suite: &mut Suite) {
-    for (name, case) in [following::CASES, takeover::CASES, unreliable::CASES].concat() {
+    for (name, case) in
+        [archiving::CASES, following::CASES, takeover::CASES, unreliable::CASES].concat()
+    {
         suite.add(format!("replication::{name}"), &[], move || {
             block_on(case(tempfile::tempdir().unwrap().path()))
         });
