@@ -18,7 +18,7 @@ use lockstead::{
     replica::{Archive, Archiver, Follower, LocalTransport, Moment, commits},
 };
 use lockstead_testkit::{
-    clock::{TestClock, Timeline},
+    clock::{TestClock, Timeline, WALL_AT_START},
     conformance::{assert_fails, export},
     named_async,
 };
@@ -83,8 +83,14 @@ impl Site {
         let time = SystemTime::UNIX_EPOCH + self.clock.wall();
         let state = State { position, time, documents: export(&items(&self.store)).await };
         self.states.push(state.clone());
-        self.timeline.advance(HOUR);
+        self.skip_an_hour();
         state
+    }
+
+    /// Moves only the wall clock. The store's own upkeep runs by the other, and would commit.
+    fn skip_an_hour(&self) {
+        let skew = self.clock.wall() - WALL_AT_START - self.timeline.now() + HOUR;
+        self.clock.wall.set_skew(skew.as_secs().cast_signed());
     }
 
     fn archiver(&self) -> Archiver {
@@ -138,9 +144,9 @@ async fn commit_times_never_go_backwards(folder: &Path) {
     let mut site = Site::new(folder).await;
     let first = site.write("first").await;
     site.clock.wall.set_skew(-9000);
-    site.write("while the clock is behind").await;
+    put(&site.store, "while the clock is behind").await;
     put(&site.open("primary").await, "from another process").await;
-    site.clock.wall.set_skew(0);
+    site.clock.wall.set_skew(9000);
     let last = site.write("last").await;
     let mut times: Vec<_> =
         entries(&site.store).await.iter().map(|entry| entry.time().unwrap()).collect();
@@ -213,7 +219,7 @@ async fn an_idle_archiver_changes_nothing_and_is_missed_once_it_stops(folder: &P
         // Without its folder any write would fail, and any look would find the archive empty.
         fs::rename(site.folder.join("archive"), site.folder.join("away")).unwrap();
         for _ in 0..20 {
-            site.timeline.advance(HOUR);
+            site.skip_an_hour();
             pass_until(&|own| own.silence < Duration::from_secs(3)).await;
             assert_eq!(report().await.complaint(), None);
         }
@@ -367,7 +373,7 @@ async fn an_archiver_goes_on_past_damage_at_the_end(folder: &Path) {
     let archiver = site.archiver();
     archiver.catch_up().await.unwrap();
     fs::remove_dir_all(site.folder.join("archive")).unwrap();
-    site.timeline.advance(HOUR);
+    site.timeline.advance(Duration::from_secs(10));
     site.write("4").await;
     archiver.catch_up().await.unwrap();
     site.assert_restores_by_time(&site.states).await;
