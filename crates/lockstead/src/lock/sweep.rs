@@ -18,7 +18,7 @@ use lockstead_core::{
 use super::{FLOOR_KEY, Intent, LockRecord, LockTable, floor::Floor, state::LockRequest};
 use crate::{
     context::{Freshness, decode, micros, millis},
-    lease::{LOCK_KEYS, LeaseId},
+    lease::{FENCE_KEYS, LOCK_KEYS, LeaseId},
 };
 
 /// How often a service is swept, by whichever process gets to it.
@@ -79,11 +79,21 @@ impl LockTable {
         if floor.unwrap_or_default().last_done(phase).abs_diff(wall) < millis(INTERVAL) {
             return Ok(());
         }
+        // Noting a sweep is a write, and an idle store should make none.
+        if !self.has_anything_to_sweep().await? {
+            return Ok(());
+        }
         match phase {
             SweepPhase::DeleteIdle => _ = self.delete_idle(IDLE).await?,
             SweepPhase::Reap => self.reap().await?,
         }
         self.update_floor(|floor| *floor.last_done(phase) = wall).await
+    }
+
+    async fn has_anything_to_sweep(&self) -> Result<bool> {
+        let records = self.context.records();
+        Ok(records.between(LOCK_KEYS, 1).try_next().await?.is_some()
+            || records.between(FENCE_KEYS, 1).try_next().await?.is_some())
     }
 
     /// Deletes empty lock records and stray fence records. Returns how many locks went. A record

@@ -202,7 +202,11 @@ async fn every_moment_within_keep_is_restored_and_older_ones_go(folder: &Path) {
 
 async fn an_idle_archiver_changes_nothing_and_is_missed_once_it_stops(folder: &Path) {
     let mut site = Site::new(folder).await;
-    site.write_and_archive(["first"]).await;
+    site.write("first").await;
+    // The first write took a turn, whose lock's record is left to a sweep. A new process has none to make.
+    site.store.shutdown().await.unwrap();
+    site.store = site.open("primary").await;
+    site.write_and_archive(["after the restart"]).await;
     let journal = site.store.journal().unwrap();
     let report = async || journal.downstreams().await.unwrap().remove(0);
     let archiver = site.archiver();
@@ -219,7 +223,7 @@ async fn an_idle_archiver_changes_nothing_and_is_missed_once_it_stops(folder: &P
         // Without its folder any write would fail, and any look would find the archive empty.
         fs::rename(site.folder.join("archive"), site.folder.join("away")).unwrap();
         for _ in 0..20 {
-            site.skip_an_hour();
+            site.timeline.advance(HOUR);
             pass_until(&|own| own.silence < Duration::from_secs(3)).await;
             assert_eq!(report().await.complaint(), None);
         }

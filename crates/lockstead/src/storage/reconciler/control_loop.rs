@@ -7,14 +7,16 @@ use lockstead_core::{ErrorKind, Result, seam::Notice};
 
 use super::{
     Reconciler,
+    observe::Coverage,
     round::{RoundReport, Trigger},
 };
 use crate::{
     context::Dependent,
     storage::{
-        Wanted,
+        Item, Readiness, Wanted,
         cluster::Builds,
         ledger::{LEDGER_KEY, Need, needs},
+        plan::plan,
     },
 };
 
@@ -143,6 +145,18 @@ impl Reconciler {
         Ok(Due { is_open, trigger })
     }
 
+    /// Whether a look that costs nothing finds all ready, as the ledger has it. That needs no turn,
+    /// so an idle embedded store commits nothing for its replicas and archives to fetch.
+    async fn is_as_recorded(&self, wanted: &[Wanted], needs: &[Need]) -> Result<bool> {
+        if self.cluster.backend.capabilities().await?.has_management_api
+            || self.status.borrow().ledger.readiness(needs) != Readiness::Ready
+        {
+            return Ok(false);
+        }
+        let actual = self.observe(wanted, Coverage::Wanted, false).await?;
+        Ok(!plan(&self.provision, wanted, &actual)?.iter().any(Item::is_pending))
+    }
+
     /// Reads the ledger and, if that calls for it, takes a turn.
     async fn pass(
         &self,
@@ -157,6 +171,9 @@ impl Reconciler {
             *notices = Some(self.cluster.backend.watch(self.namespace(), LEDGER_KEY));
         }
         let Some(trigger) = trigger else { return nothing_done() };
+        if trigger == Trigger::Check && self.is_as_recorded(wanted, &needs).await? {
+            return nothing_done();
+        }
         let control = self.cluster.control(self.namespace()).await?;
         if control.is_unprepared {
             let refused = self.prepare_control(&control, wanted, trigger).await?;
