@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lockstead::{Environment, ErrorKind, Service, Store, schema::Manifest};
+use lockstead::{Environment, Error, ErrorKind, Service, ServiceName, Store, schema::Manifest};
 
 use crate::error::CommandResult;
 
@@ -30,6 +30,9 @@ pub struct Options {
     /// Print results, and errors, as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// Whether the command only looks, and so leaves its environment idle.
+    #[arg(skip)]
+    pub only_looks: bool,
 }
 
 /// What a command runs with.
@@ -47,6 +50,29 @@ impl Context {
             Err(_no_manifest) => self.store.services().await,
         }
     }
+
+    /// The declared services that are named, or all if none is.
+    pub fn declared(&self, names: &[ServiceName]) -> lockstead::Result<Vec<Service>> {
+        chosen(self.store.declared_services()?, names, "the manifest declares")
+    }
+}
+
+/// Those of `known` that are named, or all if none is. `source` starts the sentence about a wrong name.
+pub fn chosen(
+    mut known: Vec<Service>,
+    names: &[ServiceName],
+    source: &str,
+) -> lockstead::Result<Vec<Service>> {
+    if let Some(name) = names.iter().find(|name| known.iter().all(|one| one.name() != *name)) {
+        let nearest =
+            lockstead::suggestion(name.as_str(), known.iter().map(|one| one.name().as_str()));
+        return Err(Error::new(
+            ErrorKind::NotFound,
+            format!("{source} no service `{name}`{nearest}"),
+        ));
+    }
+    known.retain(|one| names.is_empty() || names.contains(one.name()));
+    Ok(known)
 }
 
 impl Options {
@@ -80,6 +106,9 @@ impl Options {
         let mut builder = Store::builder().environment(self.env.clone());
         if let Some(manifest) = self.load_manifest().await? {
             builder = builder.manifest(manifest);
+        }
+        if self.only_looks {
+            builder = builder.only_looking();
         }
         let store = builder.open(self.store_url()).await?;
         let context = Context { store, environment: self.env, is_json: self.json };

@@ -64,6 +64,10 @@ impl Tokens {
             .fold(None, |found, (known, caller)| if *known == hash { Some(caller) } else { found })
     }
 
+    pub(crate) fn has_operator(&self) -> bool {
+        self.0.iter().any(|(_, service)| service.is_none())
+    }
+
     pub(crate) fn services(&self) -> impl Iterator<Item = &ServiceName> {
         self.0.iter().filter_map(|(_, service)| service.as_ref())
     }

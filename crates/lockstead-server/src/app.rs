@@ -3,7 +3,10 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use axum::http::StatusCode;
-use lockstead::{Collection, Error, MemoryPool, Service, ServiceName, Store};
+use lockstead::{
+    Collection, Error, MemoryPool, Service, ServiceName, Store,
+    monitor::{Coverage, Monitor},
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, watch},
@@ -20,9 +23,6 @@ use crate::{
 /// How long an instance goes without looking for a declaration that another has taken.
 const DECLARATIONS_FRESH_FOR: Duration = Duration::from_secs(5);
 const MAX_DECLARATIONS: usize = 10_000;
-
-/// Listing services is a management call.
-const SERVICES_FRESH_FOR: Duration = Duration::from_secs(10);
 
 /// What a server puts up with.
 #[derive(Clone, Copy, Debug)]
@@ -64,18 +64,28 @@ pub(crate) struct Shared {
     pub limits: Limits,
     pub memory: MemoryPool,
     pub metrics: Metrics,
+    pub monitor: Monitor,
     pub observers: Observers,
     pub is_draining: watch::Sender<bool>,
     waiters: Semaphore,
     adopted: Mutex<HashMap<(ServiceName, String), Instant>>,
-    services: tokio::sync::Mutex<Option<(Instant, lockstead::Result<Vec<Service>>)>>,
+}
+
+/// Without an operator it is a sidecar. There may be hundreds, so each keeps to its own services.
+fn coverage(tokens: &Tokens) -> Coverage {
+    if tokens.has_operator() {
+        return Coverage::default();
+    }
+    let services = Some(tokens.services().cloned().collect());
+    Coverage { services, own_environment_only: true, trusts_storage_manager: true }
 }
 
 impl Shared {
     pub(crate) fn new(store: Store, tokens: Tokens, limits: Limits) -> App {
-        let (metrics, observers, is_draining, adopted, services) = Default::default();
+        let (metrics, observers, is_draining, adopted) = Default::default();
         let waiters = Semaphore::new(limits.waiters.min(Semaphore::MAX_PERMITS));
         Arc::new(Self {
+            monitor: Monitor::new(&store, coverage(&tokens)),
             store,
             tokens,
             limits,
@@ -85,7 +95,6 @@ impl Shared {
             is_draining,
             waiters,
             adopted,
-            services,
         })
     }
 
@@ -114,23 +123,6 @@ impl Shared {
         } else {
             with_tokens
         }
-    }
-
-    /// Every service that is declared or has anything stored.
-    pub(crate) async fn services(&self) -> lockstead::Result<Vec<Service>> {
-        let mut known = self.services.lock().await;
-        let is_fresh = |(at, _): &&(Instant, _)| {
-            at.elapsed() < SERVICES_FRESH_FOR && self.store.capabilities().has_management_api
-        };
-        if let Some((_, services)) = known.as_ref().filter(is_fresh) {
-            return services.clone();
-        }
-        // A listing that fails or is dropped counts too, or every scrape would start another.
-        let unanswered =
-            Err(Error::unavailable("the store has not listed its services; retry later"));
-        let (_, services) = known.insert((Instant::now(), unanswered));
-        *services = self.store.services().await;
-        services.clone()
     }
 
     /// How long a request that asks for `millis` may wait.

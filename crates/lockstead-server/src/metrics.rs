@@ -5,13 +5,16 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-use lockstead::replica::{Downstream, DownstreamKind};
+use lockstead::{
+    monitor::{Severity, Subject, Survey},
+    replica::{Downstream, DownstreamKind},
+};
 use prometheus_client::{
     encoding::{EncodeLabelSet, text},
     metrics::{
         counter::{ConstCounter, Counter},
         family::Family,
-        gauge::ConstGauge,
+        gauge::{ConstGauge, Gauge},
         histogram::{Histogram, exponential_buckets},
     },
     registry::Registry,
@@ -98,13 +101,7 @@ pub(crate) async fn render(app: &App) -> String {
         "This process's requests to management interfaces",
         ConstCounter::new(counters.management_calls),
     );
-    if let Ok(heals) = heals(app).await {
-        all.register(
-            "index_heals",
-            "How often the indexes that exist were started again",
-            gauge(heals),
-        );
-    }
+    register_survey(&mut all, &*app.monitor.latest().await);
     if let Ok(journal) = app.store.journal()
         && let Ok(standing) = journal.standing().await
     {
@@ -159,21 +156,28 @@ fn gauge(value: u64) -> ConstGauge {
     ConstGauge::new(value.cast_signed())
 }
 
-async fn heals(app: &App) -> lockstead::Result<u64> {
-    let count = async {
-        let mut heals = 0;
-        for service in app.services().await? {
-            heals += service
-                .storage_report()
-                .await?
-                .resources
+/// Every kind of alarm has a series, so that a rule can tell none from no answer.
+fn register_survey(all: &mut Registry, survey: &Survey) {
+    let alarms = Family::<_, Gauge>::default();
+    for severity in Severity::ALL {
+        for subject in Subject::ALL {
+            let these = survey
+                .alarms
                 .iter()
-                .map(|resource| u64::from(resource.heals))
-                .sum::<u64>();
+                .filter(|one| (one.severity, one.subject) == (severity, *subject));
+            let labels = [("severity", severity.to_string()), ("subject", subject.to_string())];
+            alarms.get_or_create(&labels).set(these.count().try_into().unwrap_or(i64::MAX));
         }
-        Ok(heals)
-    };
-    // A scrape matters most while the store is away.
-    let counted = tokio::time::timeout(std::time::Duration::from_secs(2), count).await;
-    counted.unwrap_or_else(|_| Err(lockstead::Error::unavailable("the store did not answer")))
+    }
+    all.register("alarms", "What needs attention, or could not be read", alarms);
+
+    let reports = survey.services.iter().flat_map(|service| &service.report.value);
+    let heals = reports.flat_map(|report| &report.resources).map(|one| u64::from(one.heals)).sum();
+    if survey.time_ms.is_some() {
+        all.register(
+            "index_heals",
+            "How often the indexes that exist were started again",
+            gauge(heals),
+        );
+    }
 }

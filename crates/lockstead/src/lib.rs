@@ -32,6 +32,7 @@ pub mod election;
 mod grants;
 mod lease;
 pub mod lock;
+pub mod monitor;
 #[cfg(feature = "embedded")]
 pub mod replica;
 pub mod schema;

@@ -9,18 +9,22 @@ use std::{
 
 use futures_util::future::join_all;
 use lockstead_core::{
-    Environment, Error, Remedy, Result, ServiceName,
+    Environment, Error, ErrorKind, Remedy, Result, ServiceName,
     seam::{Backend, Capabilities},
     time::{Clock, SystemClock},
 };
 use parking_lot::Mutex;
 
 use crate::{
-    context::{Connection, Dependent, HandleMap, Opened, Setup, Source, Tasks, Timer, connect},
+    context::{
+        Connection, Dependent, HandleMap, Opened, Setup, Source, Tasks, Timer, connect, describe,
+    },
     grants,
     lock::LockSettings,
     service::Service,
-    storage::{Budget, Cluster, Manifest, Storage, location_table, unnameable_database_comment},
+    storage::{
+        Budget, Cluster, Manifest, Purpose, Storage, location_table, unnameable_database_comment,
+    },
 };
 
 /// How to open a [`Store`].
@@ -32,6 +36,7 @@ pub struct StoreBuilder {
     call_timeout: Duration,
     timer: Timer,
     budget: Budget,
+    purpose: Purpose,
 }
 
 impl fmt::Debug for StoreBuilder {
@@ -59,6 +64,12 @@ impl StoreBuilder {
     /// Which copy of each service's data to use. The default is `main`.
     pub fn environment(mut self, environment: Environment) -> Self {
         self.environment = environment;
+        self
+    }
+
+    /// Opens it only to look, so that its environment stays idle and can be pruned.
+    pub fn only_looking(mut self) -> Self {
+        self.purpose = Purpose::Look;
         self
     }
 
@@ -97,7 +108,7 @@ impl StoreBuilder {
     ///
     /// The store's background tasks run on the Tokio runtime that this is called on; see [`Store`].
     pub async fn open(self, url: &str) -> Result<Store> {
-        let store = self.start(connect(url).await?);
+        let store = self.start(connect(url).await?, describe(url));
         if let Err(error) = store.check_environment().await {
             let _ = store.shutdown().await;
             return Err(error);
@@ -107,10 +118,10 @@ impl StoreBuilder {
 
     /// Opens a store on a back end of your own. Call it within a Tokio runtime, as for [`open`](Self::open).
     pub fn on(self, backend: Arc<dyn Backend>) -> Store {
-        self.start(Opened::new(backend))
+        self.start(Opened::new(backend), "a custom back end".into())
     }
 
-    fn start(self, backend: Opened) -> Store {
+    fn start(self, backend: Opened, location: String) -> Store {
         let manifest = self.manifest.clone().unwrap_or_default();
         let budget = manifest.budget.over(self.budget.clone());
         let tasks = Tasks::on_current_runtime();
@@ -133,7 +144,13 @@ impl StoreBuilder {
                 (name.clone(), cluster(Some(name.as_str()), Source::UrlIn(url_env.clone())))
             })
             .collect();
-        Store(Arc::new(Shared { home, clusters, settings: self, services: Mutex::default() }))
+        Store(Arc::new(Shared {
+            home,
+            clusters,
+            location,
+            settings: self,
+            services: Mutex::default(),
+        }))
     }
 }
 
@@ -160,6 +177,7 @@ struct Shared {
     /// Where a service lives unless the manifest names one of `clusters`.
     home: Arc<Cluster>,
     clusters: BTreeMap<String, Arc<Cluster>>,
+    location: String,
     settings: StoreBuilder,
     services: Mutex<HandleMap<ServiceName, Service>>,
 }
@@ -185,6 +203,7 @@ impl Store {
             manifest: None,
             environment: Environment::default(),
             budget: Budget::default(),
+            purpose: Purpose::Use,
             call_timeout: Duration::from_secs(30),
             timer: Timer { clock: Arc::new(SystemClock), poll: Duration::from_secs(1) },
         }
@@ -210,19 +229,38 @@ impl Store {
     /// One service's documents and locks.
     pub fn service(&self, name: &str) -> Result<Service> {
         let name: ServiceName = name.parse()?;
-        let StoreBuilder { manifest, environment, .. } = &self.0.settings;
         let mut services = self.0.services.lock();
         if let Some(service) = services.get(&name) {
             return Ok(service.clone());
         }
-        let spec = manifest.as_ref().and_then(|manifest| manifest.services.get(&name));
+        let service = self.new_service(&name, self.environment(), self.0.settings.purpose);
+        services.insert(name, service.clone(), Service::is_idle)?;
+        Ok(service)
+    }
+
+    /// A handle for looking at a service in any environment, which stays idle meanwhile. Another
+    /// environment may have another manifest, so there this store's declarations do not count.
+    pub fn inspect(&self, name: &ServiceName, environment: &Environment) -> Service {
+        let is_own = environment == self.environment();
+        self.new_service(
+            name,
+            environment,
+            if is_own { Purpose::Look } else { Purpose::LookElsewhere },
+        )
+    }
+
+    fn new_service(
+        &self,
+        name: &ServiceName,
+        environment: &Environment,
+        purpose: Purpose,
+    ) -> Service {
+        let manifest = self.manifest();
+        let spec = manifest.and_then(|manifest| manifest.services.get(name));
         let home = &self.0.home;
         let cluster =
             spec.and_then(|spec| self.0.clusters.get(spec.cluster.as_ref()?)).unwrap_or(home);
-        let service =
-            Service::new(Storage::new(name.clone(), environment, manifest.as_ref(), home, cluster));
-        services.insert(name, service.clone(), Service::is_idle)?;
-        Ok(service)
+        Service::new(Storage::new(name.clone(), environment, manifest, home, cluster, purpose))
     }
 
     /// The services that the manifest declares. Without a manifest that is an error.
@@ -236,12 +274,15 @@ impl Store {
     /// Refuses a manifest whose services the store cannot hold together, or that asks for what the
     /// store cannot do. It creates nothing.
     pub async fn check(&self) -> Result<()> {
+        self.check_services(&self.declared_services()?).await
+    }
+
+    /// The same for some of its services.
+    pub async fn check_services(&self, services: &[Service]) -> Result<()> {
         for cluster in self.clusters() {
             let mut steps = Vec::new();
-            for service in self
-                .declared_services()?
-                .iter()
-                .filter(|service| Arc::ptr_eq(&service.storage().cluster, cluster))
+            for service in
+                services.iter().filter(|service| Arc::ptr_eq(&service.storage().cluster, cluster))
             {
                 // Elsewhere there is no limit that several services could pass together.
                 if cluster.backend.capabilities().await?.needs_namespaces {
@@ -276,6 +317,16 @@ impl Store {
         }
     }
 
+    /// Its file, or its kind and hosts, for people to read. It has no credentials.
+    pub fn location(&self) -> &str {
+        &self.0.location
+    }
+
+    /// The environment that it was opened on.
+    pub fn environment(&self) -> &Environment {
+        &self.0.settings.environment
+    }
+
     /// The manifest that it was opened with.
     pub fn manifest(&self) -> Option<&Manifest> {
         self.0.settings.manifest.as_ref()
@@ -292,20 +343,55 @@ impl Store {
 
     /// The services that are declared or have anything stored, by name.
     pub async fn services(&self) -> Result<Vec<Service>> {
-        let mut services = self.declared_services().unwrap_or_default();
-        for name in self.0.home.backend.manage(|b| b.services(&self.0.settings.environment)).await?
-        {
-            if name != self.0.home.budget.control
-                && name != ServiceName::control()
-                && !services.iter().any(|service| {
-                    service.storage().namespace().service == name || *service.name() == name
-                })
-            {
-                services.push(self.service(name.as_str())?);
+        let names = self.services_in(self.environment()).await?;
+        names.iter().map(|name| self.service(name.as_str())).collect()
+    }
+
+    /// The names of those [services](Self::services), for any environment.
+    pub async fn services_in(&self, environment: &Environment) -> Result<Vec<ServiceName>> {
+        let mut names = self.undeclared_services(environment).await?;
+        names.extend(self.manifest().iter().flat_map(|manifest| manifest.services.keys().cloned()));
+        names.sort();
+        Ok(names)
+    }
+
+    /// The services that have anything stored in an environment, and that the manifest lacks.
+    pub(crate) async fn undeclared_services(
+        &self,
+        environment: &Environment,
+    ) -> Result<Vec<ServiceName>> {
+        let mut names = self.0.home.backend.manage(|b| b.services(environment)).await?;
+        let is_declared = |name: &ServiceName| {
+            let mut declared = self.manifest().into_iter().flat_map(|manifest| &manifest.services);
+            declared.any(|(own, spec)| own == name || spec.database(own) == *name)
+        };
+        names.retain(|name| {
+            *name != self.0.home.budget.control
+                && *name != ServiceName::control()
+                && !is_declared(name)
+        });
+        Ok(names)
+    }
+
+    /// The services that the manifest lacks and that have nothing in `main`, only other
+    /// environments. That is how a branch's new service looks until it is merged.
+    pub async fn branch_only_services(&self) -> Result<Vec<ServiceName>> {
+        let main = Environment::default();
+        let mut found = Vec::new();
+        for name in self.undeclared_services(&main).await? {
+            let service = self.inspect(&name, &main);
+            let is_branch_only = async {
+                Ok::<_, Error>(
+                    !service.environments().await?.is_empty()
+                        && service.storage().is_bare().await?,
+                )
+            };
+            match is_branch_only.await {
+                Err(error) if error.kind() == ErrorKind::Denied => {}
+                is_branch_only => found.extend(is_branch_only?.then_some(name)),
             }
         }
-        services.sort_by(|a, b| a.name().cmp(b.name()));
-        Ok(services)
+        Ok(found)
     }
 
     /// The databases that [`services`](Self::services) leaves out, because no service can have

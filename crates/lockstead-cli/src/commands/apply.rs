@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use indicatif::ProgressBar;
 use lockstead::{
-    Error, Service,
+    Error, Service, ServiceName,
     schema::{ApplyEvent, State},
 };
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -19,6 +19,9 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// [default: every service of the manifest]
+    #[arg(value_name = "SERVICE")]
+    services: Vec<ServiceName>,
     /// How long to wait for it to be ready; another `apply` carries on
     #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -32,8 +35,8 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> CommandResult {
-        context.store.check().await?;
-        let services = context.store.declared_services()?;
+        let services = context.declared(&self.services)?;
+        context.store.check_services(&services).await?;
         let mut doomed =
             if self.prune { Line::all(&services, Service::plan).await? } else { Vec::new() };
         doomed.retain(|line| line.item.state == State::Undeclared);

@@ -1,13 +1,13 @@
 //! `lockstead copy`.
 
 use lockstead::{
-    Error, ErrorKind, Service, ServiceName, Store, json,
+    Environment, Error, ErrorKind, Service, ServiceName, Store, json,
     transfer::{Copied, CopyProgress},
 };
 
 use crate::{
     arguments::SourceHealth,
-    context::{Context, Options},
+    context::{Context, Options, chosen},
     error::CommandResult,
     output,
 };
@@ -15,9 +15,18 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// The store to copy to
-    #[arg(long, env = "LOCKSTEAD_TO", hide_env_values = true, value_name = "URL")]
-    to: String,
-    /// [default: every service]
+    #[arg(
+        long,
+        env = "LOCKSTEAD_TO",
+        hide_env_values = true,
+        value_name = "URL",
+        required_unless_present = "to_env"
+    )]
+    to: Option<String>,
+    /// Seed this environment with the documents, indexes and views, while the source stays in use
+    #[arg(long, value_name = "NAME")]
+    to_env: Option<Environment>,
+    /// [default: every service; with --to-env, those of the manifest]
     #[arg(value_name = "SERVICE")]
     services: Vec<ServiceName>,
     /// Overwrite or delete what the target has in those collections and among its runs that the source does not
@@ -28,15 +37,29 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, options: Options) -> CommandResult {
-        let mut target = Store::builder().environment(options.env.clone());
-        if let Some(manifest) = options.load_manifest().await? {
-            target = target.manifest(manifest.on_one_cluster());
+    pub async fn run(self, mut options: Options) -> CommandResult {
+        // A branch's pipeline has its own environment in the variable.
+        let is_in_variable = |name: &Environment| {
+            std::env::var("LOCKSTEAD_ENV").is_ok_and(|own| own == name.as_str())
+        };
+        if self.to_env.as_ref().is_some_and(|to| *to == options.env && is_in_variable(to)) {
+            options = options.in_main();
         }
+        let mut target =
+            Store::builder().environment(self.to_env.clone().unwrap_or(options.env.clone()));
+        if let Some(manifest) = options.load_manifest().await? {
+            target = target.manifest(if self.to.is_some() {
+                manifest.on_one_cluster()
+            } else {
+                manifest
+            });
+        }
+        let url = self.to.as_deref().unwrap_or(options.store_url()).to_owned();
         let copy = async |context: &Context| {
             self.health.check(&context.store).await?;
             let services = self.services(context).await?;
-            let target = target.open(&self.to).await.map_err(|error| error.context("--to"))?;
+            let flag = if self.to.is_some() { "--to" } else { "--to-env" };
+            let target = target.open(&url).await.map_err(|error| error.context(flag))?;
             let copied = self.copy(context, &services, &target).await;
             copied.and(target.shutdown().await.map_err(Into::into))
         };
@@ -44,35 +67,24 @@ impl Args {
     }
 
     async fn services(&self, context: &Context) -> lockstead::Result<Vec<Service>> {
-        let known = context.store.services().await?;
-        let find = |name: &ServiceName| {
-            known.iter().find(|service| service.name() == name).cloned().ok_or_else(|| {
-                let names = known.iter().map(|service| service.name().as_str());
-                let nearest = lockstead::suggestion(name.as_str(), names);
-                Error::new(
-                    ErrorKind::NotFound,
-                    format!("the store has no service `{name}`{nearest}"),
-                )
-            })
+        // Other teams' databases on the same server are no part of a branch.
+        let known = match self.to_env.is_some() && self.services.is_empty() {
+            true => context.services().await?,
+            false => context.store.services().await?,
         };
-        match self.services.as_slice() {
-            [] if known.is_empty() => {
-                let fault = format!(
-                    "the store is empty in the environment {:?}",
-                    context.environment.as_str()
-                );
-                Err(Error::new(ErrorKind::NotFound, fault))
-            }
-            [] => Ok(known),
-            names => names.iter().map(find).collect(),
+        if known.is_empty() && self.services.is_empty() {
+            let fault =
+                format!("the store is empty in the environment {:?}", context.environment.as_str());
+            return Err(Error::new(ErrorKind::NotFound, fault));
         }
+        chosen(known, &self.services, "the store has")
     }
 
     /// A service that cannot be copied as it is stops no other, so that one run names all there is.
     async fn copy(&self, context: &Context, services: &[Service], target: &Store) -> CommandResult {
         let mut left_behind = Vec::new();
         let mut empty = Vec::new();
-        if self.services.is_empty() {
+        if self.services.is_empty() && self.to_env.is_none() {
             for name in context.store.unnameable_databases().await? {
                 let advice = "rename it, or name the services to copy";
                 left_behind.push(format!(
@@ -84,7 +96,7 @@ impl Args {
             match self.copy_service(service, target).await {
                 Ok(copied) => {
                     let json = json!({ "service": service.name(), "copied": copied });
-                    output::either(context.is_json, json, describe(service.name(), &copied))
+                    output::either(context.is_json, json, self.describe(service.name(), &copied))
                         .await?;
                 }
                 Err(error) if error.kind() == ErrorKind::Invalid => {
@@ -115,34 +127,49 @@ impl Args {
             let documents = output::counted(documents, "document");
             bar.set_message(format!("{phase} {name}/{collection}: {documents}"));
         };
-        let copied = service
-            .copy_to(&target.service(name.as_str())?, super::on_existing(self.replace), report)
-            .await;
+        let target = target.service(name.as_str())?;
+        let on_existing = super::on_existing(self.replace);
+        let copied = match self.to_env {
+            Some(_) => service.seed(&target, on_existing, report).await,
+            None => service.copy_to(&target, on_existing, report).await,
+        };
         bar.finish_and_clear();
         for difference in copied.iter().flat_map(|copied| &copied.left_out) {
             tracing::warn!("{name}: {}", output::printable(difference));
         }
         copied
     }
-}
 
-fn describe(service: &ServiceName, copied: &Copied) -> String {
-    let rows: Vec<_> = copied
-        .collections
-        .iter()
-        .map(|one| {
-            [
-                format!("{service}/{}", one.name),
-                output::counted(one.documents, "document"),
-                format!("{} written", one.written),
-                format!("{} {}", one.indexes, if one.indexes == 1 { "index" } else { "indexes" }),
-                format!("checksum {:.16}", one.checksum),
-            ]
-        })
-        .collect();
-    let records = output::counted(copied.records, "record");
-    let verdict = format!(
-        "Copied and verified {service}, with its token floor and {records} of runs and views."
-    );
-    format!("{}\n{verdict}", output::table(&rows)).trim_start().to_owned()
+    fn describe(&self, service: &ServiceName, copied: &Copied) -> String {
+        let rows: Vec<_> = copied
+            .collections
+            .iter()
+            .map(|one| {
+                [
+                    format!("{service}/{}", one.name),
+                    output::counted(one.documents, "document"),
+                    format!("{} written", one.written),
+                    format!(
+                        "{} {}",
+                        one.indexes,
+                        if one.indexes == 1 { "index" } else { "indexes" }
+                    ),
+                    format!("checksum {:.16}", one.checksum),
+                ]
+            })
+            .collect();
+        let records = output::counted(copied.records, "record");
+        let verdict = match &self.to_env {
+            None => format!(
+                "Copied and verified {service}, with its token floor and {records} of runs and views."
+            ),
+            Some(branch) if copied.has_source_changed => {
+                format!(
+                    "Seeded {service} in {branch}. The source was in use, so this is no snapshot of one moment."
+                )
+            }
+            Some(branch) => format!("Seeded and verified {service} in {branch}."),
+        };
+        format!("{}\n{verdict}", output::table(&rows)).trim_start().to_owned()
+    }
 }

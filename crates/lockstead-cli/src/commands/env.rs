@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lockstead::{
-    Environment, EnvironmentStatus, ErrorKind, OnInUse, Service, ServiceName, Value, json,
+    Environment, EnvironmentStatus, Error, ErrorKind, OnInUse, Service, ServiceName, Value, json,
 };
 
 use crate::{
@@ -17,14 +17,12 @@ use crate::{
 pub enum Command {
     /// Show each service's environments other than main
     List,
-    /// Remove one environment of one service, with its documents
-    Drop {
-        service: ServiceName,
-        name: Environment,
-        /// Even if a process has it open
-        #[arg(long)]
-        force: bool,
-    },
+    /// Remove one environment of one service, or of all, with its documents
+    #[command(
+        allow_missing_positional = true,
+        override_usage = "lockstead env drop [OPTIONS] <SERVICE> <NAME>\n       lockstead env drop [OPTIONS] --all-services <NAME>"
+    )]
+    Drop(DropArgs),
     /// Remove every environment that has been idle for long; never main, one in use, or that of $LOCKSTEAD_ENV
     Prune {
         /// For how long, such as 14d
@@ -36,12 +34,27 @@ pub enum Command {
     },
 }
 
+#[derive(clap::Args)]
+pub struct DropArgs {
+    service: Option<ServiceName>,
+    name: Environment,
+    /// Of every service in the store that has it
+    #[arg(long, conflicts_with = "service", required_unless_present = "service")]
+    all_services: bool,
+    /// Succeed if there is no such environment
+    #[arg(long)]
+    if_exists: bool,
+    /// Even if a process has it open
+    #[arg(long)]
+    force: bool,
+}
+
 impl Command {
     pub fn ignores(&self, options: &Options) -> Ignored {
         match self {
             Self::List => Ignored::flags(&[Global::Env], "it shows every environment"),
-            Self::Drop { name, .. } if *name == options.env => Ignored::NONE,
-            Self::Drop { .. } => {
+            Self::Drop(args) if args.name == options.env => Ignored::NONE,
+            Self::Drop(_) => {
                 Ignored::new(&[Global::Env], "it removes the environment that it names")
             }
             // It spares the environment that it runs in, but the flag would seem to choose that one.
@@ -53,58 +66,118 @@ impl Command {
 
     pub async fn run(self, context: &Context, current: &Environment) -> CommandResult {
         match self {
-            Self::List => show(context, &all(context).await?, "", "There is only main.").await,
-            Self::Drop { service, name, force } => {
-                let on_in_use = if force { OnInUse::Drop } else { OnInUse::Refuse };
-                context.store.service(service.as_str())?.drop_environment(&name, on_in_use).await?;
-                output::either(
-                    context.is_json,
-                    json!({ "service": service, "dropped": name }),
-                    format!("Dropped {name} of {service}."),
-                )
-                .await
+            Self::List => {
+                let all = environments(context, context.store.services().await?).await?;
+                show(context, &all, "", "There is only main.").await
             }
-            Self::Prune { idle, dry_run } => {
-                let mut pruned = Vec::new();
-                let mut outcome = Ok(());
-                for (service, status) in all(context).await?.into_iter().filter(|(_, status)| {
-                    !status.is_in_use && status.idle >= idle && status.name != *current
-                }) {
-                    match if dry_run {
-                        Ok(())
-                    } else {
-                        service.drop_environment(&status.name, OnInUse::Refuse).await
-                    } {
-                        Ok(()) => pruned.push((service, status)),
-                        // It has been opened or dropped since it was listed.
-                        Err(error)
-                            if matches!(
-                                error.kind(),
-                                ErrorKind::Conflict | ErrorKind::NotFound
-                            ) => {}
-                        Err(error) => outcome = outcome.and(Err(error)),
-                    }
-                }
-                show(
-                    context,
-                    &pruned,
-                    if dry_run { "would drop " } else { "dropped " },
-                    "No environment is that idle.",
-                )
-                .await?;
-                Ok(outcome?)
-            }
+            Self::Drop(args) => args.run(context).await,
+            Self::Prune { idle, dry_run } => prune(context, current, idle, dry_run).await,
         }
     }
 }
 
-/// With a manifest, only its services: others on the same server are not this team's to prune.
-async fn all(context: &Context) -> CommandResult<Vec<(Service, EnvironmentStatus)>> {
+impl DropArgs {
+    async fn run(self, context: &Context) -> CommandResult {
+        let name = &self.name;
+        let on_in_use = if self.force { OnInUse::Drop } else { OnInUse::Refuse };
+        let services = match &self.service {
+            Some(service) => vec![context.store.service(service.as_str())?],
+            None => self.services_with_it(context).await?,
+        };
+        let mut has_dropped = false;
+        for service in services {
+            match service.drop_environment(name, on_in_use).await {
+                Err(gone)
+                    if gone.kind() == ErrorKind::NotFound
+                        && (self.if_exists || self.all_services) =>
+                {
+                    continue;
+                }
+                dropped => dropped?,
+            }
+            has_dropped = true;
+            let service = service.name();
+            let json = json!({ "service": service, "dropped": name });
+            output::either(context.is_json, json, format!("Dropped {name} of {service}.")).await?;
+        }
+        if has_dropped {
+            Ok(())
+        } else if self.if_exists {
+            let text = format!("There is no environment {name}, so nothing was dropped.");
+            output::either(
+                context.is_json,
+                json!({ "service": self.service, "dropped": null }),
+                text,
+            )
+            .await
+        } else {
+            let fault = format!("no service has an environment {:?}", name.as_str());
+            Err(Error::new(ErrorKind::NotFound, fault).into())
+        }
+    }
+
+    /// Those where it is in use come first, so that their refusal comes before anything is dropped.
+    async fn services_with_it(&self, context: &Context) -> CommandResult<Vec<Service>> {
+        if self.name == Environment::default() {
+            return Err(Error::invalid("`main` is never dropped").into());
+        }
+        let mut all = environments(context, context.store.services().await?).await?;
+        all.retain(|(_, status)| status.name == self.name);
+        all.sort_by_key(|(_, status)| !status.is_in_use);
+        Ok(all.into_iter().map(|(service, _)| service).collect())
+    }
+}
+
+async fn prune(
+    context: &Context,
+    current: &Environment,
+    idle: Duration,
+    dry_run: bool,
+) -> CommandResult {
+    let mut services = context.services().await?;
+    // A service that has a `main` and is not in the manifest is another team's.
+    if context.store.manifest().is_some() {
+        for name in context.store.branch_only_services().await? {
+            services.push(context.store.service(name.as_str())?);
+        }
+    }
+    let mut candidates = environments(context, services).await?;
+    candidates
+        .retain(|(_, status)| !status.is_in_use && status.idle >= idle && status.name != *current);
+    let mut pruned = Vec::new();
+    let mut outcome = Ok(());
+    for (service, status) in candidates {
+        let dropped = match dry_run {
+            true => Ok(()),
+            false => service.drop_environment(&status.name, OnInUse::Refuse).await,
+        };
+        match dropped {
+            Ok(()) => pruned.push((service, status)),
+            // It has been opened or dropped since it was listed.
+            Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {}
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
+    }
+    let verb = if dry_run { "would drop " } else { "dropped " };
+    show(context, &pruned, verb, "No environment is that idle.").await?;
+    Ok(outcome?)
+}
+
+/// The environments of some services. One that the manifest lacks may be closed to this user.
+async fn environments(
+    context: &Context,
+    services: Vec<Service>,
+) -> CommandResult<Vec<(Service, EnvironmentStatus)>> {
+    let declared = context.store.declared_services().unwrap_or_default();
     let mut all = Vec::new();
-    for service in context.services().await? {
-        all.extend(
-            service.environments().await?.into_iter().map(|status| (service.clone(), status)),
-        );
+    for service in services {
+        let is_declared = declared.iter().any(|one| one.name() == service.name());
+        match service.environments().await {
+            Err(error) if error.kind() == ErrorKind::Denied && !is_declared => {
+                tracing::warn!("the service {} is left out: {error}", service.name())
+            }
+            own => all.extend(own?.into_iter().map(|status| (service.clone(), status))),
+        }
     }
     Ok(all)
 }

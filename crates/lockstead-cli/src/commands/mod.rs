@@ -44,8 +44,8 @@ pub enum Command {
     Plan(plan::Args),
     /// Create the storage that the manifest declares, and wait until it is ready
     Apply(apply::Args),
-    /// Show what is ready, building, missing or undeclared
-    Status,
+    /// Show what is ready, building, missing or undeclared, or check that all is well
+    Status(status::Args),
     /// Load JSON, Extended JSON or a mongodump's BSON, plain or in gzip
     Import(import::Args),
     /// Print every document of a collection, one a line
@@ -82,7 +82,7 @@ pub enum Command {
     Backup(backup::Args),
     /// Make a backup, or any moment of an archive, the store's contents
     Restore(restore::Args),
-    /// Copy services to another store of any kind, and verify them
+    /// Copy services to another store of any kind, or seed a branch's environment
     Copy(copy::Args),
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
@@ -120,7 +120,19 @@ impl Command {
         }
     }
 
-    pub async fn run(self, options: Options) -> CommandResult {
+    /// Whether it asks how things stand, as opposed to using them.
+    fn only_looks(&self) -> bool {
+        match self {
+            Self::Init(_) | Self::Plan(_) | Self::Status(_) => true,
+            Self::Lock(command) => matches!(command, lock::Command::List(_)),
+            Self::Elect(command) => matches!(command, elect::Command::Who(_)),
+            Self::Workflow(command) => command.only_looks(),
+            _ => false,
+        }
+    }
+
+    pub async fn run(self, mut options: Options) -> CommandResult {
+        options.only_looks = self.only_looks();
         match self {
             Self::Demo => demo::run(options.json).await,
             Self::Init(args) => args.run(options).await,
@@ -134,7 +146,7 @@ impl Command {
                     .await
             }
             Self::Apply(args) => options.with_store(async |context| args.run(context).await).await,
-            Self::Status => options.with_store(status::run).await,
+            Self::Status(args) => options.with_store(async |context| args.run(context).await).await,
             Self::Import(args) => options.with_store(async |context| args.run(context).await).await,
             Self::Export(args) => options.with_store(async |context| args.run(context).await).await,
             Self::Get(args) => options.with_store(async |context| args.run(context).await).await,

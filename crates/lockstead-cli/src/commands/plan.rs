@@ -1,16 +1,22 @@
 //! `lockstead plan`.
 
-use lockstead::{Service, schema::State};
+use lockstead::{Service, ServiceName, schema::State};
 
 use crate::{
     context::Context,
-    error::CommandResult,
+    error::{CommandError, CommandResult},
     output,
     plan_lines::{Line, diff},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// [default: every service of the manifest]
+    #[arg(value_name = "SERVICE")]
+    services: Vec<ServiceName>,
+    /// Exit 1 if it shows anything
+    #[arg(long)]
+    check: bool,
     /// Also show what `apply --prune` would remove
     #[arg(long)]
     prune: bool,
@@ -18,8 +24,9 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> CommandResult {
-        context.store.check().await?;
-        let mut lines = Line::all(&context.store.declared_services()?, Service::plan).await?;
+        let services = context.declared(&self.services)?;
+        context.store.check_services(&services).await?;
+        let mut lines = Line::all(&services, Service::plan).await?;
         lines.iter().for_each(Line::warn);
         lines.retain(|line| {
             line.item.is_pending() || self.prune && line.item.state == State::Undeclared
@@ -30,6 +37,7 @@ impl Args {
             true => "Nothing to do: the store has all that the manifest declares.".to_owned(),
             false => format!("{}\n{changes} for `lockstead apply{flag}`.", diff(&lines)),
         };
-        output::either(context.is_json, &lines, text).await
+        output::either(context.is_json, &lines, text).await?;
+        if self.check && !lines.is_empty() { Err(CommandError::silent(1)) } else { Ok(()) }
     }
 }

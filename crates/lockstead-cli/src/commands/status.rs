@@ -3,16 +3,129 @@
 use std::time::Duration;
 
 use lockstead::{
-    Error, ErrorKind, Service, ServiceName, Store, Value, json,
+    Environment, Error, ErrorKind, Service, ServiceName, Store, Value, json,
+    monitor::{Coverage, Monitor},
     replica::{Downstream, DownstreamKind, Progress, Role},
-    schema::BudgetScope,
+    schema::{BudgetScope, State},
 };
 
-use crate::{context::Context, error::CommandResult, output, plan_lines::Line};
+use crate::{
+    context::{Context, chosen},
+    error::{CommandError, CommandResult},
+    output,
+    plan_lines::Line,
+};
 
-pub async fn run(context: &Context) -> CommandResult {
-    let services = context.services().await?;
-    let (lines, denied) = visible_lines(&services).await?;
+#[derive(clap::Args)]
+pub struct Args {
+    /// [default: the manifest's, or without one, every service]
+    #[arg(value_name = "SERVICE")]
+    services: Vec<ServiceName>,
+    /// Show the dashboard's alarms instead, and exit 1 if there is any
+    #[arg(long)]
+    check: bool,
+    /// Cover every environment, and the services that only a branch has
+    #[arg(long)]
+    all_envs: bool,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> CommandResult {
+        let services = self.services(context).await?;
+        if self.check {
+            return self.check(context, &services).await;
+        }
+        let (mut json, mut text) = describe(context, &services, self.services.is_empty()).await?;
+        if self.all_envs {
+            for service in other_environments(context, &services).await? {
+                let (rows, section) = describe_elsewhere(&service).await?;
+                json.extend(rows);
+                text += &section;
+            }
+        }
+        output::either(context.is_json, json, text).await
+    }
+
+    async fn services(&self, context: &Context) -> lockstead::Result<Vec<Service>> {
+        let store = &context.store;
+        let mut known = context.services().await?;
+        if self.all_envs {
+            let mut names = store.branch_only_services().await?;
+            if store.manifest().is_none() {
+                names.extend(store.services_in(&Environment::default()).await?);
+            }
+            for name in names {
+                if known.iter().all(|one| *one.name() != name) {
+                    known.push(store.service(name.as_str())?);
+                }
+            }
+        }
+        let source =
+            if store.manifest().is_some() { "the manifest declares" } else { "the store has" };
+        chosen(known, &self.services, source)
+    }
+
+    async fn check(&self, context: &Context, services: &[Service]) -> CommandResult {
+        // A mistyped store or environment must not pass.
+        if services.is_empty() {
+            let fault = format!("nothing is declared, or stored in {}", context.environment);
+            return Err(Error::new(ErrorKind::NotFound, fault).into());
+        }
+        let coverage = Coverage {
+            services: Some(services.iter().map(|service| service.name().clone()).collect()),
+            own_environment_only: !self.all_envs,
+            ..Coverage::default()
+        };
+        let survey = Monitor::new(&context.store, coverage).survey().await;
+        if survey.alarms.is_empty() {
+            return output::either(context.is_json, json!([]), "Nothing needs attention.").await;
+        }
+        let lines: Vec<_> =
+            survey.alarms.iter().map(|alarm| output::printable(&alarm.to_string())).collect();
+        output::either(context.is_json, &survey.alarms, lines.join("\n")).await?;
+        Err(CommandError::silent(1))
+    }
+}
+
+/// Some services in each environment that they have, but for the command's own.
+async fn other_environments(
+    context: &Context,
+    services: &[Service],
+) -> lockstead::Result<Vec<Service>> {
+    let mut others = Vec::new();
+    for service in services {
+        let branches = service.environments().await?.into_iter().map(|status| status.name);
+        let all =
+            branches.chain([Environment::default()]).filter(|name| *name != context.environment);
+        others.extend(all.map(|name| context.store.inspect(service.name(), &name)));
+    }
+    others.sort_by_key(|service| service.environment().clone());
+    Ok(others)
+}
+
+/// What a service has in another environment, whose manifest is not known here.
+async fn describe_elsewhere(service: &Service) -> lockstead::Result<(Vec<Value>, String)> {
+    let lines = Line::all(std::slice::from_ref(service), Service::status).await?;
+    let row = |line: &Line| {
+        let state =
+            if line.item.state == State::Undeclared { "present".into() } else { line.state() };
+        [line.place(), line.what(), state]
+    };
+    let table = match lines.is_empty() {
+        true => "No collection.".to_owned(),
+        false => output::table(&lines.iter().map(row).collect::<Vec<_>>()),
+    };
+    let section = format!("\n\n{} in {}:\n{table}", service.name(), service.environment());
+    Ok((lines.iter().map(|line| json!(line)).collect(), section))
+}
+
+/// The command's own environment, and the store as a whole.
+async fn describe(
+    context: &Context,
+    services: &[Service],
+    is_everything: bool,
+) -> lockstead::Result<(Vec<Value>, String)> {
+    let (lines, denied) = visible_lines(services).await?;
     let mut json: Vec<_> = lines.iter().map(|line| json!(line)).collect();
     let rows: Vec<_> = lines.iter().map(|line| [line.place(), line.what(), line.state()]).collect();
     let mut text = if rows.is_empty() {
@@ -26,7 +139,7 @@ pub async fn run(context: &Context) -> CommandResult {
         json.push(json!({ "service": name, "kind": "service", "state": "denied", "cause": denial.to_string() }));
     }
     // A manifest says which services are of interest.
-    if context.store.manifest().is_none() {
+    if context.store.manifest().is_none() && is_everything {
         for name in context.store.unnameable_databases().await? {
             text += &format!("\nThe database {name:?} is ignored: Lockstead cannot use its name.");
             json.push(json!({ "kind": "unnameable_database", "name": name, "state": "ignored" }));
@@ -57,7 +170,7 @@ pub async fn run(context: &Context) -> CommandResult {
             json.push(row);
         }
     }
-    output::either(context.is_json, json, text).await
+    Ok((json, text))
 }
 
 /// How one of the store's replicas or archives stands.
@@ -70,20 +183,15 @@ fn downstream(own: &Downstream) -> (Value, String) {
         DownstreamKind::Replica => "Replica",
         DownstreamKind::Archive => "Archive",
     };
-    let delay = match own.lag {
-        0 => String::new(),
-        _ => format!(" and {}", whole_seconds(own.delay)),
-    };
+    let lag = output::counted(own.lag, "commit");
     let verdict = match &complaint {
-        Some(why) => format!("Unhealthy: {why}"),
-        None if *is_continuous => "Healthy.".to_owned(),
-        None => "It caught up once, and is not kept up to date.".to_owned(),
+        None if !is_continuous => "It caught up then, and is not kept up to date.".to_owned(),
+        None if own.lag == 0 => format!("Lag: {lag}. Healthy."),
+        None => format!("Lag: {lag} and {}. Healthy.", whole_seconds(own.delay)),
+        Some(why) => format!("Lag: {lag} and {}. Unhealthy: {why}", whole_seconds(own.delay)),
     };
-    let text = format!(
-        "{title} {name}: at position {position}, as of {} ago. Lag: {}{delay}. {verdict}",
-        whole_seconds(own.silence),
-        output::counted(own.lag, "commit"),
-    );
+    let heard = whole_seconds(own.silence);
+    let text = format!("{title} {name}: at position {position}, as of {heard} ago. {verdict}");
     let json = json!({
         "kind": kind, "name": name, "position": position, "lag": own.lag,
         "lag_seconds": own.delay.as_secs_f64(), "heard_seconds_ago": own.silence.as_secs(),

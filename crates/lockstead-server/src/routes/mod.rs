@@ -106,6 +106,7 @@ pub(crate) fn router(app: &App) -> Router {
         .routes(routes!(journal::snapshot))
         .routes(routes!(journal::demote))
         .routes(routes!(dashboard::overview::overview))
+        .routes(routes!(dashboard::overview::alarms))
         .routes(routes!(health::healthz))
         .routes(routes!(health::readyz))
         .routes(routes!(health::metrics))

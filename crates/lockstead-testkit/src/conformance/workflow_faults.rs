@@ -160,8 +160,6 @@ async fn a_deleted_or_corrupt_run_is_reported_and_holds_up_no_other(world: &Worl
         listed,
         [RunState::Damaged, RunState::Damaged, RunState::Damaged, RunState::Succeeded]
     );
-    let recent = workflows.recent(9).await.unwrap();
-    assert!(recent.iter().any(|run| run.id.contains("live/") && run.state == RunState::Damaged));
     let deleted = workflows.run("deleted");
     assert!(deleted.wait().await.unwrap().damage.unwrap().contains("its state is missing"));
     workflows.run("corrupt graph").remove().await.unwrap();

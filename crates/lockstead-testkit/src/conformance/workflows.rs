@@ -394,10 +394,6 @@ async fn runs_are_listed_apart_from_other_services_and_cleaned_up(world: &World)
         (ids(&workflows).await.join(" "), ids(&other).await.len()),
         ("brief kept open".into(), 0)
     );
-    assert_eq!(
-        workflows.recent(1).await.unwrap().iter().map(|run| &*run.id).collect::<Vec<_>>(),
-        ["open", "kept"]
-    );
 
     assert_eq!(workflows.clean().await.unwrap(), 0);
     client.clock.wall.set_skew(61);

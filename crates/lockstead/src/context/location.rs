@@ -39,6 +39,24 @@ fn parse(url: &str) -> Result<Location<'_>> {
     }
 }
 
+/// A store's file, or its kind and hosts, with no credentials and no options.
+pub(crate) fn describe(url: &str) -> String {
+    let url = url.trim();
+    match (parse(url), url.split_once("://")) {
+        (Ok(Location::File(path)), _) => {
+            std::path::absolute(path).unwrap_or_else(|_| path.into()).display().to_string()
+        }
+        (Ok(Location::Memory), _) => url.to_owned(),
+        (Ok(_), Some((scheme, rest))) => {
+            let (authority, tail) = rest.split_once(['/', '?', '#']).unwrap_or((rest, ""));
+            // Then there is no telling where the password ends.
+            let hosts = authority.rsplit('@').next().filter(|_| !tail.contains('@'));
+            format!("{scheme}://{}", hosts.unwrap_or("…"))
+        }
+        _ => String::new(),
+    }
+}
+
 /// A back end that has been opened.
 pub(crate) struct Opened {
     pub backend: Arc<dyn Backend>,
@@ -93,6 +111,22 @@ pub(crate) async fn connect(url: &str) -> Result<Opened> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_description_has_no_secret() {
+        for (url, expected) in [
+            (
+                "mongodb://u:hunter2@a:1,b:2/x?tlsCertificateKeyFilePassword=hunter2",
+                "mongodb://a:1,b:2",
+            ),
+            ("couchbases://u:hun@ter2@h", "couchbases://h"),
+            ("mongodb://u:hun/ter2@h", "mongodb://…"),
+            ("mongodb://h/?password=hun@ter2", "mongodb://…"),
+            ("file:/data/a.db", "/data/a.db"),
+        ] {
+            assert_eq!(describe(url), expected);
+        }
+    }
 
     #[test]
     fn paths_and_urls_are_told_apart() {

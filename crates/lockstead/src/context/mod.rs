@@ -25,7 +25,7 @@ pub(crate) use self::{
     document_calls::{Get, is_heavy},
     format::{Format, decode, encode, is_default, micros, millis, random_id},
     handles::HandleMap,
-    location::{Opened, connect},
+    location::{Opened, connect, describe},
     record_calls::BatchedRecords,
     records::{Edit, Freshness, Records, durable_write},
     retry::Backoff,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Result, seam::ValueFilter};
 
 use super::{
     Lock, LockTable, Mode,
@@ -29,12 +29,25 @@ pub struct LockStatus {
     pub waiters: Vec<Participant>,
 }
 
+impl LockStatus {
+    fn is_in_use(&self) -> bool {
+        !self.holders.is_empty() || !self.waiters.is_empty()
+    }
+
+    /// The holders that have stopped renewing, unless somebody has already deposed them.
+    pub fn dead_holders(&self) -> impl Iterator<Item = &Participant> {
+        self.holders.iter().filter(|holder| holder.looks_dead && !holder.is_revoked)
+    }
+}
+
 /// A holder or a waiter.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Participant {
     /// Its own name, if it gave one, as a candidate does; else an id for this one request.
     pub identity: String,
+    /// Whether it gave a name.
+    pub is_named: bool,
     /// The machine that it runs on.
     pub host: String,
     /// Its process there.
@@ -56,6 +69,7 @@ pub struct Participant {
 fn describe(entry: &LockEntry, wall: Duration) -> Participant {
     Participant {
         identity: entry.label.clone().unwrap_or_else(|| format!("{:014x}", entry.ticket)),
+        is_named: entry.label.is_some(),
         host: entry.host.clone(),
         pid: entry.pid,
         mode: entry.mode,
@@ -91,9 +105,23 @@ impl LockTable {
         let statuses = stream::iter(in_use).map(|(id, lock)| async move {
             let lock = self.without_released(&id, lock).await?;
             let status = status(&id, &lock, self.context.timer.wall());
-            Ok((!status.holders.is_empty() || !status.waiters.is_empty()).then_some(status))
+            Ok(status.is_in_use().then_some(status))
         });
         statuses.buffered(PAGE).try_filter_map(|status| async { Ok(status) }).try_collect().await
+    }
+
+    /// The same for a monitor, which comes again: free locks' records stay in the store, and a lock
+    /// that was released a moment ago may still show.
+    pub(crate) async fn peek_at_all(&self) -> Result<Vec<LockStatus>> {
+        let with_entries = ValueFilter { below: String::new(), words: vec!["ticket".into()] };
+        let mut records = self.context.records().search(LOCK_KEYS, &with_entries, PAGE);
+        let mut in_use = Vec::new();
+        while let Some(record) = records.try_next().await? {
+            let Some(id) = LeaseId::from_key(&record.key) else { continue };
+            let status = status(&id, &decode(&record)?, self.context.timer.wall());
+            in_use.extend(status.is_in_use().then_some(status));
+        }
+        Ok(in_use)
     }
 
     async fn read(&self, id: &LeaseId) -> Result<LockRecord> {

@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use lockstead_core::ServiceName;
+use lockstead_core::{Environment, ServiceName};
 
 use crate::{storage::Storage, workflow::Engine};
 
@@ -30,6 +30,11 @@ impl Service {
     /// The service's name.
     pub fn name(&self) -> &ServiceName {
         &self.0.storage.name
+    }
+
+    /// Which copy of its data this is.
+    pub fn environment(&self) -> &Environment {
+        &self.0.storage.namespace().environment
     }
 
     pub(crate) fn storage(&self) -> &Arc<Storage> {

@@ -23,19 +23,24 @@ impl Service {
         self.storage().reconciler.ready(&self.storage().collections.declared(), true).await
     }
 
-    /// How every resource of this service's storage stands, from a fresh look at the store.
+    /// How every resource of this service's storage stands, from a fresh look at the store. It has
+    /// the failures of other processes' declarations too.
     pub async fn status(&self) -> Result<Vec<Item>> {
-        let mut items =
-            self.storage().reconciler.status(&self.storage().declared_or_shared().await?).await?;
+        let storage = self.storage();
+        let declared = storage.declared_or_shared().await?;
+        let mut items = storage.reconciler.status(&declared, storage.is_in_manifest()).await?;
         items.extend(self.workflows().planned_schedules().await?);
         Ok(items)
     }
 
-    /// The same as [`status`](Self::status), but fails if the store cannot do or hold what is
-    /// declared. The [pending](Item::is_pending) items are what [`apply`](Self::apply) would do.
+    /// The [status](Self::status) as this process's declarations alone have it. It fails if the store
+    /// cannot do or hold what is declared. The [pending](Item::is_pending) items are what
+    /// [`apply`](Self::apply) would do.
     pub async fn plan(&self) -> Result<Vec<Item>> {
-        let items = self.status().await?;
-        self.storage().reconciler.check(items.iter()).await.map(|()| items)
+        let storage = self.storage();
+        let mut items = storage.reconciler.plan(&storage.declared_or_shared().await?).await?;
+        items.extend(self.workflows().planned_schedules().await?);
+        storage.reconciler.check(items.iter()).await.map(|()| items)
     }
 
     /// Looks at the real store, creates what is declared and missing, the service's user included,

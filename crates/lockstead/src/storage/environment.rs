@@ -17,7 +17,7 @@ use lockstead_core::{Environment, Error, ErrorKind, Namespace, Remedy, Result};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::Storage;
+use super::{Purpose, Storage};
 use crate::{
     context::{Context, Edit, Format, Freshness, millis, random_id},
     lock::LockTable,
@@ -78,7 +78,8 @@ enum Presence {
     Goodbye,
 }
 
-/// Keeps saying that this process has one namespace open. In `main` it does nothing.
+/// Keeps saying that this process has one namespace open. In `main`, and for a process that only
+/// looks, it does nothing.
 pub(super) struct EnvironmentHeartbeat {
     id: u64,
     context: Context,
@@ -90,16 +91,17 @@ pub(super) struct EnvironmentHeartbeat {
 }
 
 impl EnvironmentHeartbeat {
-    pub(super) fn start(context: &Context, locks: &Arc<LockTable>) -> Arc<Self> {
-        let is_main = context.namespace.environment == Environment::default();
+    pub(super) fn start(context: &Context, locks: &Arc<LockTable>, purpose: Purpose) -> Arc<Self> {
+        let is_silent =
+            context.namespace.environment == Environment::default() || purpose != Purpose::Use;
         let heartbeat = Arc::new(Self {
             id: random_id(),
             context: context.for_leases(),
             locks: Arc::downgrade(locks),
             has_record: AtomicBool::new(false),
-            has_left: is_main.into(),
+            has_left: is_silent.into(),
         });
-        if !is_main {
+        if !is_silent {
             // A guard may outlive every other handle of its service.
             let beat = Arc::clone(&heartbeat).beat(locks.ended().clone());
             context.tasks().spawn("environment heartbeat", beat);
@@ -203,6 +205,22 @@ impl Storage {
             all.extend(self.environment(name.parse()?).await?);
         }
         Ok(all)
+    }
+
+    /// Whether it has no collections, runs, locks or elections.
+    pub(crate) async fn is_bare(&self) -> Result<bool> {
+        for keys in [
+            ["workflow/", "workflow0"],
+            ["lock/named/", "lock/named0"],
+            ["lock/election/", "lock/election0"],
+        ] {
+            if self.records().between(keys, 1).try_next().await?.is_some() {
+                return Ok(false);
+            }
+        }
+        let inventory = self.inventory().await?;
+        Ok(inventory.unnameable.is_empty()
+            && inventory.collections.iter().all(|one| one.looks_unused))
     }
 
     async fn environment(&self, name: Environment) -> Result<Option<EnvironmentStatus>> {

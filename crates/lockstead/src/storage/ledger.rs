@@ -48,6 +48,21 @@ impl NeedId {
         self.0[self.collection().len()..].starts_with(" view ")
     }
 
+    /// What it names, as far as the id tells.
+    fn resource(&self) -> Option<Resource> {
+        let collection: CollectionName = self.collection().parse().ok()?;
+        Some(match self.0.split_once(' ') {
+            None => Resource::Collection { collection },
+            Some((_, "locks")) => Resource::DocumentLocks { collection },
+            Some(_) if self.is_view() => Resource::PublicView { collection, fields: Vec::new() },
+            Some((_, definition)) => Resource::Index {
+                collection,
+                name: String::new(),
+                definition: definition.to_owned(),
+            },
+        })
+    }
+
     fn is_array_index(&self) -> bool {
         self.0.contains("[]")
     }
@@ -212,6 +227,28 @@ impl Ledger {
         self.looked.remove(collection);
     }
 
+    /// Adds to a fresh look the failures that other declarations have met.
+    pub(super) fn add_other_failures(&self, items: &mut Vec<Item>, needs: &[Need]) {
+        for (id, (_, cause)) in &self.failed {
+            let is_ours = needs.iter().any(|need| need.id == *id);
+            if let Some(resource) = id.resource().filter(|_| !is_ours) {
+                let cause = Some(cause.clone());
+                insert(items, Item { cause, ..Item::new(resource, State::Failed, None) });
+            }
+        }
+    }
+
+    /// Adds to a fresh look the collections that processes take for ready, and that are gone.
+    pub(super) fn add_lost_collections(&self, items: &mut Vec<Item>) {
+        let present: BTreeSet<_> = items.iter().map(label).collect();
+        for id in self.ready.iter().filter(|id| !present.contains(id.as_str())) {
+            if let Some(resource @ Resource::Collection { .. }) = id.resource() {
+                let cause = Some("it was there, and Lockstead did not drop it".into());
+                insert(items, Item { cause, ..Item::new(resource, State::Missing, None) });
+            }
+        }
+    }
+
     /// Adds to a fresh look at the store what only the ledger knows: why an index is missing, and
     /// how long a build has stood still.
     pub(super) fn annotate(
@@ -248,4 +285,11 @@ impl Ledger {
             }
         }
     }
+}
+
+/// Puts an item after the others of its collection.
+fn insert(items: &mut Vec<Item>, item: Item) {
+    let last =
+        items.iter().rposition(|other| other.resource.collection() == item.resource.collection());
+    items.insert(last.map_or(items.len(), |place| place + 1), item);
 }

@@ -47,6 +47,17 @@ use crate::{
     lock::LockTable,
 };
 
+/// What a service's handle is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Work, which keeps its environment from being pruned.
+    Use,
+    /// Only looking.
+    Look,
+    /// Only looking, at an environment that may have another manifest. Ours says no more than where it is.
+    LookElsewhere,
+}
+
 /// One service's part of a store. Every handle of the service but a lock's holds this, and its
 /// background work ends when it is dropped.
 pub(crate) struct Storage {
@@ -74,13 +85,16 @@ impl Storage {
         manifest: Option<&Manifest>,
         home: &Cluster,
         cluster: &Arc<Cluster>,
+        purpose: Purpose,
     ) -> Arc<Self> {
         let spec = manifest.and_then(|manifest| manifest.services.get(&name));
         let placement = Placement::new(&name, spec, environment, home);
         let backend = cluster.backend.behind(placement.clone());
         let context = Context::new(backend, placement.namespace.clone(), cluster.timer.clone());
         let locks = LockTable::new(&context, &cluster.locks);
-        let heartbeat = EnvironmentHeartbeat::start(&context, &locks);
+        let heartbeat = EnvironmentHeartbeat::start(&context, &locks, purpose);
+        let manifest = manifest.filter(|_| purpose != Purpose::LookElsewhere);
+        let spec = spec.filter(|_| manifest.is_some());
         let provision = spec.map(|spec| spec.provision.clone()).unwrap_or_default();
         Arc::new(Self {
             collections: Collections::new(&name, manifest),
@@ -95,6 +109,11 @@ impl Storage {
             placement,
             heartbeat,
         })
+    }
+
+    /// Whether the manifest says what it should have.
+    pub(crate) fn is_in_manifest(&self) -> bool {
+        self.schedules.is_some()
     }
 
     pub(crate) fn namespace(&self) -> &Namespace {

@@ -30,7 +30,8 @@ pub enum Resource {
     User,
     /// A physical collection.
     Collection { collection: CollectionName },
-    /// An index, under the name that it has or will have in the store.
+    /// An index, under the name that it has or will have in the store. That is empty for one that
+    /// failed under another declaration.
     Index { collection: CollectionName, name: String, definition: String },
     /// The mark that tells every writer of a collection to take document locks.
     DocumentLocks { collection: CollectionName },
@@ -63,6 +64,9 @@ impl fmt::Display for Resource {
             Self::Collection { .. } => f.write_str("collection"),
             Self::Schedule { name } => write!(f, "schedule {name}"),
             Self::Unnameable { name } => write!(f, "collection {name:?}"),
+            Self::Index { name, definition, .. } if name.is_empty() => {
+                write!(f, "index {definition}")
+            }
             Self::Index { name, definition, .. } => write!(f, "index {name} {definition}"),
             Self::DocumentLocks { .. } => f.write_str("document locks"),
             Self::PublicView { fields, .. } => {
@@ -122,7 +126,7 @@ pub struct Item {
 }
 
 impl Item {
-    fn new(resource: Resource, state: State, action: Option<Action>) -> Self {
+    pub(super) fn new(resource: Resource, state: State, action: Option<Action>) -> Self {
         Self {
             resource,
             state,

@@ -24,8 +24,8 @@ use crate::{
     storage::{Declarers, Storage, StoredCollection, Wanted},
 };
 
-/// The ranges of records that are part of a service's data. The ledger, between the last two, is
-/// each store's own.
+/// The ranges of records that are part of a service's data: its runs and schedules, and what is
+/// declared. The ledger, between the last two, is each store's own.
 const RECORDS: [[&str; 2]; 3] =
     [["workflow/", "workflow0"], ["schema/", "schema/ledger"], ["schema/ledger", "schema0"]];
 
@@ -54,6 +54,8 @@ pub struct Copied {
     pub left_out: Vec<String>,
     /// How many records of runs and public views there are.
     pub records: u64,
+    /// Whether the source changed meanwhile, which only [seeding](Service::seed) allows.
+    pub has_source_changed: bool,
 }
 
 /// A verified copy of one collection.
@@ -121,10 +123,35 @@ impl Service {
         on_existing: OnExistingData,
         progress: impl FnMut(CopyProgress<'_>) + Send,
     ) -> Result<Copied> {
+        self.copy(target, Goal::Move, on_existing, progress).await
+    }
+
+    /// Gives `target`, usually a branch's environment, this service's collections, indexes and public
+    /// views. Runs and schedules stay behind, or the branch would do their work a second time.
+    ///
+    /// This service may be in use. The target then has each document as it was at some time during
+    /// the call. Otherwise it is as [`copy_to`](Self::copy_to).
+    pub async fn seed(
+        &self,
+        target: &Self,
+        on_existing: OnExistingData,
+        progress: impl FnMut(CopyProgress<'_>) + Send,
+    ) -> Result<Copied> {
+        self.copy(target, Goal::Seed, on_existing, progress).await
+    }
+
+    async fn copy(
+        &self,
+        target: &Self,
+        goal: Goal,
+        on_existing: OnExistingData,
+        progress: impl FnMut(CopyProgress<'_>) + Send,
+    ) -> Result<Copied> {
         let _dependents = [self.storage().dependent(), target.storage().dependent()];
         let copy = Copy {
             source: self.storage(),
             target: target.storage(),
+            goal,
             on_existing,
             is_distinct: false,
             spared: HashSet::new(),
@@ -136,15 +163,28 @@ impl Service {
     }
 }
 
-/// The keys and values of the records that are part of a service's data.
-fn data_records(storage: &Storage) -> BoxStream<'_, Result<(String, String)>> {
-    let records = stream::iter(RECORDS).flat_map(|range| storage.records().between(range, 32));
-    records.map_ok(|record| (record.key, record.value)).boxed()
+/// What a copy is for.
+#[derive(Clone, Copy, PartialEq)]
+enum Goal {
+    /// To take the source's place.
+    Move,
+    /// To try things on, while the source goes on.
+    Seed,
+}
+
+impl Goal {
+    /// The keys and values of the records that it takes.
+    fn records(self, storage: &Storage) -> BoxStream<'_, Result<(String, String)>> {
+        let ranges = if self == Self::Seed { &RECORDS[1..] } else { &RECORDS[..] };
+        let records = stream::iter(ranges).flat_map(|range| storage.records().between(*range, 32));
+        records.map_ok(|record| (record.key, record.value)).boxed()
+    }
 }
 
 struct Copy<'a, P> {
     source: &'a Arc<Storage>,
     target: &'a Arc<Storage>,
+    goal: Goal,
     on_existing: OnExistingData,
     is_distinct: bool,
     /// The target's records about collections that the source does not have.
@@ -197,6 +237,10 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
             let target = self.target;
             let now = self.tally(source, &spec.name).await?;
             let copy = self.tally(target, &spec.name).await?;
+            if self.goal == Goal::Seed && now != tally {
+                copied.has_source_changed = true;
+                continue;
+            }
             verify(&format!("`{}`", spec.name), tally, now, copy)?;
         }
         let now = self.tally_records(self.source).await?;
@@ -204,7 +248,8 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
         verify("its runs and views", records, now, copy)?;
         let observed =
             self.source.backend().manage(|b| b.observe(self.source.namespace(), None)).await?;
-        if !observed.collections.keys().eq(&names) {
+        copied.has_source_changed |= !observed.collections.keys().eq(&names);
+        if copied.has_source_changed && self.goal == Goal::Move {
             return Err(changed("its collections"));
         }
         self.source.locks.carry_floor_to(&self.target.locks).await?;
@@ -216,11 +261,11 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     async fn check_source_is_meant(&mut self) -> Result<()> {
         let source = self.source;
         let namespace = self.source.namespace();
-        if data_records(source).try_next().await?.is_some() {
+        if Goal::Move.records(source).try_next().await?.is_some() {
             return Ok(());
         }
         let is_used = source.locks.has_any_record().await?;
-        if is_used && data_records(self.target).try_next().await?.is_none() {
+        if is_used && Goal::Move.records(self.target).try_next().await?.is_none() {
             return Ok(());
         }
         let fault =
@@ -281,7 +326,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     async fn clear_records(&mut self, collections: &[CollectionName]) -> Result<()> {
         let source = self.source;
         let target = self.target;
-        let mut records = data_records(target);
+        let mut records = self.goal.records(target);
         while let Some((key, value)) = records.try_next().await? {
             let original = source.records().fetch(&key, Freshness::Latest).await?;
             let is_of_another = collection_of(&key)
@@ -318,7 +363,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     }
 
     async fn transfer_records(&self) -> Result<Tally> {
-        let mut records = data_records(self.source);
+        let mut records = self.goal.records(self.source);
         let mut tally = Tally::default();
         let target = self.target;
         while let Some((key, value)) = records.try_next().await? {
@@ -336,7 +381,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
     }
 
     async fn tally_records(&mut self, storage: &Arc<Storage>) -> Result<Tally> {
-        let mut records = data_records(storage);
+        let mut records = self.goal.records(storage);
         let mut tally = Tally::default();
         while let Some((key, value)) = records.try_next().await? {
             if let Some(value) =

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
-use lockstead_core::{Error, ErrorKind, Result};
+use lockstead_core::{Error, ErrorKind, Result, seam::Record};
 use serde::Serialize;
 
 use super::{
@@ -20,6 +20,8 @@ use crate::{
 
 /// The most runs in a page.
 pub const MAX_PAGE_RUNS: usize = 1000;
+
+pub(super) const READS_AT_ONCE: usize = 8;
 
 /// This record says that every ended run has one under it.
 const HISTORY: &str = "workflow/history";
@@ -64,12 +66,19 @@ pub(super) fn history_key(run: &RunRecord, live: u64) -> String {
 
 /// A run that a page may show, if it is still as it was listed.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Entry {
-    position: String,
-    id: String,
+pub(super) struct Entry {
+    pub position: String,
+    pub id: String,
 }
 
 impl Entry {
+    fn of_listing(record: &Record) -> Option<Self> {
+        let position =
+            record.key.rsplit('/').next().filter(|text| text.len() == 33 && text.is_ascii())?;
+        let Ended { id, .. } = decode(record).ok()?;
+        Some(Self { position: position.to_owned(), id })
+    }
+
     fn fits(&self, run: &RunStatus) -> bool {
         match run.ended_ms {
             // It may have ended since, and would not be on a later page.
@@ -86,7 +95,7 @@ impl RunFilter {
     }
 
     /// The positions that its runs lie strictly between.
-    fn bounds(&self, cursor: Option<&str>) -> [String; 2] {
+    pub(super) fn bounds(&self, cursor: Option<&str>) -> [String; 2] {
         let just_after = |time| format!("{}~", position(ENDED, to_millis(time), u64::MAX));
         let first = match (self.ended_before, self.ended_since) {
             (Some(before), _) => just_after(before),
@@ -114,18 +123,10 @@ impl Workflows {
         if !(1..=MAX_PAGE_RUNS).contains(&limit) {
             return Err(Error::invalid(format!("a page has 1 to {MAX_PAGE_RUNS} runs")));
         }
-        let is_damaged = filter.state == Some(RunState::Damaged);
-        let is_position = |text: &str| {
-            text.starts_with([GOING, ENDED])
-                && text.len() == 33
-                && text.chars().all(|c| c.is_ascii_hexdigit())
-        };
-        if cursor.is_some_and(|text| {
-            if is_damaged { !text.starts_with(DAMAGED) } else { !is_position(text) }
-        }) {
-            return Err(Error::invalid("the cursor is not one that a page of these runs gave"));
-        }
-        if is_damaged {
+        if filter.state == Some(RunState::Damaged) {
+            if cursor.is_some_and(|text| !text.starts_with(DAMAGED)) {
+                return Err(wrong_cursor());
+            }
             let all = self.list(cursor.map(|text| &text[1..]));
             let damaged = all.try_filter(|run| std::future::ready(run.state == RunState::Damaged));
             let runs: Vec<_> = damaged.take(limit).try_collect().await?;
@@ -134,31 +135,75 @@ impl Workflows {
                 runs,
             });
         }
-        let mut entries = self.engine().entries(filter, filter.bounds(cursor), limit + 1).await?;
-        let cursor = (entries.len() > limit).then(|| entries[limit - 1].position.clone());
-        entries.truncate(limit);
-        let look = async |entry: Entry| match self.run(&entry.id).status().await {
+        let (runs, cursor) = page_of(std::slice::from_ref(self), filter, "", limit, cursor).await?;
+        Ok(RunPage { runs: runs.into_iter().map(|(_, run)| run).collect(), cursor })
+    }
+
+    /// The run of an entry, if it is still as it was listed.
+    pub(super) async fn listed(
+        &self,
+        entry: &Entry,
+        filter: &RunFilter,
+    ) -> Result<Option<RunStatus>> {
+        match self.run(&entry.id).status().await {
             Err(removed) if removed.kind() == ErrorKind::NotFound => Ok(None),
             status => {
                 status.map(|run| (entry.fits(&run) && filter.takes(run.state)).then_some(run))
             }
-        };
-        let runs: Vec<_> = stream::iter(Vec::from_iter(entries.into_iter().map(look)))
-            .buffered(8)
-            .try_collect()
-            .await?;
-        Ok(RunPage { runs: runs.into_iter().flatten().collect(), cursor })
+        }
     }
 }
 
+fn wrong_cursor() -> Error {
+    Error::invalid("the cursor is not one that a page of these runs gave")
+}
+
+/// One [page](Workflows::page) of several services' runs, each with its service's place in
+/// `services`, and the next cursor. It has only the runs with `text` in their ids, in any case.
+pub(crate) async fn page_of(
+    services: &[Workflows],
+    filter: &RunFilter,
+    text: &str,
+    limit: usize,
+    cursor: Option<&str>,
+) -> Result<(Vec<(usize, RunStatus)>, Option<String>)> {
+    let is_position = |text: &str| {
+        text.starts_with([GOING, ENDED])
+            && text.len() == 33
+            && text.chars().all(|c| c.is_ascii_hexdigit())
+    };
+    if cursor.is_some_and(|text| !is_position(text)) {
+        return Err(wrong_cursor());
+    }
+    let list = async |place: usize| {
+        let entries =
+            services[place].engine().entries(filter, text, filter.bounds(cursor), limit + 1);
+        Ok::<_, Error>(Vec::from_iter(entries.await?.into_iter().map(|entry| (entry, place))))
+    };
+    let lists = stream::iter(Vec::from_iter((0..services.len()).map(list)));
+    let mut entries: Vec<_> = lists.buffer_unordered(READS_AT_ONCE).try_concat().await?;
+    entries.sort_unstable();
+    let cursor = (entries.len() > limit).then(|| entries[limit - 1].0.position.clone());
+    entries.truncate(limit);
+    let look = async |(entry, place): (Entry, usize)| {
+        Ok::<_, Error>(services[place].listed(&entry, filter).await?.map(|run| (place, run)))
+    };
+    let looks = stream::iter(Vec::from_iter(entries.into_iter().map(look)));
+    let runs: Vec<_> = looks.buffered(READS_AT_ONCE).try_collect().await?;
+    Ok((runs.into_iter().flatten().collect(), cursor))
+}
+
 impl Engine {
-    /// The first `limit` entries between two positions.
-    async fn entries(
+    /// The first `limit` entries between two positions that have `text` in their ids.
+    pub(super) async fn entries(
         &self,
         filter: &RunFilter,
+        text: &str,
         [after, before]: [String; 2],
         limit: usize,
     ) -> Result<Vec<Entry>> {
+        let text = text.to_lowercase();
+        let has_text = |id: &str| text.is_empty() || id.to_lowercase().contains(&text);
         self.complete_history().await?;
         let records = self.context.records();
         // First, since a run leaves its live record only once it is in the history.
@@ -174,23 +219,25 @@ impl Engine {
             let position = run
                 .ended
                 .map_or(position(GOING, run.created, live), |ended| position(ENDED, ended, live));
-            if after < position && position < before {
+            if after < position && position < before && has_text(&run.id) {
                 entries.push(Entry { position, id: run.id });
             }
         }
         let list = async |state: RunState| {
             let [first, last] =
                 [&after, &before].map(|position| format!("{HISTORY}/{state}/{position}"));
-            records.between([&first, &last], limit).take(limit).try_collect::<Vec<_>>().await
+            let page = if text.is_empty() { limit } else { MAX_PAGE_RUNS };
+            let mut listings = records.between([&first, &last], page);
+            let mut found = Vec::new();
+            while found.len() < limit
+                && let Some(record) = listings.try_next().await?
+            {
+                found.extend(Entry::of_listing(&record).filter(|entry| has_text(&entry.id)));
+            }
+            Ok::<_, Error>(found)
         };
         let states = ENDINGS.into_iter().filter(|state| filter.takes(*state));
-        for record in try_join_all(Vec::from_iter(states.map(list))).await?.concat() {
-            let position =
-                record.key.rsplit('/').next().filter(|text| text.len() == 33 && text.is_ascii());
-            if let Some((position, Ended { id, .. })) = position.zip(decode(&record).ok()) {
-                entries.push(Entry { position: position.to_owned(), id });
-            }
-        }
+        entries.extend(try_join_all(Vec::from_iter(states.map(list))).await?.into_iter().flatten());
         entries.sort_unstable();
         // One that ended between the two reads is there twice.
         let mut seen = std::collections::HashSet::new();

@@ -37,6 +37,7 @@ mod run;
 mod schedule;
 mod status;
 mod transition;
+mod trouble;
 mod worker;
 
 use std::{fmt, sync::Arc};
@@ -61,16 +62,17 @@ pub use self::{
 };
 pub(crate) use self::{
     engine::Engine,
+    history::page_of,
     records::{RunRecord, without_claims},
+    trouble::{Fault, KnownEndings, RunTrouble},
 };
 use self::{
     lifecycle::Snapshot,
-    records::{ENDED_KEYS, Ended, RUN_KEYS, RunPlan, run_key},
+    records::{RUN_KEYS, RunPlan, run_key},
 };
 use crate::{
-    context::{decode, millis},
+    context::millis,
     definition::{graph, time},
-    lease::RUN_STATE_KEYS,
     storage::Storage,
 };
 
@@ -147,37 +149,6 @@ impl Workflows {
             Ok(Some((futures_util::stream::iter(page), (workflows, next))))
         });
         pages.try_flatten().boxed()
-    }
-
-    /// Up to `limit` runs that are going, and as many of those that expire last, however many are kept.
-    /// One whose state cannot be read goes by its record's key.
-    pub async fn recent(&self, limit: usize) -> Result<Vec<RunStatus>> {
-        let engine = self.engine();
-        let mut ids = Vec::new();
-        let mut runs = Vec::new();
-        let mut live = engine.context.records().between(RUN_STATE_KEYS, limit.max(1)).take(limit);
-        while let Some(record) = live.try_next().await? {
-            match decode::<RunRecord>(&record) {
-                Ok(state) => ids.push(state.id),
-                Err(error) => runs.push(RunStatus::damaged(&record.key, &error)),
-            }
-        }
-        let mut ended = engine.context.records().between(ENDED_KEYS, limit.max(1)).take(limit);
-        while let Some(record) = ended.try_next().await? {
-            let id = decode::<Ended>(&record).map(|ended| ended.id);
-            if let Ok(id) = id
-                && !ids.contains(&id)
-            {
-                ids.push(id);
-            }
-        }
-        for id in ids {
-            match self.run(id).status().await {
-                Err(removed) if removed.kind() == ErrorKind::NotFound => {}
-                status => runs.push(status?),
-            }
-        }
-        Ok(runs)
     }
 
     /// Removes the runs that have been kept for as long as their graphs say, and returns how many.

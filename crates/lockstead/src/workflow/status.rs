@@ -129,6 +129,8 @@ pub struct TaskStatus {
     pub progress: Option<Progress>,
     /// Why its last attempt failed.
     pub error: Option<String>,
+    /// Whether its failure is what stopped the run.
+    pub stopped_run: bool,
     /// The runs that it has started.
     pub sub_runs: Vec<String>,
 }
@@ -166,6 +168,12 @@ impl RunStatus {
         }
     }
 
+    /// The task that kept it from succeeding: the one that stopped it, or else one that is parked.
+    pub fn culprit(&self) -> Option<&TaskStatus> {
+        let parked = || self.tasks.iter().find(|task| task.state == TaskState::Parked);
+        self.tasks.iter().find(|task| task.stopped_run).or_else(parked)
+    }
+
     /// The task with this id.
     pub fn task(&self, id: &str) -> Option<&TaskStatus> {
         self.tasks.iter().find(|task| task.id == id)
@@ -201,6 +209,7 @@ impl TaskStatus {
             worker: claim.map(|claim| claim.worker.clone()),
             progress: claim.and_then(|claim| claim.progress.clone()),
             error: slot.error.clone(),
+            stopped_run: slot.stage == Stage::Failed { stops: true },
             sub_runs: slot.sub_runs.keys().cloned().collect(),
         }
     }

@@ -14,6 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["service"],
     &["store"],
     &["replica", "transfer"],
+    &["monitor"],
 ];
 
 fn layer(module: &str) -> Option<usize> {

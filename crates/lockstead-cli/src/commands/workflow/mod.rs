@@ -77,6 +77,14 @@ impl RunPath {
 }
 
 impl Command {
+    pub fn only_looks(&self) -> bool {
+        match self {
+            Self::List(_) | Self::Show(_) | Self::Events { .. } => true,
+            Self::Schedules(args) => args.only_looks(),
+            _ => false,
+        }
+    }
+
     pub async fn run(self, context: &Context) -> CommandResult {
         let workflows =
             |name: &ServiceName| context.store.service(name.as_str()).map(|s| s.workflows());

@@ -20,6 +20,10 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn only_looks(&self) -> bool {
+        self.pause.is_none() && self.resume.is_none() && self.remove.is_none()
+    }
+
     pub async fn run(self, context: &Context) -> CommandResult {
         let workflows = context.store.service(self.service.as_str())?.workflows();
         match (self.pause, self.resume, self.remove) {

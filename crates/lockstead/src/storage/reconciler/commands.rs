@@ -50,6 +50,17 @@ impl Reconciler {
         self.cluster.in_turn(&control, guard, work).await
     }
 
+    /// Runs a look that nobody waits for in a turn, so that it counts against the shared budget.
+    pub(crate) async fn look_in_turn<T>(&self, look: impl Future<Output = Result<T>>) -> Result<T> {
+        let control = self.cluster.control(self.namespace()).await?;
+        if control.is_unprepared {
+            // Looking creates no bucket.
+            return look.await;
+        }
+        let guard = self.cluster.turn_lock(&control)?.acquire().await?;
+        self.cluster.in_turn(&control, guard, async |_| look.await).await
+    }
+
     pub(crate) async fn apply(
         &self,
         wanted: &[Wanted],

@@ -62,12 +62,27 @@ impl Reconciler {
     }
 
     /// A fresh look at everything, with what the ledger knows about it.
-    pub(crate) async fn status(&self, wanted: &[Wanted]) -> Result<Vec<Item>> {
+    pub(crate) async fn plan(&self, wanted: &[Wanted]) -> Result<Vec<Item>> {
         let actual = self.observe(wanted, Coverage::Everything, true).await?;
         let mut items = plan(&self.provision, wanted, &actual)?;
         let needs = needs(wanted, actual.capabilities.narrows_indexes)?;
         let (_, ledger) = self.read_ledger().await?;
         ledger.annotate(&mut items, &needs, &self.cluster.budget, self.context.timer.wall());
+        Ok(items)
+    }
+
+    /// The plan, and what has gone wrong under other declarations. Where no manifest says which
+    /// collections there should be, the ledger does.
+    pub(crate) async fn status(&self, wanted: &[Wanted], has_manifest: bool) -> Result<Vec<Item>> {
+        let (_, before) = self.read_ledger().await?;
+        let mut items = self.plan(wanted).await?;
+        let mut ledger = self.status.borrow().ledger.clone();
+        ledger.add_other_failures(&mut items, &needs(wanted, false)?);
+        if !has_manifest {
+            // One that was created during the look is not lost.
+            ledger.ready.retain(|id| before.ready.contains(id));
+            ledger.add_lost_collections(&mut items);
+        }
         Ok(items)
     }
 

@@ -82,8 +82,14 @@ pub(super) fn deposed() -> Error {
 
 /// Errors and notes are written with every later change to the run.
 fn shortened(text: &str) -> String {
-    const MAX_BYTES: usize = 500;
-    let end = text.floor_char_boundary(MAX_BYTES);
+    cut(text, 500)
+}
+
+/// The error that stops a run is the one that people need, and few writes follow it.
+const MAX_FATAL_ERROR_BYTES: usize = 16 << 10;
+
+fn cut(text: &str, bytes: usize) -> String {
+    let end = text.floor_char_boundary(bytes);
     [&text[..end], if end < text.len() { "…" } else { "" }].concat()
 }
 
@@ -232,6 +238,7 @@ impl RunRecord {
             let limit = MAX_RUN_RESULT_BYTES >> 20;
             return Err(Error::invalid(format!("a run's results are at most {limit} MiB in all")));
         }
+        let was_stopped = self.has(|stage| *stage == Stage::Failed { stops: true });
         let slot = &mut self.tasks[place];
         let task = &plan.tasks()[place];
         slot.settled = Some(token);
@@ -256,6 +263,9 @@ impl RunRecord {
                 };
                 let may_retry = *consequence == Consequence::Retry;
                 slot.fail(task, message, may_retry, Stage::Failed { stops }, wall);
+                if slot.stage == (Stage::Failed { stops: true }) && !was_stopped {
+                    slot.error = Some(cut(message, MAX_FATAL_ERROR_BYTES));
+                }
             }
         }
         Ok(())
