@@ -3,12 +3,10 @@
 
 missing=()
 
-# Programs that tests run and only the system can install, with their Debian packages.
-# shellcheck disable=SC2034 # For the scripts that source this.
-declare -A debian_packages=(
-  [java]=default-jdk-headless [mvn]=maven [chromium]=chromium [chromedriver]=chromium-driver
-  [unshare]=util-linux [ip]=iproute2 [nft]=nftables [faketime]=faketime [curl]=curl
-)
+# tools: prints the rows of tools.txt.
+tools() {
+  grep --invert-match '^#' scripts/tools.txt
+}
 
 # conda_install PREFIX PROGRAM PACKAGE: succeeds if PREFIX has PROGRAM, from conda-forge's PACKAGE
 # if need be.
@@ -93,4 +91,31 @@ provide_python_with() {
   else
     missing+=("$program")
   fi
+}
+
+# provide_all: provides each program of tools.txt, but for those that only the system can install.
+provide_all() {
+  local program source package
+  # Debian keeps `nft` here, off an ordinary user's PATH.
+  export PATH="$PATH:/usr/sbin"
+  while read -r -u 3 program source package; do
+    case $source:$program in
+      conda:mongod-*) provide_mongodb "${program#mongod-}" ;;
+      conda:*) provide "$program" "$package" ;;
+      pip:*-python) provide_python_with "${program%-python}" "$package" ;;
+      pip:*) provide_python_tool "$program" "$package" ;;
+      *) command -v "$program" >/dev/null || missing+=("$program") ;;
+    esac
+  done 3< <(tools)
+}
+
+# install_command PROGRAM: prints the command that installs it for scripts/test, from the project's root.
+install_command() {
+  local source package
+  read -r _ source package < <(tools | grep "^$1 ") || return
+  case $source in
+    conda) echo "micromamba create --yes --prefix .tools/${package/=/-} --override-channels --channel conda-forge $package" ;;
+    pip) echo "python3 -m venv .tools/python && .tools/python/bin/pip install '$package'" ;;
+    debian) echo "sudo apt-get install $package" ;;
+  esac
 }

@@ -1,7 +1,11 @@
 //! A test runner for suites that need a server. Without the server they show as ignored, never as
 //! passed, and under `CI=true` they fail.
 
-use std::{collections::BTreeSet, process::ExitCode, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    process::{Command, ExitCode},
+    time::Duration,
+};
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -15,6 +19,8 @@ const HANG_LIMIT: Duration = Duration::from_secs(180);
 pub struct Suite {
     trials: Vec<Trial>,
     skipped: BTreeSet<String>,
+    /// What to say about each missing program.
+    remedies: BTreeMap<String, String>,
 }
 
 impl Suite {
@@ -27,8 +33,13 @@ impl Suite {
             }));
         };
         let group = name.split("::").next().unwrap_or(&name);
-        let reason =
-            format!("{group} needs `{missing}` on PATH; scripts/test installs it if it can");
+        let remedy = self.remedies.entry((*missing).to_owned()).or_insert_with(|| {
+            let command = install_command(missing);
+            command
+                .map(|command| format!(". Install it with `{command}`, and run scripts/test"))
+                .unwrap_or_default()
+        });
+        let reason = format!("{group} needs `{missing}` on PATH{remedy}");
         let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
         self.skipped.insert(reason.clone());
         self.trials.push(Trial::test(name, || Err(reason.into())).with_ignored_flag(!in_ci));
@@ -50,6 +61,16 @@ impl Suite {
         }
         conclusion.exit_code()
     }
+}
+
+/// The scripts know where each program comes from.
+fn install_command(program: &str) -> Option<String> {
+    let output = Command::new("bash")
+        .args(["-c", r#"source scripts/tools.sh && install_command "$0""#, program])
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
+        .output()
+        .ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
 /// Runs an async test on a single-threaded runtime of its own.

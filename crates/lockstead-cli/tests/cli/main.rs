@@ -4,6 +4,7 @@
 
 mod archive;
 mod bad_input;
+mod branches;
 mod couchbase;
 mod destruction;
 mod http;
@@ -103,6 +104,7 @@ fn main() -> ExitCode {
         kubernetes::a_branch_has_a_lease_of_its_own,
     );
     archive::add(&mut suite);
+    branches::add(&mut suite);
     workflow_chaos::add(&mut suite);
     http::add(&mut suite);
     drop(mongod);

@@ -1,11 +1,10 @@
-//! Pruning, environments, clusters, and writing a manifest.
+//! Pruning, clusters, and writing a manifest.
 
 use lockstead_testkit::named;
 
 use crate::{Cases, shell::Shell};
 
-pub const CASES: Cases =
-    named![prune_shows_and_asks, idle_environments_are_pruned_and_busy_ones_kept];
+pub const CASES: Cases = named![prune_shows_and_asks];
 
 pub const EMBEDDED_CASES: Cases = named![
     services_live_on_the_clusters_that_the_manifest_names,
@@ -36,37 +35,6 @@ fn prune_shows_and_asks(shell: &Shell) {
     assert_eq!(
         shell.run("lockstead apply --prune --yes; lockstead export s/kept"),
         "Ready.\n{\"_id\":\"k\"}\n"
-    );
-}
-
-fn idle_environments_are_pruned_and_busy_ones_kept(shell: &Shell) {
-    let service = format!("s{:x}", rand::random::<u64>());
-    shell.write("lockstead.toml", format!("[services.{service}.collections.c]"));
-    let run = |script: &str| {
-        shell
-            .run(&format!("export LOCKSTEAD_ENV=main; {}", script.replace("SERVICE", &service)))
-            .replace(&service, "SERVICE")
-    };
-    run(
-        "for name in main feature/JIRA-123_Fix busy; do lockstead --env $name put SERVICE/c k {}; done",
-    );
-    assert_eq!(run("lockstead env prune --idle 14d"), "No environment is that idle.\n");
-    assert_eq!(
-        run("lockstead env prune --idle 0s --dry-run").matches("would drop SERVICE").count(),
-        2
-    );
-
-    let pruned = run(
-        "lockstead --env busy lock run SERVICE/l -- sh -c 'until lockstead env list | grep -q \"in use\"; do :; done; lockstead env prune --idle 0s'",
-    );
-    assert!(
-        pruned.starts_with("dropped SERVICE  feature/JIRA-123_Fix  idle for")
-            && pruned.lines().count() == 1,
-        "{pruned}"
-    );
-    assert_eq!(
-        run("lockstead env drop SERVICE busy; lockstead env list; lockstead export SERVICE/c"),
-        "Dropped busy of SERVICE.\nThere is only main.\n{\"_id\":\"k\"}\n"
     );
 }
 

@@ -26,6 +26,7 @@ pub(super) const CASES: Cases = named_async![
     an_interrupted_copy_resumes,
     a_copy_onto_itself_destroys_no_run,
     a_source_that_changes_fails_the_copy,
+    a_branch_is_seeded_from_a_source_in_use_and_gets_none_of_its_runs,
     other_documents_in_the_target_are_left_alone_unless_told,
     tokens_rise_through_a_copy_whatever_the_clock_says,
     a_journal_is_replayed_with_writes_of_the_callers_own,
@@ -56,6 +57,25 @@ async fn empty_file() -> Service {
 
 async fn items(service: &Service) -> Vec<String> {
     export(&service.collection("items").unwrap()).await
+}
+
+async fn a_branch_is_seeded_from_a_source_in_use_and_gets_none_of_its_runs(world: &World) {
+    let (_store, main) = filled_file().await;
+    main.workflows().submit(&Graph::new([task("a")])).await.unwrap();
+    let before = items(&main).await;
+    let branch = world.client().await;
+    let mut has_written = false;
+    let write_meanwhile = |progress: lockstead::transfer::CopyProgress<'_>| {
+        if progress.phase == "copying" && !std::mem::replace(&mut has_written, true) {
+            let items = main.collection("items").unwrap();
+            let write = move || crate::harness::block_on(items.delete("a")).unwrap();
+            std::thread::spawn(write).join().unwrap();
+        }
+    };
+    let seeded = main.seed(&branch.service, OnExistingData::Refuse, write_meanwhile).await.unwrap();
+    assert!(seeded.has_source_changed);
+    assert_eq!(items(&branch.service).await, before);
+    assert!(branch.service.workflows().claim(&claimant(), Duration::ZERO).await.unwrap().is_none());
 }
 
 async fn a_copy_onto_itself_destroys_no_run(world: &World) {

@@ -10,6 +10,7 @@ mod lock_faults;
 mod locks;
 mod manager;
 mod minimum_hold;
+mod monitor;
 mod mutations;
 mod placement;
 mod queries;
@@ -70,6 +71,7 @@ const GROUPS: &[(&str, Cases)] = &[
     ("workflows", workflow_faults::CASES),
     ("workflows", workflow_cost::CASES),
     ("schedules", schedules::CASES),
+    ("monitor", monitor::CASES),
 ];
 
 /// Adds the whole suite for one back end. `empty_store` is called once a test, outside any runtime.

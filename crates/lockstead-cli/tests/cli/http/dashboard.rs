@@ -1,158 +1,191 @@
-//! The dashboard in headless Chromium, driven through WebDriver.
+//! The dashboard in headless Chromium, and the alarms behind it.
 
 use lockstead::{Value, json};
 use lockstead_testkit::{
     harness::{Suite, eventually},
     mongod::Mongod,
-    server::{Server, find_program, free_port},
 };
-use reqwest::blocking::Client;
+use nix::sys::signal::Signal;
 
-use super::Api;
+use super::{Api, browser::Browser};
 use crate::shell::Shell;
 
 const MARKUP: &str = "<img src=x onerror=\"document.title='hacked'\">";
 
 pub fn add(suite: &mut Suite) {
-    let name = "http::the_dashboard_is_live_and_text_stays_text";
-    suite.add(name.into(), &["chromium", "chromedriver"], watch);
-    let name = "http::the_dashboard_charts_management_calls_against_the_budget";
-    suite.add(name.into(), &["chromium", "chromedriver", "mongod"], chart);
+    let browser = ["chromium", "chromedriver"];
+    suite.add("http::the_dashboard_shows_all_and_keeps_the_readers_place".into(), &browser, watch);
+    suite.add(
+        "http::the_dashboard_keeps_the_last_data_while_mongodb_hangs".into(),
+        &[&browser[..], &["mongod"]].concat(),
+        hang,
+    );
+    suite.add("http::replicas_are_missed_until_they_are_forgotten".into(), &[], replicas);
 }
 
-struct Browser {
-    client: Client,
-    session: String,
-    _driver: Server,
+fn signed_in(shell: &Shell, api: &Api, address: &str) -> Browser {
+    let browser = Browser::start(shell, api.client.clone());
+    browser.open(&format!("{}/{address}", api.url));
+    browser.enter("#token", "catalog");
+    browser.await_text("#pulse", "not the operator's token");
+    browser.enter("#token", "operator");
+    browser
 }
 
-impl Browser {
-    fn start(shell: &Shell, client: Client) -> Self {
-        let port = free_port();
-        let driver = Server::start(
-            "chromedriver",
-            [format!("--port={port}")],
-            &shell.path().join("driver.log"),
-        );
-        let quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
-            --disable-component-update --disable-sync --remote-debugging-pipe";
-        let mut arguments: Vec<_> = quiet.split_whitespace().collect();
-        // It refuses to start as root otherwise.
-        arguments.extend((shell.run("id -u") == "0\n").then_some("--no-sandbox"));
-        let options = json!({ "binary": find_program("chromium"), "args": arguments });
-        let request =
-            json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } });
-        let url = format!("http://127.0.0.1:{port}/session");
-        let reply: Value =
-            eventually("chromedriver answers", || client.post(&url).json(&request).send().ok())
-                .json()
-                .unwrap();
-        let id = reply["value"]["sessionId"].as_str().unwrap_or_else(|| panic!("{reply}"));
-        Self { session: format!("{url}/{id}"), client, _driver: driver }
-    }
-
-    fn command(&self, path: &str, body: Value) -> Value {
-        let reply =
-            self.client.post(format!("{}/{path}", self.session)).json(&body).send().unwrap();
-        let status = reply.status();
-        let mut reply = reply.json::<Value>().unwrap();
-        assert!(status.is_success(), "{reply}");
-        reply["value"].take()
-    }
-
-    fn evaluate(&self, expression: &str) -> Value {
-        self.command(
-            "execute/sync",
-            json!({ "script": format!("return {expression}"), "args": [] }),
-        )
-    }
-
-    /// Types a token and presses Enter.
-    fn log_in(&self, token: &str) {
-        eventually("the form shows", || {
-            (self.evaluate("document.querySelector('#login').hidden") == false).then_some(())
-        });
-        let field = self.command("element", json!({ "using": "css selector", "value": "#token" }));
-        let id = field.as_object().unwrap().values().next().unwrap().as_str().unwrap();
-        self.command(&format!("element/{id}/value"), json!({ "text": format!("{token}\u{e007}") }));
-    }
-
-    fn await_text(&self, panel: &str, text: &str) {
-        let shown = || self.evaluate(&format!("document.querySelector('#{panel}').textContent"));
-        eventually(text, || shown().as_str()?.contains(text).then_some(()));
-    }
+fn acquire(name: &str) -> String {
+    let encoded: String = name.bytes().map(|byte| format!("%{byte:02X}")).collect();
+    format!("POST locks/{encoded}/acquire")
 }
 
-impl Drop for Browser {
-    fn drop(&mut self) {
-        let _ = self.client.delete(&self.session).send();
-    }
-}
-
-fn chart() {
+fn hang() {
     let mongod = Mongod::replica_set();
     let shell = Shell::on(&mongod.url());
     let api = Api::start(&shell, "");
-    let browser = Browser::start(&shell, api.client.clone());
-    browser.command("url", json!({ "url": api.url }));
-    browser.log_in("operator");
-    let is_drawn = "['.chart rect', '.chart .limit'].every((part) => document.querySelector(part))";
-    eventually("calls and the budget are drawn", || {
-        (browser.evaluate(is_drawn) == true).then_some(())
-    });
+    let browser = signed_in(&shell, &api, "#view=storage");
+    browser.await_true(
+        "document.querySelector('.chart rect') && document.querySelector('.chart .limit')",
+    );
+    api.own(&acquire("held"), json!({ "lease_ms": 600_000 })).is(200);
+    browser.click("#tabs a[href*=locks]");
+    browser.await_text("tbody", "held");
+    browser.await_text("#banner .good", "Nothing needs attention");
+
+    mongod.freeze();
+    browser.await_text("#pulse", "Out of date, from");
+    browser.await_text("#banner .unknown", "nknown");
+    browser.await_text(".gap", "This is from");
+    browser.await_text("tbody", "held");
+    browser.click("#tabs a[href*=leaders]");
+    browser.await_text(".empty", "Not known");
+}
+
+fn fail_a_run(api: &Api, id: &str, tasks: Value, errors: &[(&str, &str)]) {
+    api.own(&format!("PUT runs/{id}"), json!({ "tasks": tasks })).is(200);
+    for (error, consequence) in errors {
+        let fence = &api.own("POST tasks/claim", json!({ "type": "t" })).is(200)["fence"];
+        let ending = json!({ "fence": fence, "error": error, "consequence": consequence });
+        api.own("POST tasks/complete", ending).is(204);
+    }
 }
 
 fn watch() {
     let shell = Shell::embedded();
     let api = Api::start(&shell, "");
-    let browser = Browser::start(&shell, api.client.clone());
-    browser.command("url", json!({ "url": api.url }));
-    browser.log_in("catalog");
-    browser.await_text("pulse", "not the operator's token");
-    browser.log_in("operator");
-    browser.await_text("storage", "4 of 4 ready");
-    browser.await_text("locks", "No lock is held");
+    let browser = signed_in(&shell, &api, "#view=locks");
+    browser.await_text("#view", "No lock is held");
+    browser.await_text("#banner .good", "Nothing needs attention");
+    browser.await_text("#place", "lockstead.db serving main");
 
-    let acquire = format!(
-        "POST locks/{}/acquire",
-        MARKUP.bytes().map(|byte| format!("%{byte:02X}")).collect::<String>()
-    );
-    api.own(&acquire, json!({ "holder": "first" })).is(200);
-    let _waiter = api.begin(&acquire, json!({ "holder": "second", "wait_ms": 60_000 }));
-    api.own("POST elections/e/campaign", json!({ "identity": "<b>leader</b>" })).is(200);
-    let tasks =
-        json!([{ "id": MARKUP, "type": "t" }, { "id": "b", "type": "t", "after": [MARKUP] }]);
-    api.own("PUT runs/r", json!({ "tasks": tasks })).is(200);
-    let fence = &api.own("POST tasks/claim", json!({ "type": "t" })).is(200)["fence"];
-    api.own(
-        "POST tasks/complete",
-        json!({ "fence": fence, "error": MARKUP, "consequence": "stop" }),
-    )
-    .is(204);
-    shell.run(&format!(
-        "LOCKSTEAD_ADMIN_TOKEN=operator lockstead --store b.db replica follow {} --once",
-        api.url
-    ));
-
-    for (panel, text) in [
-        ("locks", MARKUP),
-        ("locks", "second"),
-        ("leaders", "<b>leader</b>"),
-        ("runs", MARKUP),
-        ("alarms", "catalog/r is failed"),
-        ("replication", "replica at 127.0.0.1"),
-    ] {
-        browser.await_text(panel, text);
+    let long = format!("{MARKUP} 在庫🔒 \u{202e}שלום {}", "x".repeat(300));
+    let held = json!({ "shared": true, "lease_ms": 600_000 });
+    let tokens = [(); 2].map(|()| api.own(&acquire(&long), held.clone()).is(200)["token"].take());
+    let _waiter =
+        api.begin(&acquire(&long), json!({ "holder": "<b>last</b>", "wait_ms": 600_000 }));
+    for lock in 0..120 {
+        api.own(&acquire(&format!("lock {lock}")), held.clone()).is(200);
     }
-    let count =
-        |selector| browser.evaluate(&format!("document.querySelectorAll('{selector}').length"));
-    assert_eq!(["img, b", ".graph rect", ".graph path"].map(count), [0, 2, 1]);
-    let loaded =
-        browser.evaluate("performance.getEntriesByType('resource').map((one) => one.name)");
-    assert!(
-        loaded.as_array().unwrap().iter().all(|url| url.as_str().unwrap().starts_with(&api.url))
-    );
+    let branch = shell.spawn("lockstead --env feature/x lock run shop/stuck --ttl 1s -- sh -c 'lockstead put shop/items k {}; echo >held; exec sleep 600'");
+    shell.await_line("held");
+    branch.signal(Signal::SIGKILL);
 
+    browser.await_text("#banner .warning", "1 alarm");
+    browser.await_text("tbody tr", "feature/x");
+    browser.await_text("tbody tr", &format!("pid {} silent", branch.id()));
+    for text in [&long, "<b>last</b>", tokens[0].as_str().unwrap(), tokens[1].as_str().unwrap()] {
+        browser.await_text("tbody tr:nth-child(2)", text);
+    }
+    assert_eq!(browser.count("img, b"), 0);
+    browser.command("window/rect", json!({ "width": 390, "height": 800 }));
+    browser.await_true("document.documentElement.scrollWidth <= innerWidth");
+
+    // A row comes above the one that the reader is at, and takes nothing away.
+    browser.evaluate(
+        "(window.link = document.querySelector('tbody tr:nth-child(20) a')).focus(), getSelection().selectAllChildren(link)",
+    );
+    let reader = "[document.activeElement === link, String(getSelection()), Math.round(link.getBoundingClientRect().top / 5)]";
+    let before = browser.evaluate(reader);
+    api.own(&acquire("a new one"), held).is(200);
+    browser.await_text(".pager", "Page 1 of 3, 123 rows");
+    assert_eq!(browser.evaluate(reader), before);
+
+    browser.click(".pager a");
+    browser.await_text(".pager", "Page 2 of 3");
+    browser.enter("#q", "LOCK 119");
+    browser.await_text(".pager", "1 row");
+    browser.command("refresh", json!({}));
+    browser.await_text("tbody tr", "lock 119");
+
+    let name = |task| format!("resize-the-catalogue-images-for-region-{task}");
+    let mut tasks: Vec<_> = (0..59).map(|task| json!({ "id": name(task), "type": "t" })).collect();
+    tasks.push(json!({ "id": MARKUP, "type": "t", "after": [name(58)] }));
+    let fatal = format!("{} the end", "trace ".repeat(300));
+    let harmless = ("harmless", "continue");
+    fail_a_run(&api, "big", tasks.into(), &[harmless, harmless, harmless, (&fatal, "stop")]);
+    for run in 0..21 {
+        fail_a_run(&api, &run.to_string(), json!([{ "id": "a", "type": "t" }]), &[("no", "stop")]);
+    }
+    browser.click("#banner a");
+    browser.await_text(".pager", "23 rows");
+    browser.click("tbody a[href*=big]");
+    browser.await_text(".fatal", &fatal);
+    browser.await_text("tbody tr", &name(3));
+    browser.await_text(".graph", &name(57));
+    assert_eq!(
+        ["img, b", ".graph .task", ".graph path"].map(|selector| browser.count(selector)),
+        [0, 60, 1]
+    );
+    let metrics = api.call("", "GET /metrics", Value::Null).text;
+    assert!(
+        metrics.contains("lockstead_alarms{severity=\"warning\",subject=\"run\"} 22"),
+        "{metrics}"
+    );
+    assert_eq!(shell.run("lockstead status --check --all-envs | wc -l"), "23\n");
+
+    let loaded =
+        "performance.getEntriesByType('resource').every((one) => one.name.startsWith(origin))";
+    assert_eq!(browser.evaluate(loaded), true);
     drop(api);
-    browser.await_text("pulse", "Out of date");
+    browser.await_text("#pulse", "Out of date");
+    browser.await_text("#banner .unknown", "the server does not answer");
+    browser.click("#sign-out");
+    assert_eq!(
+        browser.evaluate("sessionStorage.length + document.querySelector('#view').textContent"),
+        "0"
+    );
+}
+
+fn await_alarms(api: &Api, expected: &[&str]) {
+    eventually(&format!("the alarms are {expected:?}"), || {
+        let alarms = api.call("operator", "GET /operator/alarms", Value::Null).is(200);
+        let texts: Vec<_> = alarms.as_array()?.iter().map(Value::to_string).collect();
+        let is_each_there =
+            expected.iter().all(|part| texts.iter().any(|text| text.contains(part)));
+        (texts.len() == expected.len() && is_each_there).then_some(())
+    });
+}
+
+fn replicas() {
+    let shell = Shell::embedded().with_variables("LOCKSTEAD_ADMIN_TOKEN=operator");
+    let api = Api::start(&shell, "");
+    api.get("ready?wait_ms=60000");
+    shell.run(&format!("lockstead --store once.db replica follow {} --once", api.url));
+    let followers = [("remote", &*api.url), ("local", "lockstead.db")].map(|(name, source)| {
+        shell.spawn(&format!("lockstead --store {name}.db replica follow {source}"))
+    });
+    let rows = |api: &Api| {
+        api.call("operator", "GET /operator/overview?view=replication", Value::Null).is(200)["rows"]
+            .take()
+    };
+    eventually("all three are known", || (rows(&api).as_array()?.len() == 3).then_some(()));
+    await_alarms(&api, &[]);
+
+    drop((followers, api));
+    let api = Api::start(&shell, "");
+    await_alarms(&api, &["remote.db", "local.db"]);
+    for dead in rows(&api).as_array().unwrap().iter().filter(|row| row["is_continuous"] == true) {
+        shell.run(&format!("lockstead replica forget {}", dead["name"]));
+    }
+    await_alarms(&api, &[]);
+    shell.run("lockstead --store local.db replica promote");
+    await_alarms(&api, &["This store was demoted"]);
 }

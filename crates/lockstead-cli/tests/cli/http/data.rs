@@ -167,6 +167,7 @@ fn http_services_see_only_each_others_public_fields(shell: &Shell) {
         "GET catalog/runs/r",
         "POST catalog/tasks/claim",
         "GET undeclared/collections/items/documents/a",
+        "GET /operator/alarms",
         "GET /operator/overview",
         "GET /operator/journal/snapshot",
     ] {

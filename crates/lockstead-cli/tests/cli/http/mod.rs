@@ -1,5 +1,6 @@
 //! `lockstead serve`, as its clients see it.
 
+mod browser;
 mod coordination;
 mod dashboard;
 mod data;
