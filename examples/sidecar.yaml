@@ -1,4 +1,4 @@
-# A service with Lockstead beside it. The image is one of your own that has the `lockstead` binary.
+# A service with Lockstead beside it. Build the image from the project's Dockerfile.
 apiVersion: v1
 kind: ConfigMap
 metadata:

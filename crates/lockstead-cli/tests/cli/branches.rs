@@ -29,7 +29,8 @@ const MAIN: &str = "budget.calls_per_second = 1000\n[services.s.collections.c]\n
 
 fn a_pipeline_serves_a_branchs_whole_life(shell: &Shell) {
     shell.write("lockstead.toml", MAIN);
-    let more = "indexes = [{ name = 'n', fields = ['n'] }]\n[services.fresh.collections.d]";
+    let more = "indexes = [{ name = 'n', fields = ['n'] }]\n[services.fresh.collections.d]
+        [services.timer.schedules.nightly]\ncron = '0 3 * * *'\nworkflow = 'graph.toml'";
     shell.write("branch.toml", [MAIN, more].concat());
     shell.write("graph.toml", "[[tasks]]\nid = 'a'\ntype = 't'");
     shell.run("lockstead apply; lockstead put s/c k {}; lockstead workflow submit s graph.toml");
@@ -58,7 +59,7 @@ fn a_pipeline_serves_a_branchs_whole_life(shell: &Shell) {
     assert_eq!(in_branch("status --check"), "Nothing needs attention.\n");
 
     // With the manifest of `main`, which knows nothing of the new service.
-    assert_eq!(shell.run("lockstead env list | cut -d' ' -f1"), "fresh\ns\n");
+    assert_eq!(shell.run("lockstead env list | cut -d' ' -f1"), "fresh\ns\ntimer\n");
     let everywhere = shell.run("lockstead status --all-envs");
     assert!(
         everywhere.contains("fresh in feature/x:\nfresh/d  collection  present"),
@@ -69,7 +70,7 @@ fn a_pipeline_serves_a_branchs_whole_life(shell: &Shell) {
         shell.run(
             "lockstead env drop --all-services feature/x; lockstead env list; lockstead export s/c"
         ),
-        "Dropped feature/x of fresh.\nDropped feature/x of s.\nThere is only main.\n{\"_id\":\"k\"}\n"
+        "Dropped feature/x of fresh.\nDropped feature/x of s.\nDropped feature/x of timer.\nThere is only main.\n{\"_id\":\"k\"}\n"
     );
     shell.fails("lockstead env drop --all-services feature/x", 1, "no service has");
     shell.fails("lockstead env drop --all-services main --if-exists", 1, "never dropped");

@@ -129,16 +129,16 @@ async fn a_dead_holder_is_found_among_many_and_in_any_environment(world: &World)
         guards.push(service.lock(lock.to_string()).acquire().await.unwrap());
     }
     let _stuck = dead.store.service(&name).unwrap().lock("stuck").acquire().await.unwrap();
-    // That lists the environment.
-    service.collection("items").unwrap().upsert("k", json!({})).await.unwrap();
+    world.settle().await;
     dead.faults.cut_off();
 
     let operator = world.client_with(|builder| builder.environment(Environment::default())).await;
     let coverage = Coverage { services: Some(vec![service.name().clone()]), ..Coverage::default() };
     let monitor = Monitor::new(&operator.store, coverage);
+    assert_eq!(monitor.survey().await.services[1].locks.items().len(), 21);
     assert_eq!(alarms(&monitor).await, [""; 0]);
     world.pass(DEFAULT_LEASE + Duration::from_secs(1)).await;
-    assert_eq!(alarms(&monitor).await, ["stuck: Its holder has stopped renewing"]);
+    assert_eq!(alarms(&monitor).await, ["stuck: The lock's holder has stopped renewing"]);
     assert_eq!(monitor.survey().await.alarms[0].environment.as_ref(), Some(service.environment()));
 
     service.lock("stuck").revoke(None).await.unwrap();

@@ -58,6 +58,8 @@ pub struct Participant {
     pub token: Option<u64>,
     /// How long it has held or waited, by wall clocks.
     pub age: Duration,
+    /// How long ago it last renewed, by wall clocks.
+    pub silence: Duration,
     /// Whether it has been deposed, and is only being given time to stop.
     pub is_revoked: bool,
     /// Whether, by wall clocks, it has not renewed for a whole lease.
@@ -75,6 +77,7 @@ fn describe(entry: &LockEntry, wall: Duration) -> Participant {
         mode: entry.mode,
         token: entry.token,
         age: Duration::from_millis(millis(wall).saturating_sub(entry.since)),
+        silence: Duration::from_millis(millis(wall).saturating_sub(entry.renewed)),
         is_revoked: entry.revoked && !entry.is_placeholder,
         looks_dead: !entry.looks_fresh(wall) && !entry.is_placeholder,
         min_hold_left: entry.placeholder_left(wall),

@@ -123,6 +123,7 @@ pub(crate) struct LockTable {
     pub(super) slots: Mutex<HashMap<String, Arc<LockSlot>>>,
     pub(super) listener: Mutex<Listener>,
     sweeper: Once,
+    first_use: CancellationToken,
     /// Cancelled once no lock can be held here. A guard may outlive its service, and so its context.
     ended: CancellationToken,
     is_closed: AtomicBool,
@@ -157,6 +158,7 @@ impl LockTable {
             slots: Mutex::default(),
             listener: Mutex::new(Listener::Stopped),
             sweeper: Once::new(),
+            first_use: CancellationToken::new(),
             ended: CancellationToken::new(),
             is_closed: AtomicBool::new(false),
         })
@@ -204,6 +206,7 @@ impl LockTable {
     /// Whoever stores records also helps to remove them.
     pub(crate) fn start_sweeping(self: &Arc<Self>) {
         self.sweeper.call_once(|| {
+            self.first_use.cancel();
             let backend = self.context.backend.clone();
             self.spawn("lock sweep", sweep::keep_swept(Arc::downgrade(self)));
             self.spawn("failure watch", end_holds_on_failure(Arc::downgrade(self), backend));
@@ -267,7 +270,12 @@ impl LockTable {
     }
 
     pub(crate) fn has_been_used(&self) -> bool {
-        self.sweeper.is_completed()
+        self.first_use.is_cancelled()
+    }
+
+    /// Resolves once it has been.
+    pub(crate) fn first_use(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.first_use.clone().cancelled_owned()
     }
 
     pub(crate) fn is_closed(&self) -> bool {

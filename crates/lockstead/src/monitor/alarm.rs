@@ -150,7 +150,7 @@ pub(super) fn all(survey: &Survey) -> Vec<Alarm> {
     for place in &survey.services {
         let own = storage(place)
             .into_iter()
-            .chain(place.locks.items().iter().filter_map(lock))
+            .chain(place.locks.items().iter().filter_map(|one| lock(one, place.locks.time_ms)))
             .chain(place.schedules.items().iter().filter_map(|one| schedule(one, now)))
             .chain(place.runs.items().iter().map(run));
         alarms.extend(own.map(|alarm| alarm.at(place)));
@@ -234,12 +234,12 @@ fn resource(item: &Item) -> Alarm {
     }
 }
 
-fn lock(lock: &LockStatus) -> Option<Alarm> {
+fn lock(lock: &LockStatus, read_ms: Option<u64>) -> Option<Alarm> {
     let (subject, message) = match lock.kind {
         // Whoever needs it next takes it over within seconds.
         "turn" => return None,
-        "election" | "seat" => (Subject::Election, "Its leader has stopped renewing"),
-        _ => (Subject::Lock, "Its holder has stopped renewing"),
+        "election" | "seat" => (Subject::Election, "The leader has stopped renewing"),
+        _ => (Subject::Lock, "The lock's holder has stopped renewing"),
     };
     let dead = lock.dead_holders().next()?;
     let is_awaited = lock.waiters.iter().any(|waiter| !waiter.looks_dead);
@@ -250,6 +250,7 @@ fn lock(lock: &LockStatus) -> Option<Alarm> {
     };
     Some(Alarm {
         name: Some(lock.name.clone()),
+        since_ms: read_ms.map(|read| read.saturating_sub(millis(dead.silence))),
         cause: Some(format!(
             "process {} on {}; `lockstead lock break` deposes it",
             dead.pid, dead.host

@@ -95,6 +95,7 @@ impl Monitor {
             survey.waited = self.look_at_storage(&watched, pace).await;
         }
         survey.services = watched.iter().map(|one| one.found.lock().clone()).collect();
+        survey.services.sort_by_key(|one| *one.service.environment() != Environment::default());
         #[cfg(feature = "embedded")]
         if let Ok(journal) = self.0.store.journal() {
             let read = super::Replication::read(&journal, self.0.store.clock().wall());

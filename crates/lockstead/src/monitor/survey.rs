@@ -113,7 +113,7 @@ pub struct Survey {
     pub time_ms: Option<u64>,
     /// Why it may lack services, or is older than it should be.
     pub error: Option<Error>,
-    /// By service, and then by environment.
+    /// Those in `main` first, and then by service and environment.
     pub services: Vec<ServiceSurvey>,
     /// An embedded store's role, replicas and archives.
     #[cfg(feature = "embedded")]

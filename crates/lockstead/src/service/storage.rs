@@ -60,6 +60,9 @@ impl Service {
         self.storage().placement.apply().await?;
         let schedules = self.workflows().planned_schedules().await?;
         self.workflows().declare_manifest().await?;
+        if !schedules.is_empty() {
+            self.storage().register_environment().await;
+        }
         schedules
             .iter()
             .filter(|item| item.is_pending())

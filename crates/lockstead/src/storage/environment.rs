@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt};
 use lockstead_core::{Environment, Error, ErrorKind, Namespace, Remedy, Result};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -103,19 +103,23 @@ impl EnvironmentHeartbeat {
         });
         if !is_silent {
             // A guard may outlive every other handle of its service.
-            let beat = Arc::clone(&heartbeat).beat(locks.ended().clone());
+            let beat = Arc::clone(&heartbeat).beat(locks.first_use(), locks.ended().clone());
             context.tasks().spawn("environment heartbeat", beat);
         }
         heartbeat
     }
 
     /// A write that is under way is finished, or it could land after the goodbye.
-    async fn beat(self: Arc<Self>, stop: CancellationToken) {
+    async fn beat(self: Arc<Self>, first_lock: impl Future<Output = ()>, stop: CancellationToken) {
+        let mut first_lock = std::pin::pin!(first_lock.fuse());
         loop {
             self.send(Presence::Open).await;
-            let pause = self.context.timer.sleep(HEARTBEAT);
-            if stop.run_until_cancelled(pause).await.is_none() {
-                return;
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => return,
+                // That lists the environment, which a process that is killed could not do later.
+                () = &mut first_lock, if !self.has_record.load(Relaxed) => {}
+                () = self.context.timer.sleep(HEARTBEAT) => {}
             }
         }
     }
@@ -195,6 +199,11 @@ impl EnvironmentHeartbeat {
 }
 
 impl Storage {
+    /// Lists its environment, after a write that was no lock's and made no storage.
+    pub(crate) async fn register_environment(&self) {
+        self.heartbeat.register().await;
+    }
+
     /// This service's environments other than `main`.
     pub(crate) async fn environments(&self) -> Result<Vec<EnvironmentStatus>> {
         let main = Namespace::main_of(&self.namespace().service);

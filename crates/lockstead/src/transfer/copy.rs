@@ -253,6 +253,7 @@ impl<P: FnMut(CopyProgress<'_>) + Send> Copy<'_, P> {
             return Err(changed("its collections"));
         }
         self.source.locks.carry_floor_to(&self.target.locks).await?;
+        self.target.register_environment().await;
         Ok(copied)
     }
 

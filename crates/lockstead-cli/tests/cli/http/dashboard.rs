@@ -84,7 +84,7 @@ fn watch() {
     for lock in 0..120 {
         api.own(&acquire(&format!("lock {lock}")), held.clone()).is(200);
     }
-    let branch = shell.spawn("lockstead --env feature/x lock run shop/stuck --ttl 1s -- sh -c 'lockstead put shop/items k {}; echo >held; exec sleep 600'");
+    let branch = shell.spawn("lockstead --env feature/x lock run shop/stuck --ttl 1s -- sh -c 'until lockstead env list | grep -q feature; do :; done; echo >held; exec sleep 600'");
     shell.await_line("held");
     branch.signal(Signal::SIGKILL);
 

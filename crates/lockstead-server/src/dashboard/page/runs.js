@@ -50,7 +50,7 @@ function oneRun(reply) {
   ];
   const known = facts.filter(([, value]) => value);
   const { culprit } = run;
-  const verdict = culprit?.stopped_run ? " stopped the run" : " is parked";
+  const verdict = culprit?.stopped_run ? "Stopped by " : "Parked at ";
   const tasks = table(reply, {
     columns: ["Task", "State:medium", "Time:narrow", "Notes"],
     key: (task) => [task.id],
@@ -63,10 +63,10 @@ function oneRun(reply) {
     empty: "It has no tasks.",
   });
   return [
-    html("h2", "", name(run.id), " ", badge(run.state)),
+    html("h2", "", badge(run.state), " ", name(run.id)),
     html("dl", "", ...known.map(([term, value]) => html("div", { "data-key": term }, html("dt", "", term), html("dd", "", value)))),
     run.damage ? html("section", "fatal", errorText(run.damage)) : "",
-    culprit ? html("section", "fatal", html("h3", "", name(culprit.id), verdict), errorText(culprit.error ?? "")) : "",
+    culprit ? html("section", "fatal", html("h3", "", verdict, name(culprit.id)), errorText(culprit.error ?? "")) : "",
     graph && graph.length > 1 ? picture(graph) : "",
     ...tasks,
   ];
@@ -114,16 +114,15 @@ export function drawEdges() {
   const boxes = /** @type {HTMLElement[]} */ ([...document.querySelectorAll(".graph .task")]);
   const byKey = new Map(boxes.map((box) => [box.dataset.key, box]));
   const middle = (/** @type {HTMLElement} */ box) => box.offsetTop + box.offsetHeight / 2;
+  const gap = parseFloat(getComputedStyle(/** @type {Element} */ (layer.parentElement)).columnGap);
   const edges = boxes.flatMap((box) =>
     /** @type {string[]} */ (JSON.parse(box.dataset.after ?? "[]")).flatMap((id) => {
       const parent = byKey.get(id);
       if (!parent) return [];
       const [fromX, toX] = [parent.offsetLeft + parent.offsetWidth, box.offsetLeft];
-      const gap = parseFloat(getComputedStyle(/** @type {Element} */ (layer.parentElement)).columnGap);
-      const bend = (/** @type {number} */ drop) => `c${gap / 2} 0 ${gap / 2} ${drop} ${gap} ${drop}`;
       // An edge that skips a column runs above all boxes, so that it seems to touch no other task.
-      const lane = 4;
-      const way = toX - fromX > 2 * gap ? `${bend(lane - middle(parent))}H${toX - gap}${bend(middle(box) - lane)}` : bend(middle(box) - middle(parent));
+      const detour = toX - fromX > 2 * gap ? `V6H${toX - gap / 3}` : "";
+      const way = `h${detour ? gap / 3 : gap / 2}${detour}V${middle(box)}H${toX}`;
       return [svg("path", { d: `M${fromX} ${middle(parent)}${way}` })];
     }),
   );

@@ -129,7 +129,7 @@ export function storage(reply) {
   const charts = budgets.map((budget) =>
     html("figure", { "data-key": budget.control }, html("figcaption", "faint", `Management calls a second, counted in ${budget.control}`), chart(budget, now_ms)),
   );
-  return [...resources, html("div", "charts", ...charts)];
+  return [html("div", "charts", ...charts), ...resources];
 }
 
 /** @param {Downstream} downstream */

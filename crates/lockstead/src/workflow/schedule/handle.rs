@@ -111,7 +111,9 @@ impl ScheduleHandle {
     /// Creates the schedule, or changes it. Its runs are started by the service's workers, from the
     /// next tick on. Where processes declare it differently, the last one counts.
     pub async fn declare(&self, schedule: &Schedule) -> Result<()> {
-        self.workflows.engine().declare(&self.name, schedule, false).await
+        self.workflows.engine().declare(&self.name, schedule, false).await?;
+        self.workflows.storage.register_environment().await;
+        Ok(())
     }
 
     /// How it stands.
