@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use lockstead::{
-    Clock, SystemClock, json,
+    Clock, Error, SystemClock, json,
     replica::{self, Journal, Transport},
 };
 
@@ -12,7 +12,7 @@ use crate::{
     context::Options,
     error::CommandResult,
     output,
-    source::{Source, is_server_url},
+    source::{Source, as_path, is_server_url},
 };
 
 #[derive(clap::Args)]
@@ -28,6 +28,11 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, options: Options) -> CommandResult {
+        if self.file.to_str().is_some_and(|file| as_path(file).is_none()) {
+            return Err(
+                Error::invalid("a backup is a local file; write `backup SOURCE FILE`").into()
+            );
+        }
         let is_json = options.json;
         let server = Some(options.store_url()).filter(|url| is_server_url(url));
         let Some(source) = self.source.as_deref().or(server) else {

@@ -78,6 +78,13 @@ impl Args {
     async fn restore_backup(&self, store: &Store, file: &Path) -> Result<Restored> {
         let journal: Option<Arc<dyn Transport>> = match &self.journal {
             Some(source) => Some(Source::open(source).await?.into_transport()),
+            None if matches!(self.until, Some(Moment::Time(_)))
+                && store.journal()?.standing().await?.position == 0 =>
+            {
+                return Err(Error::invalid(
+                    "this store is new, so name the journal to roll forward from with --journal",
+                ));
+            }
             None if self.until.is_some() => Some(Arc::new(LocalTransport::new(store)?)),
             None => None,
         };

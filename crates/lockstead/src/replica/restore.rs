@@ -11,7 +11,7 @@ use lockstead_core::{Error, ErrorKind, OnExistingData, Result};
 use lockstead_sqlite::journal::WorkingCopy;
 
 use super::{
-    Entry, Moment, Standing, Transport, commits,
+    Entry, Journal, Moment, Standing, Transport, commits,
     judge::{Relation, judge},
     moment::describe,
 };
@@ -72,7 +72,7 @@ impl Store {
             }
             check_reached(&copy, until).await.map(|()| copy)
         };
-        self.restore_rebuilt(rebuild, Some(file.to_owned()), on_existing).await
+        self.restore_rebuilt(rebuild, Some(file.to_owned()), until, on_existing).await
     }
 
     /// Restores what `rebuild` makes at the path that it is given.
@@ -80,18 +80,48 @@ impl Store {
         &self,
         rebuild: impl FnOnce(PathBuf) -> F,
         source: Option<PathBuf>,
+        until: Option<Moment>,
         on_existing: OnExistingData,
     ) -> Result<Restored> {
         let journal = &self.journal()?;
         journal.check_restorable(on_existing).await?;
         let restore = journal.staged(|folder| async move {
             let copy = rebuild(folder.join("restored.db")).await?;
-            let stopped_at = copy.standing().await?.position;
+            let reached = copy.standing().await?;
+            if let Some(until @ Moment::Time(_)) = until {
+                check_source_is_not_behind(journal, &reached, until).await?;
+            }
+            let stopped_at = reached.position;
             let time = copy.time().await?;
             let standing = journal.restore(copy, source, on_existing, grants::dropped).await?;
             Ok(Restored { stopped_at, time, standing })
         });
         restore.await
+    }
+}
+
+/// A source cannot tell that it ends too early. The store that would be replaced can, if it goes on
+/// from there with a commit that the restore was meant to keep.
+async fn check_source_is_not_behind(
+    store: &Journal,
+    reached: &Standing,
+    until: Moment,
+) -> Result<()> {
+    let own = store.standing().await?;
+    if own.history != reached.history || own.shared_with(reached) < reached.position {
+        return Ok(());
+    }
+    let feed = store.feed(reached.position.max(own.reaches_back_to), Duration::ZERO).await?;
+    match feed.entries.first().filter(|next| !until.precedes_entry(next)) {
+        None => Ok(()),
+        Some(next) => Err(Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "the source ends at position {0}, and this store has a later commit that is not after {until}, at {1}; archive the store first, or restore to position {0}",
+                reached.position,
+                describe(next.position(), next.time())
+            ),
+        )),
     }
 }
 

@@ -5,7 +5,10 @@ mod follow;
 mod promote;
 mod verify;
 
-use lockstead::{Error, ErrorKind, Result, json, replica::Follower};
+use lockstead::{
+    Error, ErrorKind, Result, json,
+    replica::{Archive, Follower},
+};
 
 use crate::{
     context::Context,
@@ -55,7 +58,9 @@ impl Command {
 
 async fn forget(context: &Context, name: &str) -> CommandResult {
     let journal = context.store.journal()?;
-    if !journal.forget(name).await? {
+    // An archive's folder is known by its absolute path.
+    let in_full = Archive::open(name).await.map(|archive| archive.name().to_owned());
+    if !journal.forget(name).await? && !journal.forget(in_full.as_deref().unwrap_or(name)).await? {
         let known = journal.downstreams().await?;
         let names: Vec<_> =
             known.iter().map(|known| format!("{:?}", known.progress.name)).collect();

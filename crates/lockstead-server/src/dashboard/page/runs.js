@@ -3,6 +3,9 @@
 import { html, patch, svg } from "./dom.js";
 import { address, badge, duration, faint, isolated, moment, name, place, selection, table } from "./parts.js";
 
+const MAX_CURVES = 6;
+const TOP_LANE = 6;
+
 /**
  * @param {Place} place
  * @param {string} id
@@ -115,14 +118,22 @@ export function drawEdges() {
   const byKey = new Map(boxes.map((box) => [box.dataset.key, box]));
   const middle = (/** @type {HTMLElement} */ box) => box.offsetTop + box.offsetHeight / 2;
   const gap = parseFloat(getComputedStyle(/** @type {Element} */ (layer.parentElement)).columnGap);
+  const parentsOf = (/** @type {HTMLElement} */ box) => /** @type {string[]} */ (JSON.parse(box.dataset.after ?? "[]"));
+  const children = Map.groupBy(boxes.flatMap(parentsOf), (id) => id);
   const edges = boxes.flatMap((box) =>
-    /** @type {string[]} */ (JSON.parse(box.dataset.after ?? "[]")).flatMap((id) => {
+    parentsOf(box).flatMap((id) => {
       const parent = byKey.get(id);
       if (!parent) return [];
       const [fromX, toX] = [parent.offsetLeft + parent.offsetWidth, box.offsetLeft];
+      // Curves tell edges apart, but a wide fan of them is a blot, so those share one upright line.
+      const isFan = Math.max(parentsOf(box).length, children.get(id)?.length ?? 0) > MAX_CURVES;
+      const turn = (/** @type {number} */ drop) =>
+        isFan ? `h${gap / 2}v${drop}h${gap / 2}` : `c${gap / 2} 0 ${gap / 2} ${drop} ${gap} ${drop}`;
       // An edge that skips a column runs above all boxes, so that it seems to touch no other task.
-      const detour = toX - fromX > 2 * gap ? `V6H${toX - gap / 3}` : "";
-      const way = `h${detour ? gap / 3 : gap / 2}${detour}V${middle(box)}H${toX}`;
+      const way =
+        toX - fromX > 2 * gap
+          ? `${turn(TOP_LANE - middle(parent))}H${toX - gap}${turn(middle(box) - TOP_LANE)}`
+          : turn(middle(box) - middle(parent));
       return [svg("path", { d: `M${fromX} ${middle(parent)}${way}` })];
     }),
   );

@@ -34,6 +34,8 @@ pub const CASES: Cases = named_async![
     a_promoted_replica_carries_the_archive_on,
     every_damaged_object_is_named_or_not_needed,
     an_archiver_goes_on_past_damage_at_the_end,
+    lost_objects_are_noticed_and_made_up_for,
+    a_restore_to_a_time_that_the_archive_has_not_reached_loses_nothing,
     the_journal_waits_for_the_archive_and_a_gap_is_never_passed_over,
     a_restore_drops_grants_and_tokens_rise,
     a_standby_follows_an_archive,
@@ -220,6 +222,10 @@ async fn an_idle_archiver_changes_nothing_and_is_missed_once_it_stops(folder: &P
         put(&site.store, "second").await;
         pass_until(&|own| own.progress.is_continuous && own.lag == 0 && own.complaint().is_none())
             .await;
+        // One audit follows the last commit.
+        site.timeline.advance(HOUR);
+        archiver.catch_up().await.unwrap();
+        pass_until(&|own| own.progress.is_continuous).await;
         // Without its folder any write would fail, and any look would find the archive empty.
         fs::rename(site.folder.join("archive"), site.folder.join("away")).unwrap();
         for _ in 0..20 {
@@ -381,6 +387,38 @@ async fn an_archiver_goes_on_past_damage_at_the_end(folder: &Path) {
     site.write("4").await;
     archiver.catch_up().await.unwrap();
     site.assert_restores_by_time(&site.states).await;
+}
+
+async fn lost_objects_are_noticed_and_made_up_for(folder: &Path) {
+    let mut site = Site::new(folder).await;
+    for folder in ["snapshots/", "log/"] {
+        site.write_and_archive(0..3).await;
+        // Not the last record, whose loss shows by itself.
+        let names: Vec<_> =
+            site.objects().into_keys().filter(|name| name.starts_with(folder)).collect();
+        fs::remove_file(site.object(&names[names.len().saturating_sub(2)])).unwrap();
+        assert_fails(site.restored(None).await, Incompatible, "is missing");
+        site.archiver().catch_up().await.unwrap();
+        site.assert_restores(None, site.states.last().unwrap()).await;
+    }
+    fs::remove_dir_all(site.object("log")).unwrap();
+    fs::remove_file(site.object("latest.lksa")).unwrap();
+    assert_fails(site.archive.is_empty().await, Incompatible, "its log is missing");
+}
+
+async fn a_restore_to_a_time_that_the_archive_has_not_reached_loses_nothing(folder: &Path) {
+    let mut site = Site::new(folder).await;
+    site.write_and_archive(["archived"]).await;
+    let until = Some(Moment::Time(site.write("not yet archived").await.time));
+    site.write("the mistake").await;
+    assert_fails(
+        site.store.restore_archive(&site.archive, until, Replace).await,
+        Conflict,
+        "archive the store first",
+    );
+    site.archiver().catch_up().await.unwrap();
+    site.store.restore_archive(&site.archive, until, Replace).await.unwrap();
+    assert_eq!(export(&items(&site.store)).await, site.states[1].documents);
 }
 
 async fn the_journal_waits_for_the_archive_and_a_gap_is_never_passed_over(folder: &Path) {

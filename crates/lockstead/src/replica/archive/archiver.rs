@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::{
     Archive, catalog,
     object::{LOG, SNAPSHOTS, SnapshotId, record_number},
+    view::View,
     writer::Writer,
 };
 use crate::{
@@ -17,6 +18,9 @@ use crate::{
 
 /// How often new commits are sent, and so about how far the archive lags.
 const INTERVAL: Duration = Duration::from_secs(1);
+
+/// How often an archiver that has sent anything makes sure that a restore would find its objects.
+const AUDIT_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// How long an archiver that is told to stop tries to send the last commits.
 const LAST_SEND_LIMIT: Duration = Duration::from_secs(10);
@@ -48,6 +52,8 @@ pub struct Archiver {
     archive: Archive,
     writer: tokio::sync::Mutex<Writer>,
     state: Mutex<State>,
+    /// When the last audit found nothing missing, and the record that the log ended at.
+    audited: Mutex<Option<(Duration, u64)>>,
 }
 
 /// What the archiver reports to its store.
@@ -78,6 +84,7 @@ impl Archiver {
             archive: archive.clone(),
             writer,
             state: Mutex::default(),
+            audited: Mutex::default(),
         })
     }
 
@@ -119,6 +126,7 @@ impl Archiver {
         };
         let outcome = work.await;
         self.state.lock().sending = outcome.as_ref().err().map(Error::to_string);
+        self.state.lock().upkeep = None;
         // A mistyped destination is not worth remembering.
         if outcome.is_ok() || self.is_known().await.unwrap_or(false) {
             self.report(false).await;
@@ -127,8 +135,8 @@ impl Archiver {
     }
 
     /// Archives until `stop` resolves or the store shuts down, sends what is left, and returns the
-    /// position that the archive has reached. It rides out outages, and fails if the archive is another store's. The store's
-    /// [`downstreams`](Journal::downstreams) say how it stands, and that it has ended.
+    /// position that the archive has reached. It rides out outages, and fails if the archive is
+    /// another store's. The store's [`downstreams`](Journal::downstreams) say how it stands.
     pub async fn run(&self, stop: impl Future<Output = ()>) -> Result<u64> {
         let dependent = self.store.dependent();
         let mut ending = tokio::select! {
@@ -197,7 +205,10 @@ impl Archiver {
         let is_outdated = writer.is_catalog_outdated();
         drop(writer);
 
-        let snapshot = if forces_snapshot || before.catalog.is_due_a_snapshot() {
+        let is_due = forces_snapshot
+            || before.catalog.is_due_a_snapshot()
+            || self.has_lost_objects(&before).await?;
+        let snapshot = if is_due {
             Some((bucket.upload(&self.journal, before.catalog_at).await?, before.tip))
         } else if is_outdated {
             None
@@ -220,6 +231,24 @@ impl Archiver {
                 .await?;
         }
         Ok(())
+    }
+
+    /// Audits the archive, if that is due.
+    async fn has_lost_objects(&self, view: &View) -> Result<bool> {
+        let now = self.store.clock().now();
+        if self.audited.lock().is_some_and(|(at, end)| end == view.end || now < at + AUDIT_INTERVAL)
+        {
+            return Ok(false);
+        }
+        let Some(damage) = self.archive.bucket.audit(view).await? else {
+            *self.audited.lock() = Some((now, view.end));
+            return Ok(false);
+        };
+        let trouble =
+            format!("{damage}, so some moments cannot be restored; taking a new snapshot");
+        tracing::warn!("{trouble}");
+        self.state.lock().upkeep = Some(trouble);
+        Ok(true)
     }
 
     async fn keep_reporting(&self) -> Infallible {
@@ -269,7 +298,7 @@ fn is_final(error: &Error) -> bool {
 fn note(trouble: &mut Option<String>, outcome: Result<()>) {
     let new = outcome.err().map(|error| error.to_string());
     match (&*trouble, &new) {
-        (old, Some(error)) if *old != new => tracing::warn!("{error}; still archiving"),
+        (old, Some(error)) if *old != new => tracing::warn!("{error}; the archiver keeps trying"),
         (Some(_), None) => tracing::info!("archiving works again"),
         _ => {}
     }

@@ -6,6 +6,7 @@
 
 mod admit;
 mod archiver;
+mod audit;
 mod bucket;
 mod catalog;
 mod failure;
@@ -21,12 +22,18 @@ mod writer;
 
 use std::sync::Arc;
 
-use lockstead_core::Result;
+use futures_util::TryStreamExt;
+use lockstead_core::{Error, Result};
 pub use object_store;
 use object_store::ObjectStore;
 
 pub use self::{archiver::Archiver, read::ArchivedCommit};
-use self::{bucket::Bucket, transport::Cursor, view::Search};
+use self::{
+    bucket::Bucket,
+    object::{SNAPSHOTS, SnapshotId},
+    transport::Cursor,
+    view::Search,
+};
 
 /// Where an [`Archiver`] sends a store's history. [`Store::restore_archive`](crate::Store::restore_archive)
 /// restores any moment of it, and a [`Follower`](super::Follower) can follow it. Clones are cheap.
@@ -67,8 +74,21 @@ impl Archive {
         self.bucket.name()
     }
 
-    /// Whether nothing has been archived yet. A damaged archive is not empty.
+    /// Whether nothing has been archived yet. A damaged archive never counts as empty.
     pub async fn is_empty(&self) -> Result<bool> {
-        Ok(self.bucket.find_end(Search::Thorough).await?.is_none())
+        if self.bucket.find_end(Search::Thorough).await?.is_some() {
+            return Ok(false);
+        }
+        // Only a first snapshot is sent before there is a log.
+        let has_had_log = |name: String| async move {
+            SnapshotId::of_part(&name).is_some_and(|id| id.catalog > 0)
+        };
+        if self.bucket.names(SNAPSHOTS, None).try_any(has_had_log).await? {
+            return Err(Error::incompatible(format!(
+                "{} has snapshots, but its log is missing",
+                self.name()
+            )));
+        }
+        Ok(true)
     }
 }

@@ -90,24 +90,19 @@ impl Catalog {
         Ok(Some(found))
     }
 
-    /// The timeline in which the store's present history has a position. A position that this history
-    /// has yet to reach is looked for in the others.
+    /// The timeline in which the store's present history has a position.
     fn timeline_at_position(&self, position: u64) -> Option<&Timeline> {
         let current = self.timelines.last()?;
-        let mut having = self.timelines.iter().filter(|own| own.has(position));
-        if position > current.tip.position() {
-            return having.next_back();
-        }
         let is_present =
             |own: &&Timeline| own.tip.standing.shared_with(&current.tip.standing) >= position;
-        having.rfind(is_present)
+        self.timelines.iter().filter(|own| own.has(position)).rfind(is_present)
     }
 
-    /// The timelines that have another commit at a position than the one that it stands for.
+    /// The timelines that have a commit at a position which is not the present history's.
     pub(super) fn rivals_at(&self, position: u64) -> Vec<u32> {
-        let Some(chosen) = self.timeline_at_position(position) else { return Vec::new() };
+        let Some(current) = self.timelines.last() else { return Vec::new() };
         let differs =
-            |own: &&Timeline| own.tip.standing.shared_with(&chosen.tip.standing) < position;
+            |own: &&Timeline| own.tip.standing.shared_with(&current.tip.standing) < position;
         let rivals = self.timelines.iter().filter(|own| own.has(position)).filter(differs);
         rivals.map(|rival| rival.number).collect()
     }
@@ -170,12 +165,13 @@ mod tests {
     }
 
     #[test]
-    fn a_position_is_the_present_historys_if_that_has_got_so_far() {
+    fn a_position_is_the_present_historys() {
         let story = restored();
         assert_eq!(outline(&story, Moment::Position(7)), Ok((None, vec![1, 21])));
         assert_eq!(story.catalog.rivals_at(7), [1]);
         assert_eq!(story.catalog.rivals_at(5), [0; 0]);
-        assert_eq!(outline(&story, Moment::Position(12)), Ok((Some(9), vec![10])));
+        assert!(outline(&story, Moment::Position(12)).is_err());
+        assert_eq!(story.catalog.rivals_at(12), [1]);
         assert_eq!(
             outline(&story, Moment::InTimeline { timeline: 1, position: 7 }),
             Ok((None, vec![1]))

@@ -42,7 +42,7 @@ impl Store {
         until: Option<Moment>,
         on_existing: OnExistingData,
     ) -> Result<Restored> {
-        self.restore_rebuilt(|path| archive.rebuild(until, path), None, on_existing).await
+        self.restore_rebuilt(|path| archive.rebuild(until, path), None, until, on_existing).await
     }
 }
 

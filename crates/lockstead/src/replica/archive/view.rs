@@ -84,6 +84,13 @@ impl Bucket {
             Some(Err(damage)) if search == Search::Thorough => {
                 tracing::warn!("{damage}; the log is listed instead");
             }
+            // It is written just after the first records.
+            None if search == Search::Thorough && end > Some(2) => {
+                tracing::warn!(
+                    "{}, so the loss of the log's end would go unnoticed",
+                    Damage::new(LATEST, "is missing")
+                );
+            }
             _ => {}
         }
         Ok(end)

@@ -239,6 +239,14 @@ impl Writer {
             tracing::warn!("{damage}; the archive goes on in a new timeline");
         }
         if let Some((origin, start, began)) = self.starting_point(store).await? {
+            if let Some(left) =
+                tip.position().checked_sub(start.position()).filter(|left| *left > 0)
+            {
+                tracing::warn!(
+                    "this store takes the archive over after position {}, and leaves {left} of its commits in an older timeline; any other store that writes there is refused from now on",
+                    start.position()
+                );
+            }
             tip = Tip { sequence: tip.sequence, bytes: tip.bytes, ..start };
             catalog.open_timeline(origin, &tip, began, self.now());
             return self.append_catalog(tip, catalog).await;
