@@ -33,6 +33,9 @@ pub struct Options {
     /// Whether the command only looks, and so leaves its environment idle.
     #[arg(skip)]
     pub only_looks: bool,
+    /// Whether `env` was typed, as opposed to taken from the variable.
+    #[arg(skip)]
+    pub has_env_flag: bool,
 }
 
 /// What a command runs with.

@@ -49,7 +49,9 @@ fn main() -> ExitCode {
         return CommandError::new(message).with_code(2).report(false);
     }
     let matches = Cli::command().get_matches();
-    let Cli { options, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|e| e.exit());
+    let Cli { mut options, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|e| e.exit());
+    options.has_env_flag =
+        matches.value_source("env") == Some(clap::parser::ValueSource::CommandLine);
     if let Err(failure) = global_options::refuse_ignored(&command, &options, &matches) {
         return failure.with_code(2).report(options.json);
     }

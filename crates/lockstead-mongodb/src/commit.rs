@@ -26,6 +26,9 @@ const MIN_BACKOFF: Duration = Duration::from_millis(1);
 /// Each attempt takes its fence's turn, so many blocked commits must not come back often.
 const MAX_BACKOFF: Duration = Duration::from_millis(500);
 
+/// From this many changes, a commit is first tried as a [`group`] of one, whose changes share commands.
+const MIN_CHANGES_IN_RUNS: usize = 8;
+
 /// How one transaction ended.
 enum CommitAttempt {
     /// A majority has confirmed its changes.
@@ -49,7 +52,15 @@ impl MongoBackend {
             ([], [change]) if !matches!(change.expect, Expect::Revision(_)) => {
                 write_alone(&self.link, &target, change).await
             }
-            _ => self.transact(&target, &commit).await,
+            (_, changes) => {
+                // Whatever that declines is left unwritten, and gets its answer the longer way.
+                if changes.len() >= MIN_CHANGES_IN_RUNS
+                    && self.apply_group(namespace, std::slice::from_ref(&commit)).await?.is_ok()
+                {
+                    return Ok(());
+                }
+                self.transact(&target, &commit).await
+            }
         }
     }
 

@@ -17,6 +17,9 @@ use crate::{
     transaction::{Staged, Transaction, TransactionError},
 };
 
+/// A run ends once it has this much JSON, since a command takes 16 MiB of BSON.
+const MAX_RUN_BYTES: usize = 2 << 20;
+
 /// A change, and its commit.
 struct Member<'a> {
     place: usize,
@@ -67,7 +70,16 @@ pub(crate) async fn stage(
     for (place, commit) in commits.iter().enumerate() {
         members.extend(commit.changes.iter().map(|change| Member { place, commit, change }));
     }
-    let runs: Vec<_> = members.chunk_by(Member::shares_run_with).collect();
+    let mut bytes = 0;
+    let fits_run = |member: &Member<'_>, next: &Member<'_>| {
+        bytes += member.change.body.as_ref().map_or(0, |body| body.as_str().len());
+        let fits = bytes < MAX_RUN_BYTES && member.shares_run_with(next);
+        if !fits {
+            bytes = 0;
+        }
+        fits
+    };
+    let runs: Vec<_> = members.chunk_by(fits_run).collect();
     let staged = async {
         if !transaction.touch_fences(&fences).await? {
             let gone = missing_fences(&mut transaction, &fences).await?;

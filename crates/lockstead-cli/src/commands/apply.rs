@@ -60,7 +60,7 @@ impl Args {
                 .filter(|line| line.is_of(service))
                 .map(|line| line.item.clone())
                 .collect();
-            if outcome.is_ok() && !own.is_empty() {
+            if outcome.is_ok() && self.prune {
                 outcome = service.prune(&own).await.map(|removed| {
                     done.extend(removed.into_iter().map(|item| Line::new(service, item)))
                 });

@@ -23,7 +23,7 @@ pub struct Args {
         required_unless_present = "to_env"
     )]
     to: Option<String>,
-    /// Seed this environment with the documents, indexes and views, while the source stays in use
+    /// Seed this environment with the documents, indexes and views of main, or of --env, which may stay in use
     #[arg(long, value_name = "NAME")]
     to_env: Option<Environment>,
     /// [default: every service; with --to-env, those of the manifest]
@@ -38,11 +38,11 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, mut options: Options) -> CommandResult {
-        // A branch's pipeline has its own environment in the variable.
-        let is_in_variable = |name: &Environment| {
-            std::env::var("LOCKSTEAD_ENV").is_ok_and(|own| own == name.as_str())
-        };
-        if self.to_env.as_ref().is_some_and(|to| *to == options.env && is_in_variable(to)) {
+        if self.to.is_none() && self.to_env == Some(Environment::default()) {
+            return Err(Error::invalid("--to-env seeds a branch, and never `main`").into());
+        }
+        // A pipeline has its branch in the variable, and that is not what it seeds from.
+        if self.to_env.is_some() && !options.has_env_flag {
             options = options.in_main();
         }
         let mut target =
@@ -96,8 +96,7 @@ impl Args {
             match self.copy_service(service, target).await {
                 Ok(copied) => {
                     let json = json!({ "service": service.name(), "copied": copied });
-                    output::either(context.is_json, json, self.describe(service.name(), &copied))
-                        .await?;
+                    output::either(context.is_json, json, self.describe(service, &copied)).await?;
                 }
                 Err(error) if error.kind() == ErrorKind::Invalid => {
                     left_behind.push(error.to_string())
@@ -140,7 +139,9 @@ impl Args {
         copied
     }
 
-    fn describe(&self, service: &ServiceName, copied: &Copied) -> String {
+    fn describe(&self, service: &Service, copied: &Copied) -> String {
+        let source = service.environment();
+        let service = service.name();
         let rows: Vec<_> = copied
             .collections
             .iter()
@@ -165,10 +166,10 @@ impl Args {
             ),
             Some(branch) if copied.has_source_changed => {
                 format!(
-                    "Seeded {service} in {branch}. The source was in use, so this is no snapshot of one moment."
+                    "Seeded {service} in {branch} from {source}. The source was in use, so this is no snapshot of one moment."
                 )
             }
-            Some(branch) => format!("Seeded and verified {service} in {branch}."),
+            Some(branch) => format!("Seeded and verified {service} in {branch} from {source}."),
         };
         format!("{}\n{verdict}", output::table(&rows)).trim_start().to_owned()
     }

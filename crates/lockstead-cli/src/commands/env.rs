@@ -24,14 +24,20 @@ pub enum Command {
     )]
     Drop(DropArgs),
     /// Remove every environment that has been idle for long; never main, one in use, or that of $LOCKSTEAD_ENV
-    Prune {
-        /// For how long, such as 14d
-        #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
-        idle: Duration,
-        /// Only show them
-        #[arg(long)]
-        dry_run: bool,
-    },
+    Prune(PruneArgs),
+}
+
+#[derive(clap::Args)]
+pub struct PruneArgs {
+    /// For how long, such as 14d
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    idle: Duration,
+    /// Of every service in the store, and not only of the manifest's and those that its branches added
+    #[arg(long)]
+    all_services: bool,
+    /// Only show them
+    #[arg(long)]
+    dry_run: bool,
 }
 
 #[derive(clap::Args)]
@@ -58,9 +64,7 @@ impl Command {
                 Ignored::new(&[Global::Env], "it removes the environment that it names")
             }
             // It spares the environment that it runs in, but the flag would seem to choose that one.
-            Self::Prune { .. } => {
-                Ignored::flags(&[Global::Env], "it acts on every idle environment")
-            }
+            Self::Prune(_) => Ignored::flags(&[Global::Env], "it acts on every idle environment"),
         }
     }
 
@@ -71,7 +75,7 @@ impl Command {
                 show(context, &all, "", "There is only main.").await
             }
             Self::Drop(args) => args.run(context).await,
-            Self::Prune { idle, dry_run } => prune(context, current, idle, dry_run).await,
+            Self::Prune(args) => args.run(context, current).await,
         }
     }
 }
@@ -128,39 +132,65 @@ impl DropArgs {
     }
 }
 
-async fn prune(
-    context: &Context,
-    current: &Environment,
-    idle: Duration,
-    dry_run: bool,
-) -> CommandResult {
-    let mut services = context.services().await?;
-    // A service that has a `main` and is not in the manifest is another team's.
-    if context.store.manifest().is_some() {
-        for name in context.store.branch_only_services().await? {
-            services.push(context.store.service(name.as_str())?);
-        }
-    }
-    let mut candidates = environments(context, services).await?;
-    candidates
-        .retain(|(_, status)| !status.is_in_use && status.idle >= idle && status.name != *current);
-    let mut pruned = Vec::new();
-    let mut outcome = Ok(());
-    for (service, status) in candidates {
-        let dropped = match dry_run {
-            true => Ok(()),
-            false => service.drop_environment(&status.name, OnInUse::Refuse).await,
+impl PruneArgs {
+    /// With a manifest, others on the same server are not this team's to prune. A service that a
+    /// branch has added is, if that branch's manifest had one of ours too.
+    async fn candidates(
+        &self,
+        context: &Context,
+        current: &Environment,
+    ) -> CommandResult<Vec<(Service, EnvironmentStatus)>> {
+        let store = &context.store;
+        let is_idle = |status: &EnvironmentStatus| {
+            !status.is_in_use && status.idle >= self.idle && status.name != *current
         };
-        match dropped {
-            Ok(()) => pruned.push((service, status)),
-            // It has been opened or dropped since it was listed.
-            Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {}
-            Err(error) => outcome = outcome.and(Err(error)),
+        let Some(ours) = store.declared_services().ok().filter(|_| !self.all_services) else {
+            let mut all = environments(context, store.services().await?).await?;
+            all.retain(|(_, status)| is_idle(status));
+            return Ok(all);
+        };
+        let mut services = ours.clone();
+        for name in store.branch_only_services().await? {
+            services.push(store.service(name.as_str())?);
         }
+        let is_ours = |name: &ServiceName| ours.iter().any(|own| own.name() == name);
+        let mut all = environments(context, services).await?;
+        all.retain(|(_, status)| is_idle(status));
+        let (own, unclear): (Vec<_>, Vec<_>) = all.into_iter().partition(|(service, status)| {
+            is_ours(service.name()) || status.declared_with.iter().any(is_ours)
+        });
+        for (service, status) in unclear {
+            tracing::warn!(
+                "{} of {} is that idle too, but may be another team's; `env drop` or --all-services removes it",
+                status.name,
+                service.name()
+            );
+        }
+        Ok(own)
     }
-    let verb = if dry_run { "would drop " } else { "dropped " };
-    show(context, &pruned, verb, "No environment is that idle.").await?;
-    Ok(outcome?)
+
+    async fn run(self, context: &Context, current: &Environment) -> CommandResult {
+        let dry_run = self.dry_run;
+        let candidates = self.candidates(context, current).await?;
+        let mut pruned = Vec::new();
+        let mut outcome = Ok(());
+        for (service, status) in candidates {
+            let dropped = match dry_run {
+                true => Ok(()),
+                false => service.drop_environment(&status.name, OnInUse::Refuse).await,
+            };
+            match dropped {
+                Ok(()) => pruned.push((service, status)),
+                // It has been opened or dropped since it was listed.
+                Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::NotFound) => {
+                }
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        let verb = if dry_run { "would drop " } else { "dropped " };
+        show(context, &pruned, verb, "No environment is that idle.").await?;
+        Ok(outcome?)
+    }
 }
 
 /// The environments of some services. One that the manifest lacks may be closed to this user.

@@ -49,6 +49,9 @@ impl Args {
     async fn services(&self, context: &Context) -> lockstead::Result<Vec<Service>> {
         let store = &context.store;
         let mut known = context.services().await?;
+        if self.services.iter().any(|name| known.iter().all(|one| one.name() != name)) {
+            known = store.services().await?;
+        }
         if self.all_envs {
             let mut names = store.branch_only_services().await?;
             if store.manifest().is_none() {
@@ -60,9 +63,7 @@ impl Args {
                 }
             }
         }
-        let source =
-            if store.manifest().is_some() { "the manifest declares" } else { "the store has" };
-        chosen(known, &self.services, source)
+        chosen(known, &self.services, "the store has")
     }
 
     async fn check(&self, context: &Context, services: &[Service]) -> CommandResult {
@@ -78,7 +79,9 @@ impl Args {
         };
         let survey = Monitor::new(&context.store, coverage).survey().await;
         if survey.alarms.is_empty() {
-            return output::either(context.is_json, json!([]), "Nothing needs attention.").await;
+            let names: Vec<_> = services.iter().map(|service| service.name().as_str()).collect();
+            let text = format!("Nothing needs attention in {}.", names.join(", "));
+            return output::either(context.is_json, json!([]), text).await;
         }
         let lines: Vec<_> =
             survey.alarms.iter().map(|alarm| output::printable(&alarm.to_string())).collect();

@@ -14,7 +14,9 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use crate::shell::Shell;
 
-const CASES: &[(&str, fn(&mut Site))] = named![
+type Cases = &'static [(&'static str, fn(&mut Site))];
+
+const CASES: Cases = named![
     a_delete_is_found_and_undone,
     a_container_starts_from_its_archive_and_a_standby_follows_it,
     every_restore_is_the_primary_through_kills_and_damage,

@@ -43,7 +43,8 @@ fn a_pipeline_serves_a_branchs_whole_life(shell: &Shell) {
         in_branch("env drop --all-services feature/x --if-exists").contains("nothing was dropped")
     );
     assert!(
-        in_branch("copy --to-env feature/x s").ends_with("Seeded and verified s in feature/x.\n")
+        in_branch("copy --to-env feature/x s")
+            .ends_with("Seeded and verified s in feature/x from main.\n")
     );
     assert_eq!(in_branch("export s/c"), "{\"_id\":\"k\"}\n");
     assert_eq!(in_branch("--json workflow list s"), "");
@@ -56,7 +57,7 @@ fn a_pipeline_serves_a_branchs_whole_life(shell: &Shell) {
             .contains("critical: fresh/d in feature/x: The collection is missing")
     );
     in_branch("apply");
-    assert_eq!(in_branch("status --check"), "Nothing needs attention.\n");
+    assert_eq!(in_branch("status --check"), "Nothing needs attention in fresh, s, timer.\n");
 
     // With the manifest of `main`, which knows nothing of the new service.
     assert_eq!(shell.run("lockstead env list | cut -d' ' -f1"), "fresh\ns\ntimer\n");
@@ -74,34 +75,42 @@ fn a_pipeline_serves_a_branchs_whole_life(shell: &Shell) {
     );
     shell.fails("lockstead env drop --all-services feature/x", 1, "no service has");
     shell.fails("lockstead env drop --all-services main --if-exists", 1, "never dropped");
+    shell.fails("lockstead --env feature/x copy --to-env main --replace", 1, "never `main`");
     shell.fails("lockstead env drop feature/x", 2, "--all-services");
     shell.run("lockstead env drop s feature/x --if-exists");
 }
 
 fn idle_environments_are_pruned_and_busy_ones_and_other_teams_kept(shell: &Shell) {
-    shell.run("lockstead put theirs/c k {}; lockstead --env theirs put theirs/c k {}; lockstead --env old put new/c k {}");
+    shell.run("lockstead put theirs/c k {}; lockstead --env theirs put theirs/c k {}");
+    shell.write("branch.toml", [MAIN, "[services.new.collections.c]"].concat());
+    shell.run("lockstead --env old --manifest branch.toml apply new; lockstead --env staging put unclear/c k {}");
     shell.write("lockstead.toml", MAIN);
     shell.run(
         "for name in main feature/JIRA-123_Fix busy; do lockstead --env $name put s/c k {}; done",
     );
     assert_eq!(shell.run("lockstead env prune --idle 14d"), "No environment is that idle.\n");
-    assert_eq!(shell.run("lockstead env prune --idle 0s --dry-run | cut -d' ' -f3"), "s\ns\nnew\n");
+    assert_eq!(
+        shell.run("lockstead env prune --idle 0s --dry-run 2>warning | cut -d' ' -f3"),
+        "s\ns\nnew\n"
+    );
 
     shell.write(
         "meanwhile.sh",
         "until lockstead env list | grep -q 'in use'; do :; done
         LOCKSTEAD_ENV=main lockstead env drop --all-services busy 2>refusal && exit 9
-        lockstead env prune --idle 0s | tr -s ' ' | cut -d' ' -f2,3",
+        lockstead env prune --idle 0s 2>warning | tr -s ' ' | cut -d' ' -f2,3",
     );
     assert_eq!(
         shell.run("lockstead --env busy lock run s/l -- sh meanwhile.sh"),
         "s feature/JIRA-123_Fix\nnew old\n"
     );
+    assert!(shell.await_line("warning").contains("staging of unclear"));
     assert!(shell.await_line("refusal").contains("--force"));
     assert_eq!(
         shell.run(
             "lockstead env drop s busy; lockstead env list | cut -d' ' -f1; lockstead export s/c"
         ),
-        "Dropped busy of s.\ntheirs\n{\"_id\":\"k\"}\n"
+        "Dropped busy of s.\ntheirs\nunclear\n{\"_id\":\"k\"}\n"
     );
+    assert_eq!(shell.run("lockstead env prune --idle 0s --all-services | wc -l"), "2\n");
 }

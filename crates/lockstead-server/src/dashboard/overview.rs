@@ -161,6 +161,8 @@ pub(crate) async fn overview(
     };
     reply["gaps"] =
         gaps.0.into_iter().map(|(cause, as_of_ms)| json!(Gap { cause, as_of_ms })).collect();
+    reply["is_nowhere"] =
+        json!(services.is_empty() && (selection.env.is_some() || selection.service.is_some()));
     reply["summary"] = summary(&app, &survey);
     Ok(Json(reply))
 }

@@ -47,7 +47,7 @@ pub struct Progress {
     pub position: u64,
     /// What keeps it from advancing.
     pub trouble: Option<String>,
-    /// Whether it is meant to keep up. One that caught up once is not missed.
+    /// Whether it is meant to keep up. One that has only ever caught up once is not missed.
     pub is_continuous: bool,
 }
 
@@ -104,14 +104,22 @@ impl Journal {
             return Err(Error::invalid(format!("a name has 1 to {MAX_TEXT_BYTES} bytes")));
         }
         let standing = self.standing().await?;
-        if standing.position == 0 || matches!(standing.role, Role::Backup { .. }) {
+        // A demoted primary's replicas have moved on, and one may be its successor.
+        let has_left = progress.kind == DownstreamKind::Replica
+            && matches!(standing.role, Role::Demoted { .. });
+        if standing.position == 0 || matches!(standing.role, Role::Backup { .. }) || has_left {
             return Ok(());
         }
         let trouble = progress.trouble.map(|trouble| format!("{trouble:.MAX_TEXT_BYTES$}"));
         let heard = u64::try_from(self.0.readers.pool.wall().as_millis()).unwrap_or(u64::MAX);
-        let stored = Stored { progress: Progress { trouble, ..progress }, heard };
+        let mut stored = Stored { progress: Progress { trouble, ..progress }, heard };
         // The next report makes up for one that a power cut takes.
-        self.write_with(false, move |connection| write(connection, &stored)).await
+        self.write_with(false, move |connection| {
+            // Only forgetting it ends the expectation that it keeps up.
+            stored.progress.is_continuous |= was_continuous(connection, &stored.progress)?;
+            write(connection, &stored)
+        })
+        .await
     }
 
     /// Stops missing the replica or archive of this name. Says whether there was one.
@@ -139,6 +147,12 @@ fn stored(connection: &Connection) -> SqlResult<Vec<Stored>> {
         SqlResult::Ok(parsed.map_err(|e| damaged("the record of a replica or an archive", e))?)
     };
     select.query_and_then([], parse)?.collect()
+}
+
+fn was_continuous(connection: &Connection, progress: &Progress) -> SqlResult<bool> {
+    let select =
+        "SELECT 1 FROM records WHERE namespace = '' AND key = ? AND value ->> 'is_continuous'";
+    Ok(connection.prepare_cached(select)?.exists([key(progress.kind, &progress.name)])?)
 }
 
 fn read(connection: &Connection, wall: Duration) -> SqlResult<Vec<Downstream>> {

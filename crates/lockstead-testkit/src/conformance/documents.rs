@@ -18,6 +18,7 @@ use crate::{
 };
 
 pub(super) const CASES: Cases = named_async![
+    a_commit_of_many_writes_is_whole_or_names_the_one_at_fault,
     each_write_checks_what_it_says_it_checks,
     racing_read_modify_writes_lose_nothing,
     a_commit_applies_whole_or_not_at_all,
@@ -273,4 +274,29 @@ async fn every_call_ends_and_says_whether_it_may_have_applied(world: &World) {
     assert!(futures_util::future::join_all(writes).await.iter().all(Result::is_err));
     assert!(began.elapsed() < Duration::from_secs(400));
     tokio::time::resume();
+}
+
+async fn a_commit_of_many_writes_is_whole_or_names_the_one_at_fault(world: &World) {
+    let client = world.client().await;
+    let items = client.collection("items");
+    let inserts = |keys: std::ops::Range<i64>| {
+        keys.fold(client.service.batch(), |batch, key| batch.insert(&items, key, json!({ "n": 0 })))
+    };
+    let revisions = inserts(0..20).commit().await.unwrap();
+    let revision = |key: i64| revisions[key as usize].unwrap();
+    let before = export(&items).await;
+    assert_eq!(before.len(), 20);
+
+    let taken = inserts(20..40).insert(&items, 7, json!({}));
+    assert_fails(taken.commit().await, Conflict, "7");
+    let stale = inserts(20..40).replace(&items, 3, json!({}), lockstead::Revision(1));
+    assert_fails(stale.commit().await, Conflict, "3");
+    assert_eq!(export(&items).await, before);
+
+    // The first of these changes nothing.
+    let replace =
+        |batch: Batch, key| batch.replace(&items, key, json!({ "n": key }), revision(key));
+    (0..10).fold(inserts(20..25), replace).delete(&items, 19).commit().await.unwrap();
+    let totals = rows(&client.service, "SELECT COUNT(*) AS c, SUM(n) AS n FROM items").await;
+    assert_eq!(totals, json!([{ "c": 24, "n": 45 }]));
 }

@@ -12,7 +12,7 @@ use lockstead::{
 
 use super::{
     Cases,
-    workflows::{claim, succeed, task},
+    workflows::{claim, succeed, task, work},
 };
 use crate::{
     faults::{Call, Fault},
@@ -24,7 +24,9 @@ pub(super) const CASES: Cases = named_async![
     a_failed_run_is_an_alarm_until_it_is_retried_or_removed,
     work_that_no_worker_does_is_an_alarm,
     a_dead_holder_is_found_among_many_and_in_any_environment,
+    routine_clean_ups_leave_a_dead_leader_and_a_failure_to_be_seen,
     missing_and_failed_storage_is_an_alarm,
+    storage_that_is_as_declared_is_no_alarm_to_a_monitor_without_the_manifest,
     what_cannot_be_read_is_unknown_and_keeps_its_last_value,
     looking_leaves_an_environment_idle,
     a_survey_reads_no_more_for_runs_and_locks_that_are_over,
@@ -145,6 +147,37 @@ async fn a_dead_holder_is_found_among_many_and_in_any_environment(world: &World)
     assert_eq!(alarms(&monitor).await, [""; 0]);
 }
 
+async fn routine_clean_ups_leave_a_dead_leader_and_a_failure_to_be_seen(world: &World) {
+    let [living, dead] = world.clients().await;
+    let _term = dead.service.election_lock("lead").acquire().await.unwrap();
+    dead.faults.cut_off();
+    let workflows = living.service.workflows();
+    run_to_its_end(&workflows, "failed", Some("no")).await;
+    world.jump(120 * MINUTE).await;
+    let _worker = work(world, &living, async |_| Ok(Value::Null)).await;
+    for _ in 0..3 {
+        world.jump(5 * MINUTE).await;
+        world.pass(DEFAULT_LEASE + Duration::from_secs(5)).await;
+    }
+    let monitor = monitor(&living);
+    assert_eq!(
+        alarms(&monitor).await,
+        ["lead: The leader has stopped renewing", "failed: The run has failed"]
+    );
+    assert_eq!(workflows.clean().await.unwrap(), 1);
+}
+
+async fn storage_that_is_as_declared_is_no_alarm_to_a_monitor_without_the_manifest(world: &World) {
+    let manifest = "[services.shop.collections.items]
+        source = 'all'
+        type = { field = 'kind', value = 'item' }
+        public = ['n']
+        lockable = true
+        indexes = [{ name = 'a', fields = ['n', 'tags[]'] }, { name = 'b', fields = ['lines[].sku'] }]";
+    world.declaring(manifest).await.service.apply(MINUTE, |_| {}).await.unwrap();
+    assert_eq!(alarms(&monitor(&world.client().await)).await, [""; 0]);
+}
+
 async fn missing_and_failed_storage_is_an_alarm(world: &World) {
     let declaring = world.declaring(MANIFEST).await;
     let [with_manifest, without] = [monitor(&declaring), monitor(&world.client().await)];
@@ -164,10 +197,16 @@ async fn missing_and_failed_storage_is_an_alarm(world: &World) {
         declaring.service.apply(MINUTE, |_| {}).await.unwrap();
     }
 
-    let drop = Step::DropCollection("items".parse().unwrap());
-    world.backend().await.apply(&world.namespace(), &drop).await.unwrap();
+    assert_eq!(alarms(&without).await, [""; 0]);
+    let backend = world.backend().await;
+    let items: lockstead::CollectionName = "items".parse().unwrap();
+    backend.apply(&world.namespace(), &Step::DropIndex(items.clone(), "n".into())).await.unwrap();
+    assert_eq!(alarms(&without).await, ["items: The index (n) is missing"]);
+    backend.apply(&world.namespace(), &Step::DropCollection(items)).await.unwrap();
     assert_eq!(alarms(&with_manifest).await, [missing]);
     assert_eq!(alarms(&without).await, [missing]);
+    world.declaring("[services.shop]").await.service.prune(&[]).await.unwrap();
+    assert_eq!(alarms(&without).await, [""; 0]);
 }
 
 async fn what_cannot_be_read_is_unknown_and_keeps_its_last_value(world: &World) {

@@ -15,7 +15,9 @@ use lockstead_core::{
     seam::{Record, WriteOutcome},
 };
 
-use super::{FLOOR_KEY, Intent, LockRecord, LockTable, floor::Floor, state::LockRequest};
+use super::{
+    FLOOR_KEY, Intent, LockRecord, LockTable, floor::Floor, record::LockEntry, state::LockRequest,
+};
 use crate::{
     context::{Freshness, decode, micros, millis},
     lease::{FENCE_KEYS, LOCK_KEYS, LeaseId},
@@ -26,6 +28,11 @@ const INTERVAL: Duration = Duration::from_secs(300);
 
 /// A lock granted more recently than this keeps its record, so that the floor stays behind the clock.
 const IDLE: Duration = Duration::from_secs(60);
+
+/// How long a routine sweep leaves a dead holder or a dead leader for monitors to find. Without its
+/// entry, an election whose last candidate has died looks like one that nobody wants.
+const DEAD_HOLDER_SHOWN_FOR: Duration = Duration::from_secs(10 * 60);
+const DEAD_LEADER_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 /// How long a shutdown waits for a sweep that is under way.
 pub(super) const SHUTDOWN_SHARE: Duration = Duration::from_secs(1);
@@ -67,7 +74,7 @@ pub(super) async fn keep_swept(table: Weak<LockTable>) {
 impl LockTable {
     /// Deletes the record of every lock that is not in use, and returns how many.
     pub(crate) async fn sweep(self: &Arc<Self>) -> Result<u64> {
-        self.reap().await?;
+        self.reap(false).await?;
         self.delete_idle(Duration::ZERO).await
     }
 
@@ -85,7 +92,7 @@ impl LockTable {
         }
         match phase {
             SweepPhase::DeleteIdle => _ = self.delete_idle(IDLE).await?,
-            SweepPhase::Reap => self.reap().await?,
+            SweepPhase::Reap => self.reap(true).await?,
         }
         self.update_floor(|floor| *floor.last_done(phase) = wall).await
     }
@@ -140,14 +147,13 @@ impl LockTable {
     }
 
     /// Removes dead holders and waiters that nobody else is there to remove.
-    async fn reap(self: &Arc<Self>) -> Result<()> {
+    async fn reap(self: &Arc<Self>, is_routine: bool) -> Result<()> {
         let mut pages = self.context.records().pages(LOCK_KEYS, PAGE, Freshness::Latest);
         let mut watched = Vec::new();
         loop {
             let page = pages.try_next().await?;
             let wall = self.context.timer.wall();
-            let dead = page.iter().flatten().filter(|record| has_dead_entry(record, wall));
-            for id in dead.filter_map(|record| LeaseId::from_key(&record.key)) {
+            for id in page.iter().flatten().filter_map(|record| to_reap(record, wall, is_routine)) {
                 let request = LockRequest { intent: Intent::Reap, ..LockRequest::default() };
                 watched.push(self.request(&id, request)?);
             }
@@ -164,7 +170,18 @@ impl LockTable {
     }
 }
 
-fn has_dead_entry(record: &Record, wall: Duration) -> bool {
-    decode(record)
-        .is_ok_and(|lock: LockRecord| lock.entries.iter().any(|one| !one.looks_fresh(wall)))
+/// The lock of a record, if it has a dead entry and no dead holder that should still be seen.
+fn to_reap(record: &Record, wall: Duration, is_routine: bool) -> Option<LeaseId> {
+    let id = LeaseId::from_key(&record.key)?;
+    let lock: LockRecord = decode(record).ok()?;
+    let shown_for = match id {
+        LeaseId::Election(_) | LeaseId::Seat(_) => DEAD_LEADER_SHOWN_FOR,
+        _ => DEAD_HOLDER_SHOWN_FOR,
+    };
+    let is_alarm = |one: &LockEntry| {
+        let is_dead = !one.looks_fresh(wall) && !one.revoked;
+        is_dead && one.renewed.abs_diff(millis(wall)) < millis(shown_for)
+    };
+    let is_shown = is_routine && lock.holders().any(is_alarm);
+    (lock.entries.iter().any(|one| !one.looks_fresh(wall)) && !is_shown).then_some(id)
 }

@@ -147,6 +147,13 @@ pub(super) fn all(survey: &Survey) -> Vec<Alarm> {
     #[cfg(feature = "embedded")]
     alarms
         .extend(survey.replication.iter().flat_map(|own| &own.value).flat_map(|own| own.alarms()));
+    if survey.services.is_empty() && survey.error.is_none() {
+        let cause = Some("is this the right store?".into());
+        alarms.push(Alarm {
+            cause,
+            ..Alarm::new(Severity::Warning, Subject::Store, "Nothing is declared or stored")
+        });
+    }
     for place in &survey.services {
         let own = storage(place)
             .into_iter()

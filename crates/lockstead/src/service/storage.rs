@@ -71,7 +71,8 @@ impl Service {
     }
 
     /// Removes [undeclared](crate::schema::State::Undeclared) items of an earlier [`plan`](Self::plan), with
-    /// their documents, and returns those that it removed. It touches nothing else.
+    /// their documents, and returns those that it removed. It touches nothing else, but stops
+    /// missing undeclared storage that is gone.
     pub async fn prune(&self, to_remove: &[Item]) -> Result<Vec<Item>> {
         let declared = self.storage().declared_or_shared().await?;
         let mut removed = self.storage().reconciler.prune(&declared, to_remove).await?;

@@ -13,13 +13,13 @@ use std::{
 };
 
 use futures_util::{FutureExt, TryStreamExt};
-use lockstead_core::{Environment, Error, ErrorKind, Namespace, Remedy, Result};
+use lockstead_core::{Environment, Error, ErrorKind, Namespace, Remedy, Result, ServiceName};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::{Purpose, Storage};
+use super::{Manifest, Purpose, Storage};
 use crate::{
-    context::{Context, Edit, Format, Freshness, millis, random_id},
+    context::{Context, Edit, Format, Freshness, decode, millis, random_id},
     lock::LockTable,
 };
 
@@ -27,6 +27,8 @@ const USE_KEY: &str = "use";
 
 /// The keys of the list lie between these.
 const LIST_KEYS: [&str; 2] = ["environment/", "environment0"];
+
+const MAX_DECLARED_WITH: usize = 256;
 
 /// How often a process says that it is still there.
 const HEARTBEAT: Duration = Duration::from_secs(60);
@@ -43,6 +45,15 @@ struct Use {
     processes: BTreeMap<u64, u64>,
 }
 
+/// An entry of the list.
+#[derive(Serialize, Deserialize)]
+struct Listing {
+    format: Format,
+    /// The services of the manifest under which it was first used.
+    #[serde(default)]
+    declared_with: Vec<ServiceName>,
+}
+
 /// One environment of one service.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -53,6 +64,8 @@ pub struct EnvironmentStatus {
     pub idle: Duration,
     /// Whether a process has it open now, or died with it open in the last ten minutes.
     pub is_in_use: bool,
+    /// The services of the manifest under which it was first used, which tells whose it is.
+    pub declared_with: Vec<ServiceName>,
 }
 
 /// What dropping an environment does if a process has it open.
@@ -84,6 +97,7 @@ pub(super) struct EnvironmentHeartbeat {
     id: u64,
     context: Context,
     locks: Weak<LockTable>,
+    listing: Listing,
     /// Whether the environment has been seen to have a record of its use.
     has_record: AtomicBool,
     /// Held across each write, so that no heartbeat can land after the goodbye.
@@ -91,13 +105,24 @@ pub(super) struct EnvironmentHeartbeat {
 }
 
 impl EnvironmentHeartbeat {
-    pub(super) fn start(context: &Context, locks: &Arc<LockTable>, purpose: Purpose) -> Arc<Self> {
+    pub(super) fn start(
+        context: &Context,
+        locks: &Arc<LockTable>,
+        manifest: Option<&Manifest>,
+        purpose: Purpose,
+    ) -> Arc<Self> {
         let is_silent =
             context.namespace.environment == Environment::default() || purpose != Purpose::Use;
+        let declared =
+            manifest.filter(|_| !is_silent).into_iter().flat_map(|own| own.services.keys());
         let heartbeat = Arc::new(Self {
             id: random_id(),
             context: context.for_leases(),
             locks: Arc::downgrade(locks),
+            listing: Listing {
+                format: Format,
+                declared_with: declared.take(MAX_DECLARED_WITH).cloned().collect(),
+            },
             has_record: AtomicBool::new(false),
             has_left: is_silent.into(),
         });
@@ -173,7 +198,7 @@ impl EnvironmentHeartbeat {
             .context
             .backend
             .records(&main)
-            .create(&list_key(environment), &Use::default())
+            .create(&list_key(environment), &self.listing)
             .await
         {
             // An administrator's `apply` lists it then.
@@ -211,7 +236,9 @@ impl Storage {
         let mut all = Vec::new();
         while let Some(record) = listed.try_next().await? {
             let name = record.key.strip_prefix(LIST_KEYS[0]).unwrap_or_default();
-            all.extend(self.environment(name.parse()?).await?);
+            let Listing { declared_with, .. } = decode(&record)?;
+            let status = self.environment(name.parse()?).await?;
+            all.extend(status.map(|status| EnvironmentStatus { declared_with, ..status }));
         }
         Ok(all)
     }
@@ -241,6 +268,7 @@ impl Storage {
             name,
             idle: Duration::from_millis(wall.saturating_sub(record.last)),
             is_in_use: record.processes.values().any(is_recent),
+            declared_with: Vec::new(),
         }))
     }
 

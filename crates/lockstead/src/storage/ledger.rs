@@ -238,14 +238,25 @@ impl Ledger {
         }
     }
 
-    /// Adds to a fresh look the collections that processes take for ready, and that are gone.
-    pub(super) fn add_lost_collections(&self, items: &mut Vec<Item>) {
-        let present: BTreeSet<_> = items.iter().map(label).collect();
-        for id in self.ready.iter().filter(|id| !present.contains(id.as_str())) {
-            if let Some(resource @ Resource::Collection { .. }) = id.resource() {
-                let cause = Some("it was there, and Lockstead did not drop it".into());
-                insert(items, Item { cause, ..Item::new(resource, State::Missing, None) });
-            }
+    /// The collections and indexes that processes take for ready, and that a fresh look lacks.
+    pub(super) fn lost(&self, items: &[Item]) -> Vec<(NeedId, Resource)> {
+        let present: BTreeSet<_> =
+            items.iter().filter_map(|item| outline(&item.resource)).collect();
+        let is_lost =
+            |resource: &Resource| outline(resource).is_some_and(|own| !present.contains(&own));
+        let ready = self.ready.iter().filter_map(|id| Some((id.clone(), id.resource()?)));
+        ready.filter(|(_, resource)| is_lost(resource)).collect()
+    }
+
+    /// Adds those to the look.
+    pub(super) fn add_lost(&self, items: &mut Vec<Item>) {
+        for (_, resource) in self.lost(items) {
+            let cause =
+                "something else dropped it; `apply` brings it back, and `apply --prune` forgets it";
+            insert(
+                items,
+                Item { cause: Some(cause.into()), ..Item::new(resource, State::Missing, None) },
+            );
         }
     }
 
@@ -284,6 +295,19 @@ impl Ledger {
                 item.cause = Some(cause.clone());
             }
         }
+    }
+}
+
+/// As much of a collection or an index as its declaration and any store's description agree on.
+/// MongoDB does not say which field is an array, and stores differ in narrowing an index to a type.
+fn outline(resource: &Resource) -> Option<String> {
+    match resource {
+        Resource::Collection { collection } => Some(collection.to_string()),
+        Resource::Index { collection, definition, .. } => {
+            let shape = definition.split(" among ").next()?;
+            Some(format!("{collection} {}", shape.replace("[]", "")))
+        }
+        _ => None,
     }
 }
 

@@ -92,7 +92,7 @@ impl Storage {
         let backend = cluster.backend.behind(placement.clone());
         let context = Context::new(backend, placement.namespace.clone(), cluster.timer.clone());
         let locks = LockTable::new(&context, &cluster.locks);
-        let heartbeat = EnvironmentHeartbeat::start(&context, &locks, purpose);
+        let heartbeat = EnvironmentHeartbeat::start(&context, &locks, manifest, purpose);
         let manifest = manifest.filter(|_| purpose != Purpose::LookElsewhere);
         let spec = spec.filter(|_| manifest.is_some());
         let provision = spec.map(|spec| spec.provision.clone()).unwrap_or_default();

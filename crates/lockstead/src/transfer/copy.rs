@@ -16,6 +16,7 @@ use lockstead_core::{
 use serde::Serialize;
 use serde_json::json;
 
+use super::tally::{Tally, digest, digest_of};
 use crate::{
     context::{Format, Freshness},
     documents::Collection,
@@ -72,39 +73,6 @@ pub struct CopiedCollection {
     pub indexes: usize,
     /// The checksum of its keys and bodies, on both sides.
     pub checksum: String,
-}
-
-/// Sums of hashes, since stores may differ in the order that they read in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Tally {
-    count: u64,
-    contents: u128,
-    /// Notices a change that was undone, where the store's revisions do.
-    revisions: u128,
-}
-
-fn digest(parts: [&[u8]; 2]) -> u128 {
-    let mut hasher = blake3::Hasher::new();
-    hasher.update(&parts[0].len().to_be_bytes()).update(parts[0]).update(parts[1]);
-    let mut bytes = [0; 16];
-    hasher.finalize_xof().fill(&mut bytes);
-    u128::from_be_bytes(bytes)
-}
-
-fn digest_of(document: &Document) -> u128 {
-    digest([document.key.as_bytes(), document.body.as_str().as_bytes()])
-}
-
-impl Tally {
-    fn add(&mut self, contents: u128, revision: u128) {
-        self.count += 1;
-        self.contents = self.contents.wrapping_add(contents);
-        self.revisions = self.revisions.wrapping_add(revision);
-    }
-
-    fn matches(self, other: Self) -> bool {
-        (self.count, self.contents) == (other.count, other.contents)
-    }
 }
 
 impl Service {

@@ -5,6 +5,7 @@ mod dump;
 mod format;
 mod import;
 mod reader;
+mod tally;
 
 use std::collections::HashMap;
 

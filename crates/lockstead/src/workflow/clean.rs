@@ -1,13 +1,13 @@
 //! Removing runs, when asked to or when their time is up.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use lockstead_core::{Error, ErrorKind, Result};
 
 use super::{
     engine::Engine,
-    history::history_key,
+    history::{history_key, time_of_failure},
     lifecycle::Snapshot,
     records::{
         Definition, ENDED_KEYS, Ended, RunPlan, RunRecord, ended_key, parse_state_key, results_key,
@@ -18,6 +18,18 @@ use crate::{
     context::{Format, decode, millis},
     lease::{LeaseId, RUN_STATE_KEYS},
 };
+
+/// Which runs a clean-up removes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cleaning {
+    /// All whose time is up.
+    AsAsked,
+    /// The same, but it spares recent failures, which nobody may have seen yet.
+    Routine,
+}
+
+/// How long routine clean-ups leave a run that has failed or is parked, however short its `keep`.
+const FAILURES_KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 impl Engine {
     /// Removes a run that has ended or whose definition is damaged, with its results.
@@ -73,12 +85,21 @@ impl Engine {
     }
 
     /// Removes the runs whose time is up, and returns how many.
-    pub(super) async fn clean(&self) -> Result<u64> {
+    pub(super) async fn clean(&self, cleaning: Cleaning) -> Result<u64> {
         let now = ended_key(millis(self.wall()) + 1, u64::MAX);
         let mut removed = 0;
         let mut expired = self.context.records().between([&now, ENDED_KEYS[1]], 128);
         while let Some(record) = expired.try_next().await? {
-            let purged = async { self.purge(&record.key, &decode(&record)?, true).await };
+            let purged = async {
+                let ended: Ended = decode(&record)?;
+                let failed_at = ended.history.as_deref().and_then(time_of_failure);
+                let is_recent = failed_at
+                    .is_some_and(|at| millis(self.wall()) < at + millis(FAILURES_KEPT_FOR));
+                if cleaning == Cleaning::Routine && is_recent {
+                    return Ok(false);
+                }
+                self.purge(&record.key, &ended, true).await
+            };
             match purged.await {
                 Err(error) if error.kind() == ErrorKind::Incompatible => {}
                 purged => removed += u64::from(purged?),

@@ -190,7 +190,7 @@ async fn keep_scanning(engine: Weak<Engine>) {
         if began >= next_clean {
             next_clean = began + CLEAN_EVERY;
             engine.context.clone().spawn_until_closed("workflow clean-up", async move {
-                if let Err(error) = engine.clean().await {
+                if let Err(error) = engine.clean(super::clean::Cleaning::Routine).await {
                     tracing::debug!(%error, "runs were not cleaned up");
                 }
             });

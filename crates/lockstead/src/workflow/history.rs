@@ -64,6 +64,13 @@ pub(super) fn history_key(run: &RunRecord, live: u64) -> String {
     format!("{HISTORY}/{}/{}", run.state(), position(ENDED, run.ended.unwrap_or_default(), live))
 }
 
+/// When a run ended, if its [key](history_key) lists it as failed or parked.
+pub(super) fn time_of_failure(key: &str) -> Option<u64> {
+    let mut states = [RunState::Failed, RunState::Parked].into_iter();
+    let position = states.find_map(|state| key.strip_prefix(&format!("{HISTORY}/{state}/")))?;
+    Some(u64::MAX - u64::from_str_radix(position.get(1..17)?, 16).ok()?)
+}
+
 /// A run that a page may show, if it is still as it was listed.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Entry {

@@ -152,9 +152,10 @@ impl Workflows {
     }
 
     /// Removes the runs that have been kept for as long as their graphs say, and returns how many.
-    /// A process with workers does this by itself every ten minutes.
+    /// A process with workers does this by itself every ten minutes, but leaves a failed or parked
+    /// run for at least a week.
     pub async fn clean(&self) -> Result<u64> {
-        self.engine().clean().await
+        self.engine().clean(clean::Cleaning::AsAsked).await
     }
 
     fn describe(&self, id: &str, snapshot: Result<Snapshot>) -> Result<RunStatus> {

@@ -14,6 +14,7 @@ use super::{
     history::{Entry, READS_AT_ONCE},
     interest::LookAt,
     records::{RUN_FORMAT, RunRecord, Stage},
+    transition::shortened,
 };
 use crate::{
     context::{decode, millis},
@@ -151,7 +152,7 @@ fn of_ended(run: &RunStatus) -> Option<RunTrouble> {
         _ => return None,
     };
     let blame = run.culprit().map(|task| {
-        format!("{}: {:.300}", task.id, task.error.as_deref().unwrap_or("it gave no error"))
+        format!("{}: {}", task.id, shortened(task.error.as_deref().unwrap_or("it gave no error")))
     });
     let cause = blame.or(run.damage.clone());
     Some(RunTrouble { id: Some(run.id.clone()), fault, since_ms: run.ended_ms, cause })

@@ -180,6 +180,8 @@ fn replicas() {
     await_alarms(&api, &[]);
 
     drop((followers, api));
+    // That is no sign that it has been retired.
+    shell.run("lockstead --store local.db replica follow lockstead.db --once");
     let api = Api::start(&shell, "");
     await_alarms(&api, &["remote.db", "local.db"]);
     for dead in rows(&api).as_array().unwrap().iter().filter(|row| row["is_continuous"] == true) {

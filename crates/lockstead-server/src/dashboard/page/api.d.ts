@@ -23,6 +23,8 @@ interface Summary {
 interface Reply<Row = unknown> {
   summary: Summary;
   gaps: { cause: string; as_of_ms: number | null }[];
+  /** Whether the chosen service and environment do not exist. */
+  is_nowhere: boolean;
   rows: Row[];
   total?: number;
   page?: number;

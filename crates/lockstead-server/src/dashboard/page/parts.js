@@ -83,6 +83,7 @@ export function place({ service, environment }) {
 export function table(reply, { columns, key, cells, empty }) {
   if (reply.rows.length === 0) {
     if (reply.gaps.length > 0) return [html("p", "empty", "Not known.")];
+    if (reply.is_nowhere) return [html("p", "empty", "The store has no such service or environment.")];
     return [html("p", "empty", selection().get("q") ? "Nothing matches the search." : empty)];
   }
   const parts = columns.map((column) => column.split(":"));

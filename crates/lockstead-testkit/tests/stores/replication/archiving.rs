@@ -218,14 +218,23 @@ async fn an_idle_archiver_changes_nothing_and_is_missed_once_it_stops(folder: &P
             tokio::task::yield_now().await;
         }
     };
-    let watch = async {
+    let is_caught_up = |own: lockstead::replica::Downstream| {
+        own.progress.is_continuous && own.lag == 0 && own.complaint().is_none()
+    };
+    let busy = async {
         put(&site.store, "second").await;
-        pass_until(&|own| own.progress.is_continuous && own.lag == 0 && own.complaint().is_none())
-            .await;
-        // One audit follows the last commit.
-        site.timeline.advance(HOUR);
-        archiver.catch_up().await.unwrap();
-        pass_until(&|own| own.progress.is_continuous).await;
+        pass_until(&is_caught_up).await;
+    };
+    tokio::select! {
+        ending = archiver.run(std::future::pending()) => panic!("{ending:?}"),
+        () = busy => {}
+    }
+
+    // A new one audits the archive at its start, and so has no audit left to make.
+    let archiver = site.archiver();
+    archiver.catch_up().await.unwrap();
+    let watch = async {
+        pass_until(&is_caught_up).await;
         // Without its folder any write would fail, and any look would find the archive empty.
         fs::rename(site.folder.join("archive"), site.folder.join("away")).unwrap();
         for _ in 0..20 {

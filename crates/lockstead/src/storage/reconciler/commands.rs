@@ -167,14 +167,20 @@ impl Reconciler {
         let prune = async |_: &mut Builds| {
             let actual = self.observe(wanted, Coverage::Everything, false).await?;
             let mut items = plan(&self.provision, wanted, &actual)?;
+            let (version, mut ledger) = self.read_ledger().await?;
+            let before = ledger.clone();
+            for (id, _) in ledger.lost(&items) {
+                ledger.ready.remove(&id);
+            }
             items.retain(|item| {
                 item.state == State::Undeclared
                     && to_remove.iter().any(|one| one.resource == item.resource)
             });
             // First, so that no process trusts the ledger about what is half gone.
-            let (version, mut ledger) = self.read_ledger().await?;
             items.iter().for_each(|item| ledger.forget(&item.resource));
-            self.write_ledger(version, &ledger).await?;
+            if ledger != before {
+                self.write_ledger(version, &ledger).await?;
+            }
             let mut dropped = None;
             for item in &items {
                 let step = match &item.resource {

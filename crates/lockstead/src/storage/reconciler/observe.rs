@@ -71,8 +71,8 @@ impl Reconciler {
         Ok(items)
     }
 
-    /// The plan, and what has gone wrong under other declarations. Where no manifest says which
-    /// collections there should be, the ledger does.
+    /// The plan, and what has gone wrong under other declarations. Where no manifest says what
+    /// there should be, the ledger does.
     pub(crate) async fn status(&self, wanted: &[Wanted], has_manifest: bool) -> Result<Vec<Item>> {
         let (_, before) = self.read_ledger().await?;
         let mut items = self.plan(wanted).await?;
@@ -81,7 +81,7 @@ impl Reconciler {
         if !has_manifest {
             // One that was created during the look is not lost.
             ledger.ready.retain(|id| before.ready.contains(id));
-            ledger.add_lost_collections(&mut items);
+            ledger.add_lost(&mut items);
         }
         Ok(items)
     }

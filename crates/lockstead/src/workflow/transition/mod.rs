@@ -81,7 +81,7 @@ pub(super) fn deposed() -> Error {
 }
 
 /// Errors and notes are written with every later change to the run.
-fn shortened(text: &str) -> String {
+pub(super) fn shortened(text: &str) -> String {
     cut(text, 500)
 }
 
