@@ -1,7 +1,7 @@
 //! Storage as `plan`, `apply` and `status` show it.
 
 use lockstead::{
-    Environment, Service, ServiceName,
+    Service, ServiceName,
     schema::{BuildProgress, Item, State},
 };
 use serde::Serialize;
@@ -12,18 +12,13 @@ use crate::output;
 #[derive(Serialize)]
 pub struct Line {
     service: ServiceName,
-    /// Left out for `main`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    environment: Option<Environment>,
     #[serde(flatten)]
     pub item: Item,
 }
 
 impl Line {
     pub fn new(service: &Service, item: Item) -> Self {
-        let environment =
-            Some(service.environment().clone()).filter(|own| *own != Environment::default());
-        Self { service: service.name().clone(), environment, item }
+        Self { service: service.name().clone(), item }
     }
 
     pub async fn all(

@@ -119,7 +119,12 @@ async fn describe_elsewhere(service: &Service) -> lockstead::Result<(Vec<Value>,
         false => output::table(&lines.iter().map(row).collect::<Vec<_>>()),
     };
     let section = format!("\n\n{} in {}:\n{table}", service.name(), service.environment());
-    Ok((lines.iter().map(|line| json!(line)).collect(), section))
+    let json = |line: &Line| {
+        let mut json = json!(line);
+        json["environment"] = json!(service.environment());
+        json
+    };
+    Ok((lines.iter().map(json).collect(), section))
 }
 
 /// The command's own environment, and the store as a whole.
