@@ -7,7 +7,7 @@ RUN cargo build --release --locked --package lockstead-cli
 
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates curl tzdata \
+    && apt-get install --yes --no-install-recommends ca-certificates curl \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --owner 65532 --group 65532 /data
 COPY --from=build /source/target/release/lockstead /usr/local/bin/
