@@ -221,7 +221,7 @@ async fn idle_records_are_swept_unasked(world: &World) {
     dead.collection("work").fenced(&abandoned).upsert("k", json!({})).await.unwrap();
     dead.faults.cut_off();
     assert_eq!(record_keys(world).await.len(), 5);
-    world.pass(Duration::from_secs(11 * 60)).await;
+    world.pass(Duration::from_secs(17 * 60)).await;
     assert_eq!(record_keys(world).await, ["floor"]);
 }
 

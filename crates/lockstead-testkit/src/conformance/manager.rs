@@ -218,6 +218,8 @@ async fn only_prune_removes_and_only_what_it_was_shown(world: &World) {
 
     let shown = new.service.plan().await.unwrap();
     world.client().await.collection("since").insert("k", json!({})).await.unwrap();
+    // As a busy server does.
+    new.faults.once(|call| *call == Call::Apply, Fault::Refuse);
     let removed: Vec<_> = new
         .service
         .prune(&shown)

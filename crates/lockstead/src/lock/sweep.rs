@@ -83,11 +83,12 @@ impl LockTable {
             if phase == SweepPhase::Reap { None } else { Some(self.sweeping.lock().await) };
         let floor: Option<Floor> = self.context.records().get(FLOOR_KEY, Freshness::Peek).await?;
         let wall = millis(self.context.timer.wall());
+        let is_first = floor.is_none();
         if floor.unwrap_or_default().last_done(phase).abs_diff(wall) < millis(INTERVAL) {
             return Ok(());
         }
-        // Noting a sweep is a write, and an idle store should make none.
-        if !self.has_anything_to_sweep().await? {
+        // Noting a sweep is a write, and an idle store should make none. The first comes with a first lock.
+        if !is_first && !self.has_anything_to_sweep().await? {
             return Ok(());
         }
         match phase {

@@ -20,6 +20,7 @@ impl Store {
         let mut names = self.undeclared_services(environment).await?;
         names.extend(self.manifest().iter().flat_map(|manifest| manifest.services.keys().cloned()));
         names.sort();
+        names.dedup();
         Ok(names)
     }
 

@@ -24,6 +24,9 @@ use crate::{
 
 const POLL: Duration = Duration::from_millis(250);
 
+/// How long a step is tried again. Others wait for the turn meanwhile.
+const STEP_PATIENCE: Duration = Duration::from_secs(5);
+
 /// What [`Service::apply`](crate::Service::apply) reports as it goes.
 #[derive(Clone, Copy, Debug)]
 pub enum ApplyEvent<'a> {
@@ -48,6 +51,19 @@ impl Reconciler {
         }
         let guard = self.cluster.turn_lock(&control)?.acquire().await?;
         self.cluster.in_turn(&control, guard, work).await
+    }
+
+    /// Takes a step that no later round would repeat. A busy server may turn it down for a moment.
+    async fn take_step(&self, namespace: &Namespace, step: &Step) -> Result<()> {
+        let began = tokio::time::Instant::now();
+        loop {
+            match self.cluster.backend.manage(|b| b.apply(namespace, step)).await {
+                Err(error) if error.is_transient() && began.elapsed() < STEP_PATIENCE => {
+                    tokio::time::sleep(POLL).await;
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Runs a look that nobody waits for in a turn, so that it counts against the shared budget.
@@ -162,7 +178,6 @@ impl Reconciler {
 
     /// Removes those of `to_remove` that are still there and still undeclared, and returns them.
     pub(crate) async fn prune(&self, wanted: &[Wanted], to_remove: &[Item]) -> Result<Vec<Item>> {
-        let backend = &self.cluster.backend;
         let namespace = self.namespace();
         let prune = async |_: &mut Builds| {
             let actual = self.observe(wanted, Coverage::Everything, false).await?;
@@ -204,7 +219,7 @@ impl Reconciler {
                     }
                     _ => continue,
                 };
-                backend.manage(|b| b.apply(namespace, &step)).await?;
+                self.take_step(namespace, &step).await?;
             }
             Ok(items)
         };
@@ -229,7 +244,7 @@ impl Reconciler {
         let take = async |_: &mut Builds| {
             if backend.capabilities().await?.needs_namespaces {
                 let create = Step::CreateNamespace(self.provision.settings);
-                backend.manage(|b| b.apply(namespace, &create)).await?;
+                self.take_step(namespace, &create).await?;
             }
             for step in steps {
                 if let Step::DropCollection(collection) | Step::DropIndex(collection, _) = step {
@@ -237,7 +252,7 @@ impl Reconciler {
                     ledger.forget(&Resource::Collection { collection: collection.clone() });
                     self.write_ledger(version, &ledger).await?;
                 }
-                backend.manage(|b| b.apply(namespace, step)).await?;
+                self.take_step(namespace, step).await?;
             }
             Ok(())
         };
@@ -253,7 +268,7 @@ impl Reconciler {
     ) -> Result<()> {
         self.take_turn(&[], async |_| {
             last_check.await?;
-            self.cluster.backend.manage(|b| b.apply(namespace, &Step::DropNamespace)).await
+            self.take_step(namespace, &Step::DropNamespace).await
         })
         .await
     }
