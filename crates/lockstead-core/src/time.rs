@@ -24,6 +24,12 @@ pub trait Clock: Send + Sync + 'static {
     fn is_real_time(&self) -> bool {
         false
     }
+
+    /// A random number for the id of a fence record. Those are swept in the order of their ids, so
+    /// a simulation must choose them if a run is to repeat.
+    fn random(&self) -> u64 {
+        rand::random()
+    }
 }
 
 /// The machine's clocks, which read the same in all its processes.

@@ -56,7 +56,11 @@ pub(crate) fn micros(time: Duration) -> u64 {
     u64::try_from(time.as_micros()).unwrap_or(u64::MAX)
 }
 
-/// 53 bits, so that any JSON tool can show a record exactly.
 pub(crate) fn random_id() -> u64 {
-    rand::random::<u64>() >> 11
+    id_from(rand::random())
+}
+
+/// 53 bits, so that any JSON tool can show a record exactly.
+pub(crate) fn id_from(random: u64) -> u64 {
+    random >> 11
 }

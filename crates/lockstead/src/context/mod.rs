@@ -23,7 +23,7 @@ pub(crate) use self::{
     batcher::Batcher,
     connection::{Connection, Setup, Source, WriteGate},
     document_calls::{Get, is_heavy},
-    format::{Format, decode, encode, is_default, micros, millis, random_id},
+    format::{Format, decode, encode, id_from, is_default, micros, millis, random_id},
     handles::HandleMap,
     location::{Opened, connect, describe},
     record_calls::BatchedRecords,

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CurrentFence, Fence, LeaseId, shared_fence::is_unused};
 use crate::context::{
-    Backoff, BatchedRecords, Context, Format, Freshness, decode, durable_write, random_id,
+    Backoff, BatchedRecords, Context, Format, Freshness, decode, durable_write, id_from,
 };
 
 /// The keys of all fence records lie between these.
@@ -150,11 +150,15 @@ impl FenceRecords {
         })
     }
 
+    pub(super) fn new_id(&self) -> u64 {
+        id_from(self.context.timer.clock.random())
+    }
+
     async fn create(&self, fence: &Fence) -> Result<u64> {
         let record =
             FenceRecord { format: Format, lock: fence.lease().clone(), token: fence.token() };
         loop {
-            let id = random_id();
+            let id = self.new_id();
             if self.batched.write(durable_write(&key(id), None, &record)).await?
                 != WriteOutcome::Conflict
             {

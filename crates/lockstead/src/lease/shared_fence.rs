@@ -24,7 +24,7 @@ use super::{
     fence::SharedUse,
     fence_records::{id_of, key},
 };
-use crate::context::{Format, decode, durable_write, millis, process_name, random_id};
+use crate::context::{Format, decode, durable_write, millis, process_name};
 
 /// The id of the shared record that new grants name, if there is one.
 #[derive(Default)]
@@ -72,7 +72,7 @@ impl FenceRecords {
     pub(crate) async fn create_shared(&self) -> Result<()> {
         let _creating = self.creating.lock().await;
         while self.current.get().is_none() {
-            let id = random_id();
+            let id = self.new_id();
             let created = millis(self.context.timer.wall());
             let record = SharedRecord { format: Format, process: process_name(), created };
             let write = durable_write(&key(id), None, &record);

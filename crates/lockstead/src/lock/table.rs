@@ -1,7 +1,7 @@
 //! The locks that one process is using in one service, and the tasks that they share.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     sync::{
         Arc, Once, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -120,7 +120,8 @@ pub(crate) struct LockTable {
     /// Held while the floor is being read.
     pub(super) reading_floor: tokio::sync::Mutex<()>,
     pub(super) is_prefetching_floor: AtomicBool,
-    pub(super) slots: Mutex<HashMap<String, Arc<LockSlot>>>,
+    /// In order, so that a simulation wakes them alike on every run of one seed.
+    pub(super) slots: Mutex<BTreeMap<String, Arc<LockSlot>>>,
     pub(super) listener: Mutex<Listener>,
     sweeper: Once,
     first_use: CancellationToken,

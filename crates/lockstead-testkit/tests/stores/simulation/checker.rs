@@ -40,6 +40,7 @@ pub enum Violation {
 }
 
 /// A guard that a worker got.
+#[derive(PartialEq)]
 pub struct Seen {
     pub lock: String,
     pub mode: Mode,

@@ -95,7 +95,17 @@ pub fn add(suite: &mut Suite) {
                     .for_each(|(what, n)| *counts.entry(what).or_default() += n);
             }
             println!("{name}: {counts:?}");
-            assert!(seeds(count).count() == 1 || expected.iter().all(|what| counts[what] > 0));
+            if seeds(count).count() > 1 {
+                expected.iter().for_each(|what| assert!(counts[what] > 0, "no run had {what}"));
+            }
+        });
+        let test = format!("simulation::{name}::a_seed_gives_the_same_run_again");
+        suite.add(test, &[], move || {
+            for seed in seeds(2) {
+                let [first, second] = [(); 2].map(|()| simulate(seed, tempo, true));
+                assert_eq!(first.counts, second.counts, "seed {seed}");
+                assert!(first.guards == second.guards, "seed {seed}: the grants differ");
+            }
         });
         let test = format!("simulation::{name}::without_the_fence_check_it_finds_a_late_write");
         suite.add(test, &[], move || {
@@ -111,6 +121,8 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn simulate(seed: u64, tempo: Tempo, enforces_fences: bool) -> Verdict {
+    // Ids, and the jitter in the pauses between retries, come from this thread's generator.
+    fastrand::seed(seed);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
         let mut rng = StdRng::seed_from_u64(seed);
@@ -146,6 +158,8 @@ fn up_to(rng: &mut StdRng, most: Duration) -> Duration {
 }
 
 async fn disturb(processes: &[Process], model: &Model, tempo: Tempo, mut rng: StdRng) {
+    // One fast clock puts tokens beyond every range, so some runs have only right clocks.
+    let most_skew = *[0, 600].choose(&mut rng).unwrap();
     loop {
         sleep(up_to(&mut rng, tempo.calm)).await;
         let process = processes.choose(&mut rng).unwrap();
@@ -156,7 +170,7 @@ async fn disturb(processes: &[Process], model: &Model, tempo: Tempo, mut rng: St
         };
         match rng.random_range(0..16) {
             0 | 1 => process.freeze(up_to(&mut rng, tempo.lease * 3)),
-            2 | 3 => process.step_wall_clock(rng.random_range(-600..600)),
+            2 | 3 => process.step_wall_clock(rng.random_range(-most_skew..=most_skew)),
             4 => processes.iter().for_each(|process| process.step_wall_clock(0)),
             5 | 6 => drop(tokio::spawn(async move { lock.revoke(None).await })),
             7 | 8 => drop(tokio::spawn(async move { service.sweep_locks().await })),

@@ -53,6 +53,10 @@ impl Clock for Machine {
         self.wall.at(self.booted.elapsed())
     }
 
+    fn random(&self) -> u64 {
+        fastrand::u64(..)
+    }
+
     fn sleep_until(&self, deadline: Duration) -> BoxFuture<'_, ()> {
         Box::pin(async move {
             while self.now() < deadline {
