@@ -143,8 +143,11 @@ fn simulate(seed: u64, tempo: Tempo, enforces_fences: bool) -> Verdict {
 
         // With the faults over and nobody asking, everything must drain.
         processes.iter().for_each(Process::recover);
-        sleep(DEFAULT_LEASE * 2).await;
-        processes[0].service.sweep_locks().await.unwrap();
+        // A dead entry from a fast clock looks fresh for two leases, so it can escape one sweep.
+        for _ in 0..2 {
+            sleep(DEFAULT_LEASE * 2).await;
+            processes[0].service.sweep_locks().await.unwrap();
+        }
         let mut verdict = witness.into_inner().unwrap().verdict;
         for process in &processes {
             verdict.count("shared requests", process.faults.shared_requests());
