@@ -25,8 +25,8 @@ pub trait Clock: Send + Sync + 'static {
         false
     }
 
-    /// A random number for the id of a fence record. Those are swept in the order of their ids, so
-    /// a simulation must choose them if a run is to repeat.
+    /// A random number for the id of a fence record. A sweep visits these records in id order, so a
+    /// simulation seeds the number to make its runs repeatable.
     fn random(&self) -> u64 {
         rand::random()
     }

@@ -120,7 +120,7 @@ pub(crate) struct LockTable {
     /// Held while the floor is being read.
     pub(super) reading_floor: tokio::sync::Mutex<()>,
     pub(super) is_prefetching_floor: AtomicBool,
-    /// In order, so that a simulation wakes them alike on every run of one seed.
+    /// Sorted, so that a seeded simulation always wakes the locks in the same order.
     pub(super) slots: Mutex<BTreeMap<String, Arc<LockSlot>>>,
     pub(super) listener: Mutex<Listener>,
     sweeper: Once,

@@ -121,7 +121,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn simulate(seed: u64, tempo: Tempo, enforces_fences: bool) -> Verdict {
-    // Ids, and the jitter in the pauses between retries, come from this thread's generator.
+    // Fence ids and retry jitter come from this thread's generator.
     fastrand::seed(seed);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
@@ -161,7 +161,7 @@ fn up_to(rng: &mut StdRng, most: Duration) -> Duration {
 }
 
 async fn disturb(processes: &[Process], model: &Model, tempo: Tempo, mut rng: StdRng) {
-    // One fast clock puts tokens beyond every range, so some runs have only right clocks.
+    // Some runs have no skew, since one fast clock keeps token ranges from being used.
     let most_skew = *[0, 600].choose(&mut rng).unwrap();
     loop {
         sleep(up_to(&mut rng, tempo.calm)).await;
